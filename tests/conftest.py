@@ -1,0 +1,27 @@
+"""What every test may rely on: a kernel cache of this run's own, fixed seeds, and no graphs left by other tests."""
+
+import random
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # An xdist worker inherits the folder, so a kernel is built once a run.
+    folder = tempfile.TemporaryDirectory(prefix="kiln-test-cache-")
+    config.add_cleanup(folder.cleanup)
+    environment = pytest.MonkeyPatch()
+    environment.setenv("KILN_CACHE_DIR", folder.name)
+    environment.delenv("KILN_CACHE_SIZE", raising=False)
+    config.add_cleanup(environment.undo)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    torch._dynamo.reset()

@@ -1,0 +1,58 @@
+"""How kernels are compiled."""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+_HERE = Path(__file__).resolve().parent
+INCLUDE_FOLDERS = (_HERE.parent / "cpp" / "include", _HERE.parent / "cpp" / "routines")
+_OPENMP_FOLDER = _HERE / "include"
+
+COMMON_FLAGS = (
+    "-O2",
+    "-std=c++17",
+    "-fPIC",
+    "-shared",
+    "-pipe",
+    "-fwrapv",  # Integers wrap, as torch's do.
+    "-fno-strict-aliasing",  # One arena holds values of every type.
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=off",  # A fused multiply-add rounds differently, so only code that asks for one gets it.
+    "-fno-exceptions",
+    "-fvisibility=hidden",
+    "-Wno-psabi",
+)
+
+# Our omp.h then describes a team of one.
+SERIAL_FLAGS = (f"-I{_OPENMP_FOLDER}",)
+
+
+def openmp_flags(*, clang: bool) -> tuple[str, ...]:
+    """Flags that run parallel regions on the OpenMP runtime that torch has loaded."""
+    if not clang:
+        return ("-fopenmp",)
+    # A plain -fopenmp would link LLVM's runtime beside torch's: two thread pools, and omp_get_thread_num()
+    # answered by the one that did not start the region.
+    pragmas_only = ("-Xclang", "-fopenmp", f"-I{_OPENMP_FOLDER}")
+    if sys.platform == "darwin":
+        return (*pragmas_only, "-Wl,-undefined,dynamic_lookup")
+    return (*pragmas_only, "-include", str(_OPENMP_FOLDER / "gomp_bridge.h"), "-l:libgomp.so.1")
+
+
+@functools.cache
+def recipe_digest() -> str:
+    """Covers all that a build reads from this package: the headers, the routines and the flags in this file."""
+    sources = [path for folder in (*INCLUDE_FOLDERS, _OPENMP_FOLDER) for path in sorted(folder.rglob("*"))]
+    flags = " ".join((*openmp_flags(clang=False), *openmp_flags(clang=True), *SERIAL_FLAGS))
+    return digest([flags.replace(str(_HERE), ""), digest_files(p for p in sources if p.suffix in (".h", ".cpp"))])
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    return digest(part for path in paths for part in (path.name, path.read_text(encoding="utf-8")))
+
+
+def digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()[:32]
