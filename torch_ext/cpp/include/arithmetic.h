@@ -113,7 +113,8 @@ template <class V> KILN_INLINE V fma(V a, V b, V c) {
   [[maybe_unused]] constexpr int floats = is_float<V> ? lanes<V> : 0, doubles = is_float<V> ? 0 : lanes<V>;
   if constexpr (!has_fma) return a * b + c;
 #if defined(KILN_AVX512)
-  else if constexpr (floats == 16) return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);  // All lanes, usual rounding.
+  // -1 is all lanes, and 4 the current rounding mode.
+  else if constexpr (floats == 16) return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
   else if constexpr (doubles == 8) return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);
 #endif
 #if defined(KILN_AVX)

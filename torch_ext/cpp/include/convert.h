@@ -43,7 +43,7 @@ template <class V> KILN_INLINE Like<float, V> from_half(V half) {
 #if defined(KILN_AVX)
   } else if constexpr (fills_register<Float>) {
     Float result;
-    asm("vcvtph2ps %1, %0" : "=v"(result) : "v"(slice<(lanes<V> < 8 ? 8 : lanes<V>)>(half)));
+    asm("vcvtph2ps %1, %0" : "=v"(result) : "v"(pad(half)));
     return result;
 #elif defined(KILN_NEON)
   } else if constexpr (fills_register<Float>) {
@@ -66,7 +66,7 @@ template <class V> KILN_INLINE Like<uint16_t, V> to_half(V x) {
     return to_half(Vec<float, 4>{x})[0];
 #if defined(KILN_AVX)
   } else if constexpr (fills_register<V>) {
-    Vec<uint16_t, (lanes<V> < 8 ? 8 : lanes<V>)> result;
+    Padded<Like<uint16_t, V>> result;
     asm("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(x));
     return slice<lanes<V>>(result);
 #elif defined(KILN_NEON)

@@ -42,9 +42,6 @@ template <class V> KILN_INLINE void write(void* p, V raw) { __builtin_memcpy(p, 
 
 template <class V> constexpr bool hardware_masks = fills_register<Mask<lanes<V>>> && sizeof(V) <= vector_bytes;
 
-// A vector narrower than any register travels in the low lanes of the smallest.
-template <class V> constexpr int register_lanes = (sizeof(V) < 16 ? 16 : sizeof(V)) / sizeof(Element<V>);
-
 // Tells the compiler which memory an instruction may touch.
 template <class V> struct Bytes {
   char bytes[sizeof(V)];
@@ -54,7 +51,7 @@ template <int N> KILN_INLINE uint16_t hardware_mask(Mask<N> mask) { return lane_
 template <int N> KILN_INLINE uint16_t hardware_mask(int count) { return (1u << count) - 1; }
 
 template <class V> KILN_INLINE V read_masked(const void* p, uint16_t mask) {
-  Vec<Element<V>, register_lanes<V>> raw;
+  Padded<V> raw;
 #define KILN_MOVE(BITS)                         \
   if constexpr (sizeof(Element<V>) * 8 == BITS) \
     asm("vmovdqu" #BITS " %1, %0%{%2%}%{z%}" : "=v"(raw) : "m"(*(const Bytes<V>*)p), "Yk"(mask));
@@ -66,7 +63,7 @@ template <class V> KILN_INLINE V read_masked(const void* p, uint16_t mask) {
 template <class V> KILN_INLINE void write_masked(void* p, V raw, uint16_t mask) {
 #define KILN_MOVE(BITS)                         \
   if constexpr (sizeof(Element<V>) * 8 == BITS) \
-    asm("vmovdqu" #BITS " %1, %0%{%2%}" : "+m"(*(Bytes<V>*)p) : "v"(slice<register_lanes<V>>(raw)), "Yk"(mask));
+    asm("vmovdqu" #BITS " %1, %0%{%2%}" : "+m"(*(Bytes<V>*)p) : "v"(pad(raw)), "Yk"(mask));
   KILN_MOVE(8) KILN_MOVE(16) KILN_MOVE(32) KILN_MOVE(64)
 #undef KILN_MOVE
 }

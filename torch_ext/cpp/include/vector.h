@@ -68,7 +68,7 @@ template <int N> using Mask = Vec<int32_t, N>;
 
 // In these, V is a vector or a scalar.
 template <class V> using Element = typename detail::Shape<V>::Element;
-template <class V> using Condition = typename detail::Shape<V>::Condition;     // Mask<N> or bool.
+template <class V> using Condition = typename detail::Shape<V>::Condition;  // Mask<N> or bool.
 template <class T, class V> using Like = typename detail::Shape<V>::template Like<T>;  // As many lanes, of T.
 template <class V> constexpr int lanes = sizeof(V) / sizeof(Element<V>);
 template <class V> constexpr bool is_scalar = detail::same<V, Element<V>>;
@@ -119,42 +119,81 @@ template <class Pattern, class V> KILN_INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, CountTo<lanes<V>>{});
 }
 
-// N lanes of v from lane First on, with zeros past its end.
+template <int First, class V, int... I> KILN_INLINE Vec<Element<V>, sizeof...(I)> slice(V v, Indices<I...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(v, v, (First + I)...);
+#else
+  return Vec<Element<V>, sizeof...(I)>{v[First + I]...};
+#endif
+}
+
+// N lanes of v, from lane First on.
 template <int N, int First = 0, class V> KILN_INLINE Vec<Element<V>, N> slice(V v) {
-  constexpr int count = lanes<V> - First < N ? lanes<V> - First : N;
-  Vec<Element<V>, N> result{};
-  __builtin_memcpy(&result, (const Element<V>*)&v + First, count * sizeof(Element<V>));
+  if constexpr (N == lanes<V>) return v;
+  else return slice<First>(v, CountTo<N>{});
+}
+
+// A vector narrower than any register travels in the low lanes of the smallest.
+template <class V> using Padded = Vec<Element<V>, (sizeof(V) < 16 ? 16 : sizeof(V)) / sizeof(Element<V>)>;
+
+template <class V> KILN_INLINE Padded<V> pad(V v) {
+  if constexpr (sizeof(V) >= 16) return v;
+  else return (Padded<V>)Vec<uint64_t, 2>{bit_cast<typename Integers<sizeof(V)>::Unsigned>(v)};
+}
+
+#if defined(KILN_AVX) && !defined(__clang__)
+// GCC changes the width of each half by itself, through several shuffles.
+
+#define KILN_EACH_WIDTH(DO) DO(1, 2, b, w) DO(1, 4, b, d) DO(1, 8, b, q) DO(2, 4, w, d) DO(2, 8, w, q) DO(4, 8, d, q)
+
+template <class T, class V> KILN_INLINE Like<T, V> widen(V v) {
+  Like<T, V> result;
+#define KILN_WIDEN(NARROW, WIDE, N, W)                                                   \
+  if constexpr (sizeof(Element<V>) == NARROW && sizeof(T) == WIDE) {                     \
+    if constexpr (is_signed<V>) asm("vpmovsx" #N #W " %1, %0" : "=v"(result) : "vm"(v)); \
+    else asm("vpmovzx" #N #W " %1, %0" : "=v"(result) : "vm"(v));                        \
+  }
+  KILN_EACH_WIDTH(KILN_WIDEN)
+#undef KILN_WIDEN
   return result;
 }
+
+template <int Step> struct EveryNth {
+  static constexpr int source(int i, int n) { return i * Step % n; }
+};
+
+template <class T, class V> KILN_INLINE Like<T, V> narrow(V v) {
+#if defined(KILN_AVX512)
+  Padded<Like<T, V>> result;
+#define KILN_NARROW(NARROW, WIDE, N, W) \
+  if constexpr (sizeof(Element<V>) == WIDE && sizeof(T) == NARROW) asm("vpmov" #W #N " %1, %0" : "=v"(result) : "v"(v));
+  KILN_EACH_WIDTH(KILN_NARROW)
+#undef KILN_NARROW
+  return slice<lanes<V>>(result);
+#else
+  auto parts = (Vec<T, sizeof(V) / sizeof(T)>)v;
+  return slice<lanes<V>>(shuffle<EveryNth<sizeof(Element<V>) / sizeof(T)>>(parts, parts));
+#endif
+}
+
+#undef KILN_EACH_WIDTH
+#endif
 
 // Between integers of any width: extends by the source's sign, or truncates.
 template <class T, class V> KILN_INLINE Like<T, V> resize(V v) {
   using Result = Like<T, V>;
   constexpr int from = sizeof(Element<V>), to = sizeof(T);
   if constexpr (from == to) return (Result)v;
-#if defined(__clang__)
-  else return __builtin_convertvector(v, Result);
-#else
+#if !defined(__clang__)
 #if defined(KILN_AVX)
-  // GCC widens each half by itself and joins the two.
-  else if constexpr (from < to && fills_register<Result> && sizeof(V) >= 4) {
-    Result result;
-#define KILN_WIDEN(FROM, TO, SUFFIX)                                                       \
-  if constexpr (from == FROM && to == TO) {                                                \
-    if constexpr (is_signed<V>) asm("vpmovsx" SUFFIX " %1, %0" : "=v"(result) : "vm"(v));  \
-    else asm("vpmovzx" SUFFIX " %1, %0" : "=v"(result) : "vm"(v));                         \
-  }
-    KILN_WIDEN(1, 2, "bw") KILN_WIDEN(1, 4, "bd") KILN_WIDEN(1, 8, "bq")
-    KILN_WIDEN(2, 4, "wd") KILN_WIDEN(2, 8, "wq") KILN_WIDEN(4, 8, "dq")
-#undef KILN_WIDEN
-    return result;
-  }
+  else if constexpr (from < to && fills_register<Result> && sizeof(V) >= 4) return widen<T>(v);
+  else if constexpr (from > to && fills_register<V>) return narrow<T>(v);
 #endif
   // GCC goes lane by lane when the width changes more than twofold.
   else if constexpr (to > 2 * from) return resize<T>(resize<typename Integers<2 * from>::Signed>(v));
   else if constexpr (from > 2 * to) return resize<T>(resize<typename Integers<from / 2>::Signed>(v));
-  else return __builtin_convertvector(v, Result);
 #endif
+  else return __builtin_convertvector(v, Result);
 }
 
 // What a C++ comparison gave, as a bool or a Mask.
