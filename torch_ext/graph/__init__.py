@@ -1,0 +1,1 @@
+"""Passes over functional ATen graphs in torch.fx."""

@@ -1,0 +1,1 @@
+"""One file a pass. `pipeline.PASSES` puts them in order."""

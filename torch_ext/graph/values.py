@@ -1,0 +1,112 @@
+"""The fake tensors in `node.meta["val"]`: comparing and computing them without adding a guard."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+
+from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher
+
+Size = int | torch.SymInt
+
+
+def value_of(node: Node) -> torch.Tensor:
+    return node.meta["val"]
+
+
+def is_strided(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_plain(node: Node) -> bool:
+    """Whether the node is an ordinary dense tensor whose sizes do not depend on data."""
+    value: Any = node.meta.get("val")
+    if not is_strided(value) or value.is_quantized or value.is_conj() or value.is_neg():
+        return False
+    return is_static((*value.shape, *value.stride(), value.storage_offset())) or not free_unbacked_symbols(value)
+
+
+def has_plain_operands(node: Node) -> bool:
+    return all(
+        is_plain(x) or isinstance(x.meta.get("val"), torch.SymInt | torch.SymFloat) for x in node.all_input_nodes
+    )
+
+
+def is_static(sizes: Sequence[object]) -> bool:
+    return all(type(size) is int for size in sizes)
+
+
+def known_equal(a: Size, b: Size) -> bool:
+    return a == b if type(a) is int and type(b) is int else statically_known_true(a == b)
+
+
+def all_equal(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(known_equal, a, b))
+
+
+def same_type(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether shape, dtype and device agree."""
+    return a.dtype == b.dtype and all_equal(a.shape, b.shape) and a.device == b.device
+
+
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one shape agree in the strides that address anything."""
+    if any(known_equal(size, 0) for size in a.shape):
+        return True
+    return all(known_equal(size, 1) or known_equal(x, y) for size, x, y in zip(a.shape, a.stride(), b.stride()))
+
+
+def same_offset(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return known_equal(a.storage_offset(), b.storage_offset())
+
+
+def identical_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one shape agree in their offset and all strides, those of unit dimensions too."""
+    return all_equal(a.stride(), b.stride()) and same_offset(a, b)
+
+
+def is_contiguous(value: torch.Tensor) -> bool:
+    expected: Any = 1
+    for size, stride in zip(reversed(value.shape), reversed(value.stride())):
+        if not known_equal(size, 1) and not known_equal(stride, expected):
+            return False
+        expected = expected * size
+    return True
+
+
+def set_value(node: Node, value: torch.Tensor) -> None:
+    node.meta["val"] = value
+    # The partitioner reads this older description too.
+    if (summary := node.meta.get("tensor_meta")) is not None:
+        fields = {"shape": value.shape, "dtype": value.dtype, "stride": value.stride(), "memory_format": None}
+        node.meta["tensor_meta"] = summary._replace(**fields)
+
+
+def fake_mode_of(graph: Graph) -> FakeTensorMode:
+    for node in graph.nodes:
+        if node.op != "get_attr" and isinstance(value := node.meta.get("val"), FakeTensor):
+            return value.fake_mode
+    return FakeTensorMode()
+
+
+def infer(node: Node, mode: FakeTensorMode, overrides: Mapping[Node, Any] | None = None) -> Any:
+    """Run a call on the fake values of its arguments, or on those in `overrides`.
+
+    Guards are suppressed, so the caller must know that the call is valid at every size.
+    """
+
+    def lookup(source: Node) -> Any:
+        value = overrides[source] if overrides and source in overrides else source.meta["val"]
+        if isinstance(value, torch.Tensor) and getattr(value, "fake_mode", None) is not mode:
+            # Tracing describes constants in a mode of their own, and modes do not mix.
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        return value
+
+    assert callable(node.target)
+    no_guards = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, no_guards, enable_python_dispatcher(), torch.no_grad():
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
+        return node.target(*args, **kwargs)
