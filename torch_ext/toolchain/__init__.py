@@ -1,4 +1,4 @@
-"""Turns C++ text into loaded libraries. Knows nothing of graphs, and does not import torch."""
+"""Turns C++ text into loaded libraries. Knows nothing of graphs, and starts without importing torch."""
 
 from .cache import Cache, CacheUsage, current_cache
 from .compiler import MISSING_COMPILER_ADVICE, Compiler, find_compiler, missing_compiler_message

@@ -1,0 +1,48 @@
+"""`torchkiln cache`"""
+
+import contextlib
+from collections.abc import Iterator
+
+import typer
+
+from torchkiln.torch_ext.toolchain import SettingError, current_cache
+
+app = typer.Typer(no_args_is_help=True, help="Look at or empty the cache of built kernels.")
+
+
+@app.command()
+def info() -> None:
+    """Show where the cache is and how full."""
+    with _errors_as_messages():
+        cache = current_cache()
+        usage = cache.usage()
+    typer.echo(f"folder     {cache.folder}")
+    typer.echo(f"libraries  {usage.libraries}")
+    typer.echo(f"size       {format_size(usage.bytes)}")
+    typer.echo(f"limit      {format_size(cache.limit)}")
+
+
+@app.command()
+def clear() -> None:
+    """Delete the built kernels. Other files in the folder stay."""
+    with _errors_as_messages():
+        cache = current_cache()
+        removed = cache.clear()
+    noun = "library" if removed.libraries == 1 else "libraries"
+    typer.echo(f"Removed {removed.libraries} {noun} ({format_size(removed.bytes)}) from {cache.folder}")
+
+
+def format_size(size: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+@contextlib.contextmanager
+def _errors_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except (SettingError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from error

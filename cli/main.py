@@ -1,0 +1,27 @@
+"""The top of the command tree."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from . import cache, doctor
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(cache.app, name="cache")
+app.command()(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"torchkiln {metadata.version('torchkiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Tools for the torchkiln compiler."""
