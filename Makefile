@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+TESTS ?= tests
+SUITE ?= inference
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PARTS := torch_ext cli
+
+.PHONY: help setup demo test lint format bench
+
+help:
+	@echo "make demo    run MiniLM through the backend, beside eager"
+	@echo "make test    run the tests (TESTS=path, JOBS=n)"
+	@echo "make lint    ruff and mypy"
+	@echo "make format  apply ruff's fixes and formatting"
+	@echo "make bench   race eager, Inductor and kiln (SUITE=inference|training|others, ARGS=--quick)"
+	@echo "Each sets up $(VENV) first if need be."
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable ".[dev,bench]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+# With a worker on every core, an OpenMP thread that spins while it waits only delays the one that it waits for.
+test: $(INSTALLED)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(TESTS)
+
+# mypy has to see the folders under the names that they are installed as.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p build/typecheck/torchkiln
+	@for part in $(PARTS); do ln -sfn ../../../$$part build/typecheck/torchkiln/$$part; done
+	MYPYPATH=build/typecheck $(BIN)/mypy -p torchkiln -p benchmarks -p examples
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.race $(SUITE) $(ARGS)
