@@ -1,0 +1,1 @@
+"""Races the backend against eager PyTorch and Inductor: `python -m benchmarks.race --help`."""
