@@ -1,0 +1,93 @@
+"""Installs the package as a user would, away from the checkout, and uses it beside the user's own modules."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+USER_SCRIPT = """
+import logging, sys
+import torch
+import cli, data
+
+logging.basicConfig()
+logging.getLogger("torchkiln.build").setLevel(logging.INFO)
+model = torch.nn.Sequential(torch.nn.Linear(data.WIDTH, 16), torch.nn.GELU(), torch.nn.LayerNorm(16))
+x = torch.randn(3, data.WIDTH)
+with torch.no_grad():
+    torch.testing.assert_close(torch.compile(model, backend="kiln")(x), model(x), rtol=1e-4, atol=1e-4)
+print("imported from", sys.modules["torchkiln.torch_ext"].__file__)
+"""
+
+
+def run(*command, cwd, **environment):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
+    done = subprocess.run(
+        command, cwd=cwd, env=inherited | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def copy_checkout(destination):
+    """The working tree without what git ignores, where an old build could supply a file that packaging forgot."""
+    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, destination / name)
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # By way of the sdist, which checks that too.
+    (wheel,) = (source / "dist").glob("*.whl")
+    return str(wheel)
+
+
+def as_git_url(source):
+    author = "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", *author, "commit", "-m", "Snapshot", cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+def site_packages(environment):
+    return Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_copy_compiles_a_model(package, tmp_path):
+    source, environment, project = tmp_path / "source", tmp_path / "environment", tmp_path / "project"
+    copy_checkout(source)
+    requirement = package(source)
+    run(sys.executable, "-m", "venv", "--without-pip", environment, cwd=tmp_path)
+    installed, python = site_packages(environment), environment / "bin" / "python"
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--prefix", environment
+    run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
+
+    for path in (source / "torch_ext").rglob("*"):
+        if path.suffix in (".py", ".h", ".cpp"):
+            assert (installed / "torchkiln" / path.relative_to(source)).exists()
+    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["torchkiln"]
+    shutil.rmtree(source)
+
+    # Borrows torch and the other dependencies, without the editable install's import hook and entry points.
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "torchkiln" not in path.name and path.suffix != ".pth":
+            (installed / path.name).symlink_to(path)
+
+    project.mkdir()
+    (project / "data.py").write_text("WIDTH = 8\n")
+    (project / "cli.py").touch()
+    (project / "train.py").write_text(USER_SCRIPT)
+    cache = str(tmp_path / "cache")
+    assert "Ready" in run(python, environment / "bin" / "torchkiln", "doctor", cwd=project, KILN_CACHE_DIR=cache)
+    output = run(python, "train.py", cwd=project, KILN_CACHE_DIR=cache)
+    assert f"imported from {installed}" in output
+    assert "torchkiln.build:Built" in output
