@@ -5,28 +5,28 @@
 
 // Returns one instruction's result if V is a whole register of floats or doubles.
 #if defined(KILN_AVX)
-#define KILN_RETURN_INSTRUCTION(V, NAME, OPERANDS, ...)                                  \
-  if constexpr (is_floating<V> && detail::fills_register<V>) {                           \
-    V result;                                                                            \
-    if constexpr (is_float<V>) asm(NAME "ps " OPERANDS : "=v"(result) : __VA_ARGS__);    \
-    else asm(NAME "pd " OPERANDS : "=v"(result) : __VA_ARGS__);                          \
-    return result;                                                                       \
+#define KILN_RETURN_INSTRUCTION(V, NAME, OPERANDS, ...)                               \
+  if constexpr (is_floating<V> && detail::fills_register<V>) {                        \
+    V result;                                                                         \
+    if constexpr (is_float<V>) asm(NAME "ps " OPERANDS : "=v"(result) : __VA_ARGS__); \
+    else asm(NAME "pd " OPERANDS : "=v"(result) : __VA_ARGS__);                       \
+    return result;                                                                    \
   }
 #elif defined(KILN_NEON)
-#define KILN_RETURN_INSTRUCTION(V, NAME, X)                                              \
-  if constexpr (detail::fills_register<V>) {                                             \
-    V result;                                                                            \
-    if constexpr (is_float<V>) asm(NAME " %0.4s, %1.4s" : "=w"(result) : "w"(X));        \
-    else asm(NAME " %0.2d, %1.2d" : "=w"(result) : "w"(X));                              \
-    return result;                                                                       \
+#define KILN_RETURN_INSTRUCTION(V, NAME, X)                                       \
+  if constexpr (detail::fills_register<V>) {                                      \
+    V result;                                                                     \
+    if constexpr (is_float<V>) asm(NAME " %0.4s, %1.4s" : "=w"(result) : "w"(X)); \
+    else asm(NAME " %0.2d, %1.2d" : "=w"(result) : "w"(X));                       \
+    return result;                                                                \
   }
 #endif
 
 // A lambda that calls libm's float or double function.
-#define KILN_LIBM(NAME)                                                  \
-  [](auto x, auto... rest) {                                             \
+#define KILN_LIBM(NAME)                                                          \
+  [](auto x, auto... rest) {                                                     \
     if constexpr (is_float<decltype(x)>) return __builtin_##NAME##f(x, rest...); \
-    else return __builtin_##NAME(x, rest...);                            \
+    else return __builtin_##NAME(x, rest...);                                    \
   }
 
 namespace kiln {

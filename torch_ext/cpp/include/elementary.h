@@ -1,16 +1,22 @@
 // Elementary functions of floats and doubles, for scalars and vectors.
 //
-// Those that models spend time in are our own vector code for float, within 3 ulp. Their polynomials are minimax
-// fits over the range noted beside each. Scalars run one lane of the same code, so a value never depends on whether
-// its loop was vectorized. Everything else calls libm for each lane.
+// Those that models spend time in are our own vector code for float, within 3 ulp (sigmoid: 3.5). Their polynomials
+// are minimax fits over the range noted beside each. Scalars run one lane of the same code, so a value never depends
+// on whether its loop was vectorized. Everything else calls libm for each lane.
 #pragma once
 #include "arithmetic.h"
 
-extern "C" float lgammaf_r(float, int*) noexcept;  // lgamma itself writes to a global.
-extern "C" double lgamma_r(double, int*) noexcept;
+#define KILN_QUOTE(TEXT) #TEXT
+#define KILN_SYMBOL(PREFIX, NAME) asm(KILN_QUOTE(PREFIX) #NAME)
 
 namespace kiln {
 namespace detail {
+
+// lgamma itself writes to a global. These have names of their own, since each libc declares them differently.
+float reentrant_lgamma(float, int* sign) KILN_SYMBOL(__USER_LABEL_PREFIX__, lgammaf_r);
+double reentrant_lgamma(double, int* sign) KILN_SYMBOL(__USER_LABEL_PREFIX__, lgamma_r);
+#undef KILN_SYMBOL
+#undef KILN_QUOTE
 
 constexpr float infinity = __builtin_inff();
 constexpr float log2_e = 1.44269504f;
@@ -121,7 +127,7 @@ template <class V> KILN_INLINE V erf_floats(V x) {
   return times_sign_of(x, magnitude < 1.f ? fma(near, magnitude, magnitude) : one_minus_fourth_power(root));
 }
 
-// The error is absolute, as it is in 0.5 * (1 + erf(x / sqrt(2))).
+// Fitted for |x| <= 5.6. The error is absolute (under 2e-7), as it is in 0.5 * (1 + erf(x / sqrt(2))).
 template <class V> KILN_INLINE V normal_cdf_floats(V x) {
   V root = polynomial(cap(abs(x), 5.75f), 1.f, -0.19947004f, -0.059698254f, 0.0055362834f, 0.0045053195f,
                       -3.622726e-05f, -0.00036761613f, 6.983309e-05f, -4.0693635e-06f);
@@ -241,9 +247,9 @@ KILN_OWN_FOR_FLOATS(sigmoid, [](double lane) { return 1 / (1 + __builtin_exp(-la
 KILN_OWN_FOR_FLOATS(normal_cdf, [](double lane) { return 0.5 * (1 + __builtin_erf(lane * 0.70710678118654752)); })
 #undef KILN_OWN_FOR_FLOATS
 
-#define KILN_FROM_LIBM(NAME)                                                   \
-  template <class V, class... Rest> KILN_INLINE V NAME(V x, Rest... rest) {    \
-    return detail::each_lane(KILN_LIBM(NAME), x, rest...);                     \
+#define KILN_FROM_LIBM(NAME)                                                \
+  template <class V, class... Rest> KILN_INLINE V NAME(V x, Rest... rest) { \
+    return detail::each_lane(KILN_LIBM(NAME), x, rest...);                  \
   }
 
 KILN_FROM_LIBM(erfc)
@@ -264,8 +270,7 @@ KILN_FROM_LIBM(nextafter)
 template <class V> KILN_INLINE V lgamma(V x) {
   auto of_lane = [](auto lane) {
     int sign;
-    if constexpr (is_float<V>) return lgammaf_r(lane, &sign);
-    else return lgamma_r(lane, &sign);
+    return detail::reentrant_lgamma(lane, &sign);
   };
   return detail::each_lane(of_lane, x);
 }

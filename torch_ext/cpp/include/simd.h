@@ -43,9 +43,7 @@ template <class V> KILN_INLINE void write(void* p, V raw) { __builtin_memcpy(p, 
 template <class V> constexpr bool hardware_masks = fills_register<Mask<lanes<V>>> && sizeof(V) <= vector_bytes;
 
 // Tells the compiler which memory an instruction may touch.
-template <class V> struct Bytes {
-  char bytes[sizeof(V)];
-};
+template <class V> using Bytes = char[sizeof(V)];
 
 template <int N> KILN_INLINE uint16_t hardware_mask(Mask<N> mask) { return lane_bits(mask); }
 template <int N> KILN_INLINE uint16_t hardware_mask(int count) { return (1u << count) - 1; }
