@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = [
-    "The potter fires her bowls in a kiln.",
+    "The potter fires her clay bowls in a kiln.",
     "A compiler turns programs into machine code.",
-    "Clay hardens when it is baked in a very hot oven.",
+    "Ceramics harden when they are baked in a very hot oven.",
     "The night train to Vienna leaves at nine.",
     "Source files are translated to native instructions.",
     "Our cat sleeps on the warm windowsill.",
