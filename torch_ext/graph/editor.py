@@ -1,5 +1,6 @@
 """Applying rewrites. A rule says which values are equal; the editor decides whether the swap could be noticed."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,18 +10,21 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.node import Target
 
 from ..torch_compat import FakeTensorMode
 from .hazards import Hazards
 from .literals import Number
-from .nodes import base_of, is_pure, is_view
+from .nodes import base_of, first_input, is_pure, is_view
 from .restride import restride
 from .values import (
     Size,
     all_equal,
     fake_mode_of,
     has_plain_operands,
+    identical_layout,
     infer,
+    infer_static_view,
     is_contiguous,
     is_plain,
     known_equal,
@@ -28,6 +32,7 @@ from .values import (
     set_value,
     value_of,
 )
+from .views import SIMPLE_VIEWS
 
 aten = torch.ops.aten
 
@@ -42,20 +47,25 @@ RuleFunction = Callable[["Editor", Node], Node | None]
 
 @dataclass(frozen=True)
 class Rule:
-    """A function that gives a node of equal value for a call of one of `targets` (any, if empty), or None."""
+    """A function that gives a node of equal value for a call, or None to decline."""
 
     name: str
-    targets: frozenset[object]
     function: RuleFunction
+    targets: frozenset[object] = frozenset()
+    when: Callable[[Node], bool] | None = None
+
+    def covers(self, target: object) -> bool:
+        return not self.targets or target in self.targets
 
 
-def rule(*targets: object) -> Callable[[RuleFunction], Rule]:
-    return lambda function: Rule(function.__name__, frozenset(targets), function)
+def rule(*targets: object, when: Callable[[Node], bool] | None = None) -> Callable[[RuleFunction], Rule]:
+    """Make a rule for the calls of `targets`, or of any operator, for which `when` holds."""
+    return lambda function: Rule(function.__name__, function, frozenset(targets), when)
 
 
 def checkpoint_of(node: Node) -> tuple[object, ...]:
     """What the partitioner has been told to do with the node. Work never moves between nodes that differ in it."""
-    tag = node.meta.get("partitioner_tag", "")
+    tag = node.meta.get("partitioner_tag") or ""
     return node.meta.get("recompute"), node.meta.get("ac_graph_id"), tag if tag.startswith("must_be") else None
 
 
@@ -82,20 +92,24 @@ class Editor:
         """Offer each node, from first to last unless `nodes` says otherwise, to the rules until one replaces it."""
         pending = list(self.graph.nodes if nodes is None else nodes)[::-1]
         budget = _REWRITES_PER_NODE * len(pending)
+        by_target: dict[object, list[Rule]] = {}
         while pending and budget:
             node = pending.pop()
             if node.op != "call_function" or not node.users:
                 continue
-            for candidate in rules:
-                if (not candidate.targets or node.target in candidate.targets) and self._try(candidate, node):
-                    pending.extend(reversed(self._emitted))
-                    budget -= 1
-                    break
+            if (covering := by_target.get(node.target)) is None:
+                covering = by_target[node.target] = [each for each in rules if each.covers(node.target)]
+            matching = [each for each in covering if each.when is None or each.when(node)]
+            if matching and _is_ordinary(node) and any(self._try(each, node) for each in matching):
+                pending.extend(reversed(self._emitted))
+                budget -= 1
 
-    def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def emit(self, target: Target, *args: Any, **kwargs: Any) -> Node:
         """Add a call before the node that the running rule looks at. It is taken back if the rule comes to nothing."""
         node = self._insert("call_function", target, args, kwargs)
-        set_value(node, infer(node, self.fake_mode))
+        assert self._current is not None
+        is_same = _is_same_view(node, self._current)
+        set_value(node, value_of(self._current) if is_same else infer(node, self.fake_mode))
         return node
 
     def emit_attribute(self, name: str) -> Node:
@@ -168,8 +182,6 @@ class Editor:
         return [(node, x) for node, x in inputs if isinstance(x, torch.SymInt) and not free_unbacked_symbols(x)]
 
     def _try(self, candidate: Rule, node: Node) -> bool:
-        if not is_plain(node) or not (has_plain_operands(node) or _is_piece(node)):
-            return False
         self._current, self._emitted = node, []
         new = candidate.function(self, node)
         replaced = new is not None and (
@@ -202,10 +214,18 @@ def is_dead(node: Node) -> bool:
     return not node.users and (node.op == "get_attr" or is_pure(node))
 
 
-def _is_piece(node: Node) -> bool:
-    """Whether the node picks one result of a call on plain tensors."""
-    source = node.args[0] if node.args else None
-    return isinstance(source, Node) and isinstance(source.meta.get("val"), tuple | list) and has_plain_operands(source)
+def _is_ordinary(node: Node) -> bool:
+    """Whether rules may look at the node: it is a plain tensor, computed from plain tensors."""
+    is_piece = node.target is operator.getitem and first_input(node).op == "call_function"
+    return is_plain(node) and has_plain_operands(first_input(node) if is_piece else node)
+
+
+def _is_same_view(new: Node, old: Node) -> bool:
+    """Whether `old`'s fake value describes `new` as well, which saves a fake call."""
+    if new.target not in SIMPLE_VIEWS or base_of(new) is not base_of(old):
+        return False
+    layout, value = infer_static_view(new), value_of(old)
+    return layout is not None and all_equal(layout.shape, value.shape) and identical_layout(layout, value)
 
 
 def _crosses_checkpoint(old: Node, new: Node, emitted: Sequence[Node]) -> bool:

@@ -74,7 +74,8 @@ class Hazards:
         if self.is_pinned(old) or self._reads_too_late(old, emitted):
             return False
         if isinstance(old.meta["val"], tuple | list):
-            return not self.escapes(new) if self.escapes(old) and not self._joint else not self._shares_output(old, new)
+            escaping = self.escapes(old) + self.escapes(new)
+            return escaping == 0 or (escaping == 1 and not self._joint)
         if self._output in old.users and not self._may_return(old, new):
             return False
         old_base, new_base = base_of(old), base_of(new)
@@ -94,9 +95,6 @@ class Hazards:
         pending = [*emitted, new]
         while pending:
             pending.extend(self._mark_inputs(pending.pop()))
-
-    def _shares_output(self, old: Node, new: Node) -> bool:
-        return self._joint and (self.escapes(old) or self.escapes(new))
 
     def _reads_too_late(self, old: Node, emitted: Iterable[Node]) -> bool:
         if not self._written or not (self._joint or old in self._late):

@@ -65,8 +65,10 @@ def base_of(node: Node) -> Node:
 
 
 def is_random(node: Node) -> bool:
-    """Whether the node draws random numbers. Attention without dropout does not."""
-    return _is_seeded(node.target) and argument(node, "dropout_p") != 0 and argument(node, "train") is not False
+    """Whether the node draws random numbers. Dropout that drops nothing, alone or in attention, does not."""
+    if node.target is aten.native_dropout.default:
+        return argument(node, "p") != 0 and argument(node, "train") is not False
+    return _is_seeded(node.target) and argument(node, "dropout_p") != 0
 
 
 def is_pure(node: Node) -> bool:
@@ -79,8 +81,13 @@ def is_pure(node: Node) -> bool:
     return not (node.target in _UNDECLARED_WRITERS and argument(node, "training"))
 
 
+def family_of(node: Node) -> object:
+    """The operator regardless of its overload, such as `aten.div`."""
+    return node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+
+
 def is_uninitialized(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _UNINITIALIZED
+    return family_of(node) in _UNINITIALIZED
 
 
 def is_elementwise(node: Node) -> bool:

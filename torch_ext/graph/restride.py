@@ -1,6 +1,5 @@
 """Proving that a change of strides dies out before anything can depend on it."""
 
-import operator
 from collections import deque
 from typing import Any
 
@@ -17,6 +16,7 @@ from .values import (
     infer,
     is_contiguous,
     is_plain,
+    known_equal,
     same_offset,
     same_strides,
     same_type,
@@ -49,6 +49,7 @@ _IGNORES_STRIDES = frozenset(
         aten.sym_size.int,
     }
 )
+_CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _STORES = KEEPS_STORAGE | {aten.copy_.default}
 _RECOMPUTABLE = SIMPLE_VIEWS | {aten.cat.default, aten.stack.default}
 
@@ -65,7 +66,7 @@ def restride(node: Node, value: torch.Tensor, mode: FakeTensorMode, hazards: Haz
         if hazards.is_pinned(source):
             return None
         for user in source.users:
-            if _ignores_strides(user, source):
+            if _ignores_strides(user, source, changed[source]):
                 continue
             if not _can_recompute(user, source, changed[source]):
                 if not _tolerates(user, value_of(source), changed[source]):
@@ -81,7 +82,9 @@ def restride(node: Node, value: torch.Tensor, mode: FakeTensorMode, hazards: Haz
     return changed
 
 
-def _ignores_strides(user: Node, source: Node) -> bool:
+def _ignores_strides(user: Node, source: Node, value: torch.Tensor) -> bool:
+    if user.target is _CPU_ATTENTION and source not in user.args:
+        return known_equal(value.stride(-1), 1)  # The mask may repeat its rows.
     return user.target in _IGNORES_STRIDES or (user.target in _STORES and user.args[0] is not source)
 
 
@@ -100,5 +103,5 @@ def _tolerates(user: Node, before: torch.Tensor, after: torch.Tensor) -> bool:
     # At these ranks even the strides of unit dimensions decide between channels first and last.
     if before.ndim in (4, 5) and not all_equal(before.stride(), after.stride()):
         return False
-    passes_offset_on = is_view(user) or user.target in KEEPS_STORAGE or user.target is operator.getitem
+    passes_offset_on = is_view(user) or user.target in KEEPS_STORAGE
     return same_offset(before, after) or (is_aten(user) and not passes_offset_on)

@@ -1,7 +1,6 @@
 """The check that runs between passes: the graph is well formed, and a caller sees what it saw before."""
 
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,11 +8,12 @@ from torch.fx import GraphModule, Node
 
 from .nodes import base_of, first_input, is_pure, written_by
 from .values import (
+    all_equal,
     fake_mode_of,
     identical_layout,
     infer,
+    infer_static_view,
     is_plain,
-    is_static,
     is_strided,
     same_offset,
     same_strides,
@@ -39,11 +39,10 @@ class Verifier:
         self._inputs = graph.find_nodes(op="placeholder")
         self._without_value = {node for node in graph.nodes if "val" not in node.meta}
         self._effects = self._find_effects()
-        self._written = self._find_written()
+        self._written = _written(self._effects)
         self._results = [x.meta.get("val") if isinstance(x, Node) else x for x in self._outputs()]
         self._aliasing = self._find_aliasing()
         self._views = {node: _view_facts(node) for node in graph.nodes if self._is_checkable_view(node)}
-        self._valid_views: set[Hashable] = set()
 
     def check(self, after: str) -> None:
         """Raise a `VerificationError` that blames the pass named `after` if a promise is broken."""
@@ -70,9 +69,9 @@ class Verifier:
                 raise _Violation(f"{node.name} has no value in its meta")
 
     def _check_effects(self) -> None:
-        for node in self._find_written() - self._written:
-            raise _Violation(f"{node.name} is written to")
         effects = self._find_effects()
+        if written := _written(effects) - self._written:
+            raise _Violation(f"{written.pop().name} is written to")
         remaining = set(effects)
         # Only a store may go, when it is dead.
         expected = [x for x in self._effects if x in remaining or x.target is not torch.ops.aten.copy_.default]
@@ -99,19 +98,13 @@ class Verifier:
 
     def _check_view(self, node: Node) -> None:
         source, value = value_of(first_input(node)), value_of(node)
-        # Repeated layers repeat their views, and a fake call is dear.
-        layouts = (*source.shape, *source.stride(), *value.shape, *value.stride())
-        key = (node.target, repr(node.args[1:]), source.dtype, value.dtype, layouts) if is_static(layouts) else None
-        if key in self._valid_views:
-            return
         try:
-            actual = infer(node, fake_mode_of(self._graph))
+            actual = infer_static_view(node)
+            actual = infer(node, fake_mode_of(self._graph)) if actual is None else actual
         except (RuntimeError, ValueError, IndexError) as error:
             raise _Violation(f"{node.name} is not a valid view of {_describe(source)}") from error
-        if not same_type(actual, value) or not same_strides(actual, value):
+        if actual.dtype != value.dtype or not all_equal(actual.shape, value.shape) or not same_strides(actual, value):
             raise _Violation(f"{node.name} is {_describe(actual)} but its meta says {_describe(value)}")
-        if key is not None:
-            self._valid_views.add(key)
 
     def _is_unchanged(self, node: Node) -> bool:
         if node not in self._views:
@@ -133,13 +126,10 @@ class Verifier:
     def _find_effects(self) -> list[Node]:
         return [node for node in self._graph.nodes if node.op == "call_function" and not is_pure(node)]
 
-    def _find_written(self) -> set[Node]:
-        return {base_of(target) for node in self._find_effects() for target in written_by(node)}
-
     def _find_aliasing(self) -> list[str]:
         """For each output, in words: whose memory it shows, and whether it is that very tensor."""
-        owners: dict[Hashable, str] = {}
-        tensors: dict[Hashable, str] = {}
+        owners: dict[object, str] = {}
+        tensors: dict[object, str] = {}
         pattern = []
         for index, output in enumerate(self._outputs()):
             if not isinstance(output, Node) or not isinstance(output.meta.get("val"), torch.Tensor):
@@ -153,7 +143,11 @@ class Verifier:
         return pattern
 
 
-def _identity(node: Node) -> Hashable:
+def _written(effects: list[Node]) -> set[Node]:
+    return {base_of(target) for node in effects for target in written_by(node)}
+
+
+def _identity(node: Node) -> object:
     """Two `getitem` nodes that pick the same result give the same tensor."""
     return node.args if node.target is operator.getitem else node
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from ..editor import Editor, checkpoint_of
-from ..nodes import argument, base_of, is_pure, is_uninitialized, is_view, written_by
+from ..nodes import argument, is_pure, is_uninitialized, written_by
 from ..values import is_plain, is_static, value_of
 from ..views import RESHAPES
 
@@ -23,7 +23,7 @@ def _freeze(value: Any) -> Hashable:
     return repr(value)
 
 
-def _computation(node: Node) -> Hashable:
+def _computation(node: Node) -> tuple[object, ...]:
     if node.target in RESHAPES and is_static(shape := value_of(node).shape):
         return node.target, node.args[0], shape
     if node.target is aten.cat.default:
@@ -41,16 +41,15 @@ def _is_mergeable(node: Node) -> bool:
 
 
 def cse(editor: Editor) -> None:
-    seen: dict[Hashable, Node] = {}
-    writes: dict[Node, int] = {}
+    seen: dict[object, Node] = {}
+    writes = 0
     for node in list(editor.graph.nodes):
-        for target in written_by(node):
-            writes[base_of(target)] = writes.get(base_of(target), 0) + 1
+        writes += bool(written_by(node))
         if not node.users or not _is_mergeable(node):
             continue
         # A read after a write is not the read before it.
-        versions = [writes.get(base_of(x), 0) for x in node.all_input_nodes] if writes and not is_view(node) else []
-        key = _computation(node), sum(versions), checkpoint_of(node), node.meta.get("partitioner_tag")
+        version = writes if writes and any(map(editor.hazards.is_written, node.all_input_nodes)) else 0
+        key = _computation(node), version, checkpoint_of(node), node.meta.get("partitioner_tag")
         first = seen.setdefault(key, node)
         if first is not node and not (first.users and editor.replace(node, first, "merge_duplicate")):
             seen[key] = node

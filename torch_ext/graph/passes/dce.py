@@ -11,7 +11,10 @@ from ..views import dim_of
 aten = torch.ops.aten
 
 # Each store into part of a tensor, with the view that reads that part.
-_READERS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_READERS: dict[object, object] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 
 
 def _region(node: Node) -> tuple[object, ...]:
@@ -60,35 +63,41 @@ def forward_copy(editor: Editor, node: Node) -> Node | None:
     return editor.broadcast(source, node)
 
 
-def _remove_dead_writes(editor: Editor) -> None:
-    unread: dict[Node, Node] = {}  # For each input, the write that nothing has looked at since.
-    written: set[Node] = set()
+def _is_write_to_input(node: Node) -> bool:
+    return node.target is aten.copy_.default and first_input(node).op == "placeholder"
+
+
+def _remove_idle_writes(editor: Editor) -> None:
+    """Remove a write of an input onto itself, or of a copy of it while nothing has been written."""
+    untouched = True
     for node in list(editor.graph.nodes):
-        if node.target is aten.copy_.default and (target := first_input(node)).op == "placeholder":
-            source = node.args[1]
-            is_snapshot = isinstance(source, Node) and source.target is aten.clone.default and target not in written
-            if source is target or (is_snapshot and isinstance(source, Node) and source.args[0] is target):
-                if not node.users:
-                    editor.erase(node)
-                    editor.rewrites["idle_write"] += 1
+        if _is_write_to_input(node) and not node.users and isinstance(source := node.args[1], Node):
+            original = first_input(source) if untouched and source.target is aten.clone.default else source
+            if original is node.args[0]:
+                editor.erase(node)
+                editor.rewrites["idle_write"] += 1
                 continue
-            if isinstance(source, Node):
-                unread.pop(base_of(source), None)
-            earlier = unread.get(target)
-            if (
-                earlier
-                and not earlier.users
-                and earlier.meta.get("partitioner_tag") == node.meta.get("partitioner_tag")
-            ):
+        untouched = untouched and not written_by(node)
+
+
+def _remove_overwritten_writes(editor: Editor) -> None:
+    unread: dict[Node, Node] = {}  # For each input, the write that nothing has looked at since.
+    for node in list(editor.graph.nodes):
+        if _is_write_to_input(node):
+            if node.users:
+                return  # From here on the input can be read under another name.
+            if isinstance(node.args[1], Node):
+                unread.pop(base_of(node.args[1]), None)
+            earlier = unread.get(first_input(node))
+            if earlier and earlier.meta.get("partitioner_tag") == node.meta.get("partitioner_tag"):
                 editor.erase(earlier)
                 editor.rewrites["overwritten_write"] += 1
-            unread[target] = node
+            unread[first_input(node)] = node
         elif unread and not is_pure(node):
             unread.clear()
         elif unread and not is_view(node):
             for source in node.all_input_nodes:
                 unread.pop(base_of(source), None)
-        written.update(map(base_of, written_by(node)))
 
 
 def _remove_dead_values(editor: Editor) -> None:
@@ -106,4 +115,5 @@ RULES = (overwritten_scatter, idle_scatter, read_of_scatter, overwritten_copy, f
 def dce(editor: Editor) -> None:
     _remove_dead_values(editor)
     editor.apply(RULES)
-    _remove_dead_writes(editor)
+    _remove_idle_writes(editor)
+    _remove_overwritten_writes(editor)

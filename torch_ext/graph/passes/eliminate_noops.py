@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from ..editor import Editor, rule
-from ..nodes import argument, first_input
-from ..values import is_plain, same_offset, same_strides, same_type, value_of
+from ..nodes import argument, first_input, is_random
+from ..values import same_offset, same_strides, same_type, value_of
 from ..views import PERMUTES, RESHAPES, SIMPLE_VIEWS, SQUEEZES, permutation_of
 
 aten = torch.ops.aten
@@ -80,9 +80,7 @@ def single_cat(editor: Editor, node: Node) -> Node | None:
 @rule(operator.getitem)
 def idle_dropout(editor: Editor, node: Node) -> Node | None:
     dropout = first_input(node)
-    if dropout.target is not aten.native_dropout.default or not is_plain(first_input(dropout)):
-        return None
-    if argument(dropout, "p") != 0 and argument(dropout, "train") is not False:
+    if dropout.target is not aten.native_dropout.default or is_random(dropout):
         return None
     return first_input(dropout) if node.args[1] == 0 else editor.emit_full(node, True)
 

@@ -30,11 +30,11 @@ def detach_fill(editor: Editor, node: Node) -> Node | None:
     return None if number is None or node.kwargs.get("pin_memory") else editor.emit_full(node, number)
 
 
-@rule()
+@rule(when=is_elementwise)
 def fold_uniform(editor: Editor, node: Node) -> Node | None:
     """Elementwise work on fills is done on one element, whatever the size."""
     sources = node.all_input_nodes
-    if not sources or not is_elementwise(node) or not all(uniform_value(x) is not None for x in sources):
+    if not sources or not all(uniform_value(x) is not None for x in sources):
         return None
     if not all(_is_at_hand(value_of(x)) and not editor.hazards.is_written(x) for x in (node, *sources)):
         return None
@@ -56,7 +56,7 @@ class _Tables:
         self.names: dict[Hashable, str] = {}
         known: set[Node] = set()
         for node in editor.graph.nodes:
-            if known.issuperset(node.all_input_nodes) and _is_foldable(editor, node):
+            if known.issuperset(node.all_input_nodes) and _is_foldable(node):
                 known.add(node)
                 is_attribute = node.op == "get_attr"
                 value = operator.attrgetter(node.target)(editor.module) if is_attribute else _run(node, self.values)
@@ -91,7 +91,7 @@ def _is_at_hand(value: torch.Tensor) -> bool:
     return value.dtype in REALS and (device == "cpu" or (device == "cuda" and torch.cuda.is_available()))
 
 
-def _is_foldable(editor: Editor, node: Node) -> bool:
+def _is_foldable(node: Node) -> bool:
     is_known_call = (is_aten(node) or node.target is operator.getitem) and is_pure(node) and not is_uninitialized(node)
     if node.op != "get_attr" and not is_known_call:
         return False
@@ -124,7 +124,7 @@ def fold_constants(editor: Editor) -> None:
     editor.apply((detach_fill, fold_uniform))
     tables = _Tables(editor)
     # From last to first, so that only the end of each constant chain is stored.
-    editor.apply([Rule("fold_table", frozenset(), tables.fold)], reversed(tables.values))
+    editor.apply([Rule("fold_table", tables.fold)], reversed(tables.values))
     used = {node.target for node in editor.graph.find_nodes(op="get_attr", sort=False)}
     for name in set(tables.names.values()) - used:
         delattr(editor.module, name)

@@ -2,6 +2,7 @@
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Target
 
 from ..editor import Editor, rule
 from ..literals import FLOATS, INTEGERS, REALS, Number, rounded, uniform_value
@@ -12,7 +13,7 @@ aten = torch.ops.aten
 
 _COMMUTATIVE = frozenset({aten.add.Tensor, aten.mul.Tensor})
 # Each comparison with its form for a scalar on the right, and for one that was on the left.
-_COMPARISONS = {
+_COMPARISONS: dict[object, tuple[Target, Target]] = {
     aten.eq.Tensor: (aten.eq.Scalar, aten.eq.Scalar),
     aten.ne.Tensor: (aten.ne.Scalar, aten.ne.Scalar),
     aten.lt.Tensor: (aten.lt.Scalar, aten.gt.Scalar),

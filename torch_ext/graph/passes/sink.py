@@ -1,13 +1,13 @@
 """Reorder views and elementwise work so that the work is small, transposes meet, and values are short-lived."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch.fx import Node
 
 from ..editor import Editor, checkpoint_of, rule
 from ..literals import FILLS, FLOATS, RANGES
-from ..nodes import argument, first_input, is_elementwise, is_pure, is_view, written_by
+from ..nodes import argument, family_of, first_input, is_elementwise, is_pure, is_view, written_by
 from ..values import all_equal, has_plain_operands, is_plain, known_equal, value_of
 from ..views import PERMUTES, dim_of, permutation_of
 
@@ -17,6 +17,10 @@ aten = torch.ops.aten
 _MAY_RAISE = frozenset({aten.div, aten.floor_divide, aten.fmod, aten.remainder})
 # The first argument of these sets the shape or the dtype, whatever the others are.
 _ONE_SIDED = frozenset({aten.masked_fill, aten.fill})
+
+
+def _reads_any(targets: Collection[object]) -> Callable[[Node], bool]:
+    return lambda node: is_elementwise(node) and any(source.target in targets for source in node.all_input_nodes)
 
 
 def _operands(node: Node) -> list[Node]:
@@ -41,13 +45,11 @@ def _repeat(editor: Editor, node: Node, replacements: Mapping[Node, Node]) -> No
     return editor.emit(node.target, *args, **kwargs)
 
 
-@rule()
+@rule(when=_reads_any({aten.expand.default}))
 def sink_expand(editor: Editor, node: Node) -> Node | None:
     """f(expand(x)) is expand(f(x))."""
-    if not any(source.target is aten.expand.default for source in node.all_input_nodes):
-        return None
     sources = {x: first_input(x) for x in _operands(node) if x.target is aten.expand.default}
-    if not sources or node.target.overloadpacket in _ONE_SIDED:
+    if not sources or family_of(node) in _ONE_SIDED:
         return None
     if not _promotes_alike(node, {x: value_of(source).ndim for x, source in sources.items()}):
         return None
@@ -56,11 +58,9 @@ def sink_expand(editor: Editor, node: Node) -> Node | None:
     return editor.broadcast(_repeat(editor, node, sources), node)
 
 
-@rule()
+@rule(when=_reads_any(PERMUTES))
 def sink_permute(editor: Editor, node: Node) -> Node | None:
     """f(permute(x), permute(y)) is permute(f(x, y))."""
-    if not any(source.target in PERMUTES for source in node.all_input_nodes):
-        return None
     operands = [x for x in _operands(node) if value_of(x).ndim]
     if not operands or not all(x.target in PERMUTES and len(x.users) == 1 for x in operands):
         return None
@@ -78,7 +78,7 @@ def hoist_slice(editor: Editor, node: Node) -> Node | None:
     whole = value_of(producer)
     if not operands or all_equal(whole.shape, value_of(node).shape):
         return None
-    if producer.target.overloadpacket in _MAY_RAISE and whole.dtype not in FLOATS:
+    if family_of(producer) in _MAY_RAISE and whole.dtype not in FLOATS:
         return None
     selects, from_back = node.target is aten.select.int, dim_of(node) - whole.ndim
     cut = [x for x in operands if value_of(x).ndim >= -from_back]
