@@ -162,3 +162,12 @@ def test_functionalized_stores():
     torch.testing.assert_close(*xs)
     assert "sin" not in outcomes[0].calls
     assert outcomes[0].calls.count("slice_scatter") == 1
+
+
+def test_sinking_a_chain_of_transposes_takes_linear_work():
+    def function(x):
+        for _ in range(12):
+            x = x.permute(1, 2, 0).neg().transpose(0, 1).relu()
+        return x.flip(0)
+
+    assert check(function, floats(2, 3, 4), only="sink").rewrites["sink_permute"] == 24

@@ -45,6 +45,15 @@ def _repeat(editor: Editor, node: Node, replacements: Mapping[Node, Node]) -> No
     return editor.emit(node.target, *args, **kwargs)
 
 
+def _behind_permutes(node: Node) -> tuple[Node, list[int]]:
+    """The source of a chain of permutes, and their product. Sinking them one by one would take quadratic time."""
+    order = list(range(value_of(node).ndim))
+    while node.target in PERMUTES:
+        inner = permutation_of(node)
+        node, order = first_input(node), [inner[dim] for dim in order]
+    return node, order
+
+
 @rule(when=_reads_any({aten.expand.default}))
 def sink_expand(editor: Editor, node: Node) -> Node | None:
     """f(expand(x)) is expand(f(x))."""
@@ -64,10 +73,11 @@ def sink_permute(editor: Editor, node: Node) -> Node | None:
     operands = [x for x in _operands(node) if value_of(x).ndim]
     if not operands or not all(x.target in PERMUTES and len(x.users) == 1 for x in operands):
         return None
-    order = permutation_of(operands[0])
-    if any(permutation_of(x) != order for x in operands):
+    sources, orders = zip(*map(_behind_permutes, operands))
+    if any(order != orders[0] for order in orders):
         return None
-    return editor.emit(aten.permute.default, _repeat(editor, node, {x: first_input(x) for x in operands}), order)
+    result = _repeat(editor, node, dict(zip(operands, sources)))
+    return result if orders[0] == sorted(orders[0]) else editor.emit(aten.permute.default, result, orders[0])
 
 
 @rule(aten.slice.Tensor, aten.select.int)
