@@ -1,15 +1,134 @@
 """Every private torch API that the compiler uses, and every difference between torch versions."""
 
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeGuard
+
+import torch
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
+    "OpOverloadPacket",
     "disable_current_modes",
+    "empty_strided_cpu",
     "enable_python_dispatcher",
+    "min_cut_rematerialization_partition",
     "unset_fake_temporarily",
 ]
+
+Boxed: TypeAlias = Callable[[list[Any]], Any]
+GraphCompiler: TypeAlias = Callable[[GraphModule], Boxed]
+
+
+def schema_of(operator: OpOverload) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether strides and a data pointer say all about its elements."""
+    if type(value) not in (FakeTensor, torch.Tensor, torch.nn.Parameter):
+        return False
+    assert isinstance(value, torch.Tensor)
+    is_lazy = value.is_neg() or value.is_conj() or value._is_zerotensor()
+    return value.layout == torch.strided and not (is_lazy or value.is_nested or value.is_quantized)
+
+
+def symbol_facts(symbol: torch.SymInt) -> tuple[int | None, int | None]:
+    """A symbol's value when traced, and the least that guards allow. Either may be unknown."""
+    node = symbol.node
+    least = node.shape_env.var_to_range[node.expr].lower
+    return node.hint, int(least) if least.is_Integer else None
+
+
+def weight_positions() -> list[int]:
+    """While a forward graph is being compiled: which of its inputs are parameters and buffers."""
+    context = TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    return list(metadata.static_input_indices) if metadata and not metadata.tokens else []
+
+
+@contextlib.contextmanager
+def private_compilation(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`model` compiled afresh. Afterwards nothing of it counts towards Dynamo's limit on recompiling a function."""
+    frames: list[types.CodeType] = []
+
+    def noting_frames(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        frames.extend(TracingContext.get().traced_code[:1])
+        return backend(module, inputs)
+
+    original = model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
+    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    try:
+        with torch._dynamo.config.patch(**limits, automatic_dynamic_shapes=False):
+            yield torch.compile(original, backend=noting_frames)
+    finally:
+        for code in frames:
+            reset_code(code)
+
+
+def capture(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    inference: GraphCompiler,
+    forward: GraphCompiler,
+    backward: GraphCompiler,
+    partition: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Traces a Dynamo graph to functional ATen, and compiles each graph that comes of it."""
+    unwrapped: list[Boxed] = []
+
+    def boxed(compile_graph: GraphCompiler) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
+        def compile_boxed(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+            function = compile_graph(graph)
+            function._boxed_call = True  # type: ignore[attr-defined]
+            if compile_graph is inference and _needs_no_wrapper(module, inputs, graph):
+                unwrapped.append(function)
+            return function
+
+        return compile_boxed
+
+    wrapped = aot_autograd(
+        inference_compiler=boxed(inference),
+        fw_compiler=boxed(forward),
+        bw_compiler=boxed(backward),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+    if not unwrapped:
+        return wrapped
+    [function] = unwrapped
+    return lambda *args: function([*args])
+
+
+def _needs_no_wrapper(module: GraphModule, inputs: Sequence[Any], graph: GraphModule) -> bool:
+    """Whether AOTAutograd's run-time wrappers would do nothing. They cost as much as a small model does."""
+    context = TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    if not metadata or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        return False
+    [outputs], [results] = (each.graph.find_nodes(op="output")[0].args for each in (module, graph))
+    return (
+        len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
+        and len(results) == len(outputs) == len(metadata.output_info)
+        and all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in inputs)
+        and not any(each.mutates_data or each.mutates_metadata for each in metadata.input_info)
+        and all(each.output_type is OutputType.non_alias and not each.dynamic_dims for each in metadata.output_info)
+        and all(is_plain_tensor(node.meta.get("example_value")) for node in outputs)
+        and not any(each.requires_grad for each in metadata.output_info)
+        and metadata.grad_enabled_mutation is None
+    )

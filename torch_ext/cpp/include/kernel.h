@@ -1,7 +1,9 @@
 // All that a generated kernel needs.
 #pragma once
 #include "arithmetic.h"
+#include "contraction.h"
 #include "elementary.h"
+#include "loops.h"
 #include "random.h"
 #include "simd.h"
 #include "team.h"

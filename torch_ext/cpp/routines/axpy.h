@@ -31,7 +31,7 @@ inline void add_scaled_rows(const View<float>& factors, const View<T>& matrix, f
 // out[v * stride + j] = vectors[v, :] . matrix[:, j], written for j up to a whole vector.
 // The matrix has a column stride of 1.
 template <class T>
-__attribute__((noinline)) void multiply_by_axpy(const View<float> vectors, const View<T> matrix, float* out,
+KILN_NOINLINE void multiply_by_axpy(const View<float> vectors, const View<T> matrix, float* out,
                                                 int64_t stride) {
   constexpr int group = 4;
   for (int64_t v = 0; v < vectors.rows; ++v) {

@@ -101,7 +101,7 @@ class Depthwise {
   // Sums `Rows` vectors, `step` apart in the stage and `out_step` apart in `out`. Where those are consecutive rows
   // of the stage, each load serves up to `Taps` of them, which is then the window's height.
   template <int Rows, int Taps>
-  __attribute__((noinline)) void filter_tile(const float* stage, int64_t step, const float* weight, float* out,
+  KILN_NOINLINE void filter_tile(const float* stage, int64_t step, const float* weight, float* out,
                                              int64_t out_step) const {
     Pixels sums[Rows];
     KILN_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = Pixels{};

@@ -17,7 +17,7 @@ Vec<float, 4> fold_to_four(Vec<float, N> vector) {
 }
 
 template <int Count, class T>
-__attribute__((noinline)) void dot_vectors(const View<T> matrix, const float* vectors, int64_t vector_stride,
+KILN_NOINLINE void dot_vectors(const View<T> matrix, const float* vectors, int64_t vector_stride,
                                            float* out, int64_t out_stride) {
   const int64_t whole = matrix.columns / lane_count * lane_count;
   const Mask<lane_count> rest = first_lanes<lane_count>(matrix.columns - whole);

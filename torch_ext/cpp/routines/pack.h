@@ -52,7 +52,7 @@ void gather_elements(const View<T> source, float* out, int64_t stride) {
 
 // Whichever of the three suits the strides. `out` has room for rows up to a multiple of `lane_count`.
 template <class T>
-__attribute__((noinline)) void copy_matrix(const View<T>& source, float* out, int64_t stride) {
+KILN_NOINLINE void copy_matrix(const View<T>& source, float* out, int64_t stride) {
   if (source.column_stride == 1) return copy_rows(source, out, stride);
   if (source.row_stride == 1) return transpose_columns(source, out, stride);
   gather_elements(source, out, stride);
@@ -69,7 +69,7 @@ inline int64_t packed_floats(int64_t depth, int64_t columns) {
 }
 
 template <class T>
-__attribute__((noinline)) Panels<float> pack_panels(const View<T> source, float* buffer) {
+KILN_NOINLINE Panels<float> pack_panels(const View<T> source, float* buffer) {
   const Panels<float> panels = packed_layout(buffer, source.rows, source.columns);
   int64_t column = 0;
   if (source.column_stride == 1) {
@@ -114,7 +114,7 @@ bool wants_packed_strips(const View<T>& matrix) {
 
 // For a source whose columns are contiguous. The strips lie `strip_floats(source.columns)` apart.
 template <class T>
-__attribute__((noinline)) View<float> pack_strips(const View<T> source, float* buffer) {
+KILN_NOINLINE View<float> pack_strips(const View<T> source, float* buffer) {
   constexpr int piece = lesser(lane_count, strip_pitch);
   const int64_t strip_stride = strip_floats(source.columns);
   for (int64_t first = 0; first < source.columns; first += strip_pitch) {

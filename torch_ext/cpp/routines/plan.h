@@ -7,7 +7,7 @@ namespace kiln {
 // Packed panels take about half of the second-level cache, which is larger on processors with wider vectors.
 constexpr int64_t packed_budget = (lane_count >= 16 ? 384 : 256) * 1024 / sizeof(float);
 constexpr int64_t partial_sums_budget = 768 * 1024 / sizeof(float);
-constexpr int64_t deepest_block = 1024;
+constexpr int64_t deepest_block = 8192;
 constexpr int64_t widest_block = 512;
 
 // Costs count vector multiply-adds, or the time that they would take.
@@ -46,7 +46,7 @@ inline float estimate_cost(const Shape& shape, int64_t row_parts, int64_t column
   return float(vectors) * (shape.depth * (rows * (arithmetic + strips) + shape.pack_cost + read_cost) + rows * result);
 }
 
-__attribute__((noinline)) inline Grid choose_grid(const Shape& shape, int64_t threads) {
+KILN_NOINLINE inline Grid choose_grid(const Shape& shape, int64_t threads) {
   Grid best = {1, threads, estimate_cost(shape, 1, threads)};
   for (int64_t row_parts = 2; row_parts <= threads; ++row_parts) {
     const int64_t column_parts = threads / row_parts;

@@ -2,6 +2,10 @@
 #pragma once
 #include "arithmetic.h"
 #include "contraction.h"
+#include "loops.h"
+
+// For what is called from many places: one copy builds sooner.
+#define KILN_NOINLINE __attribute__((noinline))
 
 namespace kiln {
 
@@ -16,8 +20,6 @@ constexpr int line_floats = line_bytes / sizeof(float);
 
 using Floats = Vec<float, lane_count>;
 
-constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t clamped(int64_t value, int64_t low, int64_t high) { return lesser(greater(value, low), high); }
 constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }

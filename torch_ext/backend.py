@@ -1,0 +1,46 @@
+"""`torch.compile(model, backend="kiln")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .compiler import Compilation, compile_graph, find_toolchain
+from .cpp import libraries
+from .graph.pipeline import optimize
+from .launch.runner import Runner
+from .options import Options, parse_options
+from .torch_compat import GraphCompiler, capture, min_cut_rematerialization_partition, weight_positions
+
+
+def backend(
+    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    return compile_module(module, inputs, parse_options(options, mode))
+
+
+def compile_module(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    observe: Callable[[Compilation], None] = lambda compilation: None,
+) -> Callable[..., Any]:
+    """Compiles a Dynamo graph. `observe` sees each ATen graph's compilation: a backward one when it is first run."""
+    if toolchain := find_toolchain():  # Nearly every model needs these, and capture leaves the other cores idle.
+        for name in ("matmul", libraries.RUNNER):
+            libraries.start_routine(toolchain, name)
+
+    def compiler(role: str) -> GraphCompiler:
+        def compile_role(graph: GraphModule) -> Runner:
+            compilation = compile_graph(graph, options, role, () if role == "backward" else weight_positions())
+            observe(compilation)
+            return compilation.run
+
+        return compile_role
+
+    def partition(joint: GraphModule, joint_inputs: Any, **settings: Any) -> Any:
+        optimize(joint, options.disable)
+        joint.recompile()
+        return min_cut_rematerialization_partition(joint, joint_inputs, **settings)
+
+    return capture(module, inputs, compiler("inference"), compiler("forward"), compiler("backward"), partition)

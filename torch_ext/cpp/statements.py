@@ -1,0 +1,149 @@
+"""C++ for a kernel's loops: their division between threads, their vector steps and their accumulators."""
+
+from collections.abc import Generator, Iterator, Sequence
+
+from ..ir.index import Index, ceil_divide, hint, product, total
+from ..ir.scalar import Access, Apply
+from ..loops.ir import Accumulator, Kernel, Let, Loop, Span, Statement, Store, Update, flatten
+from ..planning.cost import operation_cost
+from ..planning.nest import upper_extent
+from .names import Names
+from .syntax import ACROSS_LANES, operation, value_type
+from .values import TILE_COLUMN, TILE_ROW, Block, Values
+
+_ENOUGH_SHARES = 512  # Once the outer loops have this many points, the inner ones are not divided.
+_GRAIN = 64  # A divided loop of lanes is cut at multiples of this, so that threads share no cache line.
+_TILE_BOUNDS = (
+    ("tile.batch", "tile.batch + 1"),
+    (TILE_ROW, f"{TILE_ROW} + tile_rows"),
+    (TILE_COLUMN, f"{TILE_COLUMN} + tile_columns"),
+)
+
+
+def indented(lines: Iterator[str] | Sequence[str]) -> Iterator[str]:
+    return ("  " + line for line in lines)
+
+
+class Statements:
+    def __init__(self, kernel: Kernel, names: Names, vector_bytes: int) -> None:
+        self.kernel, self.names, self.vector_bytes = kernel, names, vector_bytes
+        self.values = Values(kernel, names)
+        self.divided: list[Loop] = []
+        for loop in flatten(kernel.body):
+            is_parallel = isinstance(loop, Loop) and loop.span is Span.PARALLEL
+            shares = self.points(self.divided)
+            if is_parallel and not (isinstance(shares, int) and shares >= _ENOUGH_SHARES):
+                assert isinstance(loop, Loop)
+                if not any(outer.lanes for outer in self.divided):
+                    self.divided.append(loop)
+
+    def points(self, loops: Sequence[Loop]) -> Index:
+        return product(ceil_divide(loop.axis.extent, _GRAIN) if loop.lanes else loop.axis.extent for loop in loops)
+
+    def lines(self) -> Iterator[str]:
+        if self.divided:
+            yield f"const Range share = team.share({self.names.index(self.points(self.divided))});"
+            yield "if (share.begin >= share.end) return;"
+        yield from self.body(self.kernel.body, [])
+
+    def body(self, statements: Sequence[Statement], blocks: Sequence[Block]) -> Iterator[str]:
+        """Each statement that varies over the lanes is written once for each block."""
+        for statement in statements:
+            match statement:
+                case Let(value):
+                    for block in blocks if blocks and self.values.varies(value, blocks[0]) else [None]:
+                        yield from self.values.let(value, block)
+                case Update(accumulator, value):
+                    yield from (self.values.update(accumulator, value, block) for block in blocks or [None])
+                case Store():
+                    yield from (self.values.store(statement, block) for block in blocks or [None])
+                case Loop():
+                    yield from self.loop(statement, blocks)
+
+    def loop(self, loop: Loop, blocks: Sequence[Block]) -> Iterator[str]:
+        spread = {} if blocks else {each: self.blocks_updating(loop, each) for each in loop.accumulators}
+        for accumulator in loop.accumulators:
+            for block in blocks or spread[accumulator] or [None]:
+                name = self.values.name(accumulator) if block is None else self.values.vector_name(accumulator, block)
+                kind = value_type(accumulator.dtype, block and block.lanes)
+                yield f"{kind} {name} = {self.values.start(accumulator, block)};"
+        begin, end = yield from self.bounds(loop)
+        if loop.lanes:
+            yield from self.lanes_loop(loop, begin, end)
+        else:
+            axis = self.names.of(loop.axis, "i")
+            yield f"for (int64_t {axis} = {begin}; {axis} < {end}; ++{axis}) {{"
+            yield from indented(self.body(loop.body, blocks))
+            yield "}"
+        for accumulator, parts in spread.items():
+            if parts:
+                combined = self.combined(accumulator, [self.values.vector_name(accumulator, part) for part in parts])
+                result = f"{ACROSS_LANES[accumulator.combine]}({combined})"
+                yield f"const {value_type(accumulator.dtype, None)} {self.values.name(accumulator)} = {result};"
+
+    def combined(self, accumulator: Accumulator, parts: Sequence[str]) -> str:
+        if len(parts) == 1:
+            return parts[0]
+        halves = (parts[: len(parts) // 2], parts[len(parts) // 2 :])
+        return f"({operation(accumulator.combine, [self.combined(accumulator, half) for half in halves])})"
+
+    def bounds(self, loop: Loop) -> Generator[str, None, tuple[str, str]]:
+        extent = self.names.index(loop.axis.extent)
+        if loop.span is Span.TILE:
+            assert self.kernel.routine is not None
+            return _TILE_BOUNDS[self.kernel.routine.tile.index(loop.axis)]
+        if loop not in self.divided:
+            return "0", extent
+        level = self.divided.index(loop)
+        first = total(outer.axis * self.points(self.divided[k + 1 :]) for k, outer in enumerate(self.divided[:level]))
+        sizes = (first, self.points([loop]), self.points(self.divided[level + 1 :]))
+        yield f"const Range part{level} = steps_in(share, {', '.join(map(self.names.index, sizes))});"
+        if loop.lanes:
+            return f"part{level}.begin * {_GRAIN}", f"lesser(part{level}.end * {_GRAIN}, {extent})"
+        return f"part{level}.begin", f"part{level}.end"
+
+    def blocks_updating(self, loop: Loop, accumulator: Accumulator) -> list[Block]:
+        """The blocks of the loop of lanes that feeds an accumulator, if one does."""
+        for inner in flatten([loop]):
+            if isinstance(inner, Loop) and inner.lanes:
+                updated = [each.accumulator for each in flatten(inner.body) if isinstance(each, Update)]
+                if accumulator in updated:
+                    return self.blocks(inner)
+        return []
+
+    def blocks(self, loop: Loop) -> list[Block]:
+        """The widest value sets the number of lanes. Short reductions are unrolled, to hide the adder's latency."""
+        statements = list(flatten(loop.body))
+        varying = [s.value for s in statements if isinstance(s, Let) and loop.axis in s.value.axes]
+        dtypes = [value.dtype for value in varying] + [
+            s.value.dtype for s in statements if isinstance(s, Update | Store)
+        ]
+        dtypes += [operand.dtype for value in varying if isinstance(value, Apply) for operand in value.operands]
+        lanes = self.vector_bytes // max([4, *(dtype.itemsize for dtype in dtypes)])
+        copies = 1
+        if any(isinstance(statement, Update) for statement in statements):
+            cost = sum(operation_cost(value) + isinstance(value, Access) for value in varying)
+            copies = 4 if cost <= 6 else 2 if cost <= 16 else 1
+            while copies > 1 and copies * lanes > hint(upper_extent(loop.axis)):
+                copies //= 2
+        return [Block(loop.axis, lanes, copy) for copy in range(copies)]
+
+    def lanes_loop(self, loop: Loop, begin: str, end: str) -> Iterator[str]:
+        blocks = self.blocks(loop)
+        axis, lanes = self.names.of(loop.axis, "i"), blocks[0].lanes
+        # With a known extent, only the forms that will run are written.
+        left = loop.axis.extent if isinstance(loop.axis.extent, int) and loop.span is not Span.TILE else None
+        yield f"int64_t {axis} = {begin};"
+        for step in (blocks, blocks[:1]) if len(blocks) > 1 else (blocks,):
+            width = len(step) * lanes
+            if left is None or left >= width:
+                yield f"for (; {axis} + {width} <= {end}; {axis} += {width}) {{"
+                yield from indented(self.body(loop.body, step))
+                yield "}"
+                left = left and left % width
+        if left != 0:
+            yield f"if ({axis} < {end}) {{"
+            yield f"  const int count = {left or f'{end} - {axis}'};"
+            yield f"  const Mask<{lanes}> live = first_lanes<{lanes}>(count);"
+            yield from indented(self.body(loop.body, [Block(loop.axis, lanes, is_tail=True)]))
+            yield "}"

@@ -1,0 +1,52 @@
+"""C++ spellings of types, constants and operators."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+TYPES: Mapping[torch.dtype, str] = {
+    torch.bool: "bool",
+    torch.uint8: "uint8_t",
+    torch.int8: "int8_t",
+    torch.int16: "int16_t",
+    torch.int32: "int32_t",
+    torch.int64: "int64_t",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+ACROSS_LANES: Mapping[str, str] = {
+    "add": "reduce_sum",
+    "mul": "reduce_prod",
+    "maximum": "reduce_max",
+    "minimum": "reduce_min",
+    "bitwise_or": "reduce_any",
+    "bitwise_and": "reduce_all",
+}
+
+
+def value_type(dtype: torch.dtype, lanes: int | None) -> str:
+    if lanes is None:
+        return TYPES[dtype]
+    return f"Mask<{lanes}>" if dtype == torch.bool else f"Vec<{TYPES[dtype]}, {lanes}>"
+
+
+def constant(value: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if value else "false"
+    if not dtype.is_floating_point:
+        return "INT64_MIN" if value == -(2**63) else f"{TYPES[dtype]}({value})"
+    if math.isfinite(value):
+        return f"{TYPES[dtype]}({float(value)!r})"
+    magnitude = '__builtin_nan("")' if math.isnan(value) else "__builtin_inf()"
+    return f"{TYPES[dtype]}({'-' if value < 0 else ''}{magnitude})"
+
+
+def operation(operator: str, operands: Sequence[str]) -> str:
+    """Every operator but `cast`. The headers define the functions for scalars and vectors alike."""
+    if operator in _INFIX:
+        return f" {_INFIX[operator]} ".join(operands)
+    return f"-{operands[0]}" if operator == "neg" else f"{operator}({', '.join(operands)})"

@@ -1,0 +1,97 @@
+"""Operations that stay whole, because a tuned routine runs them far faster than fused loops can."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from .index import Index, product
+from .scalar import Scalar
+from .tensor import Buffer, Stage
+
+
+class TileElement(Scalar):
+    """The routine's result at (batch, row, column), while its tile is still in cache."""
+
+    def __init__(self, batch: Index, row: Index, column: Index) -> None:
+        super().__init__(torch.float32, indices=(batch, row, column))
+
+
+@dataclass(eq=False)
+class Contraction:
+    """Its result is a batch of matrices. Each operand is a stage that says where its elements come from."""
+
+    routine: ClassVar[str]
+    batches: Index
+    rows: Index
+    columns: Index
+    operands: dict[str, Stage]
+    side_results: list[Buffer] = field(default_factory=list, kw_only=True)  # Dense; the routine writes them itself.
+
+    @property
+    def depth(self) -> Index:
+        """Multiply-adds for each element of the result."""
+        raise NotImplementedError
+
+    @property
+    def work(self) -> Index:
+        return product((self.batches, self.rows, self.columns, self.depth))
+
+
+@dataclass(eq=False)
+class Matmul(Contraction):
+    """Operands `left` [batch, row, depth] and `right` [batch, depth, column]."""
+
+    routine = "matmul"
+    shared: Index
+
+    @property
+    def depth(self) -> Index:
+        return self.shared
+
+
+class Window(NamedTuple):
+    input: Index
+    output: Index
+    kernel: Index
+    stride: Index
+    padding: Index
+    dilation: Index
+
+
+@dataclass(eq=False)
+class Convolution(Contraction):
+    """Operands `input` [image, channel, y, x] and `weight` [output channel, channel, y, x].
+
+    The result has a row for each output channel and a column for each pixel.
+    """
+
+    routine = "convolution"
+    groups: Index
+    input_channels: Index
+    height: Window
+    width: Window
+
+    @property
+    def depth(self) -> Index:
+        return self.input_channels // self.groups * self.height.kernel * self.width.kernel
+
+
+@dataclass(eq=False)
+class Attention(Contraction):
+    """Operands `query`, `key`, `value` and perhaps `mask`, each [head, position, feature].
+
+    A side result, if there is one, is the log-sum-exp of each row of scores.
+    """
+
+    routine = "attention"
+    keys: Index
+    features: Index
+    causal: bool
+    scale: Scalar
+
+    @property
+    def depth(self) -> Index:
+        return self.keys * 2

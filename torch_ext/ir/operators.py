@@ -1,0 +1,44 @@
+"""The scalar operators that every target implements, each with PyTorch's semantics."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from .dtypes import highest, lowest
+
+
+class Operator(NamedTuple):
+    cost: float  # For each element, in additions.
+    is_predicate: bool = False
+
+
+def _rows(names: str, cost: float, is_predicate: bool = False) -> dict[str, Operator]:
+    return dict.fromkeys(names.split(), Operator(cost, is_predicate))
+
+
+OPERATORS: Mapping[str, Operator] = {
+    **_rows("add sub mul neg abs fma select cast copysign floor ceil trunc round", 1),
+    **_rows("bitwise_and bitwise_or bitwise_xor bitwise_not logical_not", 1),
+    **_rows("eq ne lt le gt ge signbit", 1, is_predicate=True),
+    **_rows("maximum minimum shift_left shift_right round_to_half round_to_bfloat16", 2),
+    **_rows("div sqrt", 6),
+    **_rows("exp exp2 expm1 log log2 log10 log1p erf tanh sigmoid normal_cdf sin cos", 16),
+    **_rows("remainder fmod div_floor div_trunc", 40),
+    **_rows("pow erfc tan asin acos atan sinh cosh asinh acosh atanh lgamma atan2 hypot nextafter", 200),
+}
+
+# Arithmetic on booleans saturates.
+ON_BOOLEANS: Mapping[str, str] = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "mul": "bitwise_and",
+    "minimum": "bitwise_and",
+    "bitwise_not": "logical_not",
+}
+
+
+def identity(combine: str, dtype: torch.dtype) -> float:
+    """Where a reduction with this operator starts."""
+    starts = {"add": 0, "mul": 1, "maximum": lowest(dtype), "minimum": highest(dtype)}
+    return {**starts, "bitwise_or": False, "bitwise_and": True}[combine]

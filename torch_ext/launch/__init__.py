@@ -1,0 +1,1 @@
+"""The launch plan: what runs when, in which memory, and the Python that carries it out."""

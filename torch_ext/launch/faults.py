@@ -1,0 +1,45 @@
+"""What goes wrong while a plan runs, as Python exceptions."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..ir.scalar import Fault
+from .plan import Stretch
+
+_FAULT_BITS = 8
+
+
+class IndexOutOfRange(IndexError, RuntimeError):
+    """Eager raises one or the other, depending on the operator."""
+
+
+_EXCEPTIONS = {
+    Fault.OUT_OF_MEMORY: (MemoryError, "no memory is left for a kernel's scratch space"),
+    Fault.INDEX: (IndexOutOfRange, "index out of range"),
+    Fault.DIVISION_BY_ZERO: (RuntimeError, "ZeroDivisionError: integer division by zero"),
+}
+
+
+def exception_for(code: int, stretch: Stretch) -> Exception:
+    launch, fault = divmod(code, 1 << _FAULT_BITS)
+    kind, message = _EXCEPTIONS[Fault(fault)]
+    line = stretch.launches[launch].line
+    return kind(f"{message}, at {line}" if line else message)
+
+
+def conform(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The tensor in the layout that generated code was built for."""
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        raise RuntimeError(
+            f"An operator returned a {tensor.dtype} tensor of shape {list(tensor.shape)} on {tensor.device}, but its "
+            f"fake implementation promised {dtype} and {list(shape)} on the CPU."
+        )
+    actual = tensor.stride()
+    same_strides = actual == strides or all(n == 1 or a == b for n, a, b in zip(shape, actual, strides))
+    if same_strides and not tensor.is_neg():
+        return tensor
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+    result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    result[once] = tensor[once]
+    return result

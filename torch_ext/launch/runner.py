@@ -1,0 +1,115 @@
+"""Turns a launch plan into one straight-line Python function, the least that can stand around the native calls."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from ..cpp.libraries import NativeCode
+from ..torch_compat import empty_strided_cpu
+from . import arena
+from .faults import conform, exception_for
+from .plan import Conform, LaunchPlan, Layout, PythonCall, Release, Size, SizeText, Stretch, Value
+from .table import FIRST_TENSOR_SLOT, TableWriter, tensors_of
+
+# It takes its inputs in a list, and empties the list so that each can be freed after its last use.
+Runner: TypeAlias = Callable[[list[Any]], list[Any]]
+_TABLES_KEPT = 256
+
+
+def make_runner(plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCode | None) -> Runner:
+    writer = _SourceWriter(plan)
+    namespace = writer.namespace | {_variable(name): value for name, value in constants.items()}
+    if native:
+        tables = functools.lru_cache(_TABLES_KEPT)(TableWriter(plan, native.addresses))
+        namespace |= {"native": native.run, "tables_for": tables}
+    exec(compile(writer.source, "<kiln launch plan>", "exec"), namespace)
+    runner: Runner = namespace["run"]
+    return runner
+
+
+def _variable(name: str) -> str:
+    return f"v_{name}"
+
+
+def _sizes(sizes: Sequence[SizeText]) -> str:
+    return f"({''.join(f'{size}, ' for size in sizes)})"
+
+
+class _SourceWriter:
+    def __init__(self, plan: LaunchPlan) -> None:
+        self.plan = plan
+        self.namespace: dict[str, Any] = {
+            "acquire": arena.acquire,
+            "release": arena.release,
+            "allocate": empty_strided_cpu,
+            "conform": conform,
+            "exception_for": exception_for,
+            "threads": torch.get_num_threads,
+        }
+        self.source = "\n ".join(["def run(inputs):", *self.lines()])
+
+    def lines(self) -> Iterator[str]:
+        plan = self.plan
+        yield f"[{', '.join(map(_variable, plan.inputs))}] = inputs"
+        yield "inputs.clear()"
+        for name, source in plan.sizes.items():
+            yield f"{name} = {_variable(source.input)}" + (f".{source.method}({source.dim})" if source.method else "")
+        if plan.stretches:
+            yield f"arena_bytes, tables = tables_for({', '.join(plan.sizes)})"
+        # An exception drops the arena instead of handing it back, which is as safe.
+        if plan.arena_bytes:
+            yield "arena = acquire(arena_bytes)"
+        numbers = iter(range(len(plan.steps)))
+        for step in plan.steps:
+            match step:
+                case Stretch():
+                    yield from self.stretch(step, next(numbers))
+                case PythonCall():
+                    arguments = [
+                        *map(self.value, step.args),
+                        *([f"**{self.value(step.kwargs)}"] if step.kwargs else []),
+                    ]
+                    yield f"{_variable(step.name)} = {self.value(step.target)}({', '.join(arguments)})"
+                case Conform(layout):
+                    yield f"{_variable(layout.name)} = conform({_variable(layout.name)}, {self.layout(layout)})"
+                case Release(names):
+                    yield f"del {', '.join(map(_variable, names))}"
+        if plan.arena_bytes:
+            yield "release(arena)"
+        yield f"return {self.value(plan.outputs)}"
+
+    def stretch(self, stretch: Stretch, number: int) -> Iterator[str]:
+        for layout in stretch.allocate:
+            yield f"{_variable(layout.name)} = allocate({self.layout(layout)})"
+        tensors = tensors_of(stretch)
+        pack = self.value(struct.Struct(f"{FIRST_TENSOR_SLOT + len(tensors)}Q").pack)
+        slots = [
+            "0",
+            "arena.address" if self.plan.arena_bytes else "0",
+            *(f"{_variable(t)}.data_ptr()" for t in tensors),
+        ]
+        yield f"fault = native(tables[{number}], {pack}({', '.join(slots)}), threads())"
+        yield f"if fault: raise exception_for(fault, {self.value(stretch)})"
+
+    def layout(self, layout: Layout) -> str:
+        return f"{_sizes(layout.shape)}, {_sizes(layout.strides)}, {self.value(layout.dtype)}"
+
+    def value(self, value: Any) -> str:
+        """Whatever came from the user's program is passed as an object, and never becomes source."""
+        match value:
+            case Value(name):
+                return _variable(name)
+            case Size(text):
+                return f"({text})"
+            case list():
+                return f"[{', '.join(map(self.value, value))}]"
+            case tuple():
+                return f"({''.join(f'{self.value(item)}, ' for item in value)})"
+            case dict():
+                return f"{{{', '.join(f'{self.value(key)}: {self.value(item)}' for key, item in value.items())}}}"
+        name = f"c{len(self.namespace)}"
+        self.namespace[name] = value
+        return name

@@ -1,0 +1,165 @@
+"""From kernels and calls to a launch plan: stretches, phases, addresses and lifetimes."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.fx.node import map_aggregate
+
+from ..cpp.emit import KernelSource
+from ..cpp.names import Parameter
+from ..ir.index import Expression, Symbol
+from ..ir.program import Call, Name, Program
+from ..ir.scalar import Literal
+from ..ir.tensor import Buffer
+from ..loops.ir import Kernel
+from .memory import MemoryPlan, plan_memory, size_text
+from .plan import (
+    Address,
+    Conform,
+    Launch,
+    LaunchPlan,
+    Layout,
+    PythonCall,
+    Release,
+    RoutineAddress,
+    Size,
+    SizeSource,
+    Step,
+    Stretch,
+    Value,
+)
+
+
+def plan_launches(
+    program: Program, steps: Sequence[Kernel | Call], sources: Mapping[Kernel, KernelSource], check_inputs: bool
+) -> LaunchPlan:
+    """Dynamo guards a forward graph's inputs. Nothing guards what was saved for a backward graph: `check_inputs`."""
+    runs = [list(run) for _, run in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel))]
+    phases, after = _order([[step for step in run if isinstance(step, Kernel)] for run in runs])
+    memory = plan_memory(_lifetimes(phases))
+    read = dict.fromkeys(buffer for kernel in phases for buffer in kernel.reads)
+    viewed = {buffer for step in steps if isinstance(step, Call) and step.is_view for buffer in step.reads}
+    exists = {*program.inputs, *program.constants}
+
+    planned: list[Step] = [Conform(_layout(b)) for b in read if check_inputs and b.tensor in program.inputs]
+    for run in runs:
+        kernels = [step for step in run if isinstance(step, Kernel)]
+        fresh = {b.tensor: b for kernel in kernels for b in kernel.writes if b.tensor and b.tensor not in exists}
+        exists.update(fresh)
+        if kernels:
+            launches = [_launch(kernel, sources[kernel], memory, after[kernel], phases[kernel]) for kernel in kernels]
+            planned.append(Stretch(list(map(_layout, fresh.values())), launches))
+        for call in (step for step in run if isinstance(step, Call)):
+            exists.add(call.name)
+            planned.append(PythonCall(call.name, call.target, _plain(call.args), _plain(call.kwargs)))
+            if call.result in read or call.result in viewed:
+                assert call.result is not None
+                planned.append(Conform(_layout(call.result)))
+
+    outputs = _plain(program.outputs)
+    return LaunchPlan(
+        inputs=program.inputs,
+        sizes={symbol.name: SizeSource(*binding) for symbol, binding in program.bindings.items()},
+        offsets=memory.offsets,
+        arena_bytes=memory.total_bytes,
+        steps=_with_releases(planned, keep={*program.constants, *_names_in(outputs)}),
+        outputs=outputs,
+        kernels={source.name: source.text for source in sources.values()},
+    )
+
+
+def _order(stretches: Sequence[Sequence[Kernel]]) -> tuple[dict[Kernel, int], dict[Kernel, list[int]]]:
+    """Each kernel's phase and dependencies. A new phase starts where a kernel needs one from the current phase."""
+    phases: dict[Kernel, int] = {}
+    after: dict[Kernel, list[int]] = {}
+    phase = 0
+    for kernels in stretches:
+        phase += 1
+        readers: dict[Buffer, list[int]] = defaultdict(list)
+        writers: dict[Buffer, list[int]] = defaultdict(list)
+        for position, kernel in enumerate(kernels):
+            reads, writes = kernel.reads, kernel.writes
+            needs = {earlier for buffer in reads for earlier in writers[buffer]}
+            needs.update(earlier for buffer in writes for earlier in readers[buffer])
+            if kernel.overwrites:
+                needs.update(range(position))
+            after[kernel] = sorted(needs)
+            phase += any(phases[kernels[earlier]] == phase for earlier in needs)
+            phases[kernel] = phase
+            for buffer in reads:
+                readers[buffer].append(position)
+            for buffer in writes:
+                writers[buffer].append(position)
+    return phases, after
+
+
+def _lifetimes(phases: Mapping[Kernel, int]) -> dict[Buffer, range]:
+    lifetimes: dict[Buffer, range] = {}
+    for kernel, phase in phases.items():
+        for buffer in (*kernel.writes, *kernel.reads):
+            if buffer.tensor is None:
+                lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else phase, phase + 1)
+    return lifetimes
+
+
+def _launch(kernel: Kernel, source: KernelSource, memory: MemoryPlan, after: list[int], phase: int) -> Launch:
+    def argument(parameter: Parameter) -> Address | Size | RoutineAddress | float:
+        match parameter:
+            case Buffer():
+                return Address(parameter.tensor, memory.places.get(parameter, 0))
+            case Symbol():
+                return Size(parameter.name)
+            case Literal():
+                return parameter.value
+        return RoutineAddress(parameter)
+
+    arguments = list(map(argument, source.parameters))
+    return Launch(source.name, arguments, size_text(kernel.work), kernel.is_parallel, after, phase, kernel.line)
+
+
+def _layout(buffer: Buffer) -> Layout:
+    assert buffer.tensor is not None and buffer.strides is not None
+    return Layout(buffer.tensor, list(map(size_text, buffer.shape)), list(map(size_text, buffer.strides)), buffer.dtype)
+
+
+def _plain(tree: Any) -> Any:
+    match tree:
+        case Name(name):
+            return Value(name)
+        case Expression():
+            return Size(size_text(tree))
+        case list():
+            return list(map(_plain, tree))
+        case tuple():
+            return tuple(map(_plain, tree))
+        case dict():
+            return {key: _plain(value) for key, value in tree.items()}
+    return tree
+
+
+def _names_in(tree: Any) -> list[str]:
+    names: list[str] = []
+    map_aggregate(tree, lambda leaf: names.append(leaf.name) if isinstance(leaf, Value) else None)
+    return names
+
+
+def _with_releases(steps: Sequence[Step], keep: set[str]) -> list[Step]:
+    """Drops each tensor after its last use. Returning drops those of the last step."""
+    result: list[Step] = []
+    seen = set(keep)
+    for step in reversed(steps):
+        match step:
+            case Stretch():
+                arguments = (each for launch in step.launches for each in launch.arguments)
+                used = [each.tensor for each in arguments if isinstance(each, Address) and each.tensor]
+            case PythonCall():
+                used = [step.name, *_names_in([step.args, step.kwargs])]
+            case Conform(layout):
+                used = [layout.name]
+        if (last := [name for name in dict.fromkeys(used) if name not in seen]) and result:
+            result.append(Release(last))
+        seen.update(used)
+        result.append(step)
+    return result[::-1]

@@ -1,0 +1,88 @@
+"""Writes the tables that cpp/routines/runner.cpp reads: a stretch's launches, at one set of sizes."""
+
+import itertools
+import struct
+from array import array
+from collections.abc import Callable, Mapping
+
+from ..planning.cost import WORTH_THREADS
+from .plan import Address, Launch, LaunchPlan, RoutineAddress, Size, SizeText, Stretch
+
+ZERO_SLOT, ARENA_SLOT, FIRST_TENSOR_SLOT = 0, 1, 2
+_WHOLE_TEAM = -1
+
+
+def tensors_of(stretch: Stretch) -> list[str]:
+    """The tensors whose addresses fill the slots, in order."""
+    arguments = (each for launch in stretch.launches for each in launch.arguments)
+    return list(dict.fromkeys(each.tensor for each in arguments if isinstance(each, Address) and each.tensor))
+
+
+class TableWriter:
+    """Lays the tables out once. For each new set of sizes it only fills in what depends on them."""
+
+    def __init__(self, plan: LaunchPlan, addresses: Mapping[str, int]) -> None:
+        self._texts: dict[str, int] = {}
+        self._tables = [_Table(stretch, addresses, self._reference) for stretch in plan.stretches]
+        self._arena = self._reference(plan.arena_bytes)
+        lines = [
+            f"def evaluate({', '.join(plan.sizes)}):",
+            *(f" {name} = {text}" for name, text in plan.offsets.items()),
+        ]
+        namespace: dict[str, Callable[..., list[int]]] = {}
+        exec("\n".join([*lines, f" return [{', '.join(self._texts)}]"]), namespace)
+        self._evaluate = namespace["evaluate"]
+
+    def _reference(self, size: SizeText) -> int:
+        return self._texts.setdefault(str(size), len(self._texts))
+
+    def __call__(self, *sizes: int) -> tuple[int, list[bytes]]:
+        """The arena's size, and a table for each stretch."""
+        values = self._evaluate(*sizes)
+        return values[self._arena], [table.fill(values) for table in self._tables]
+
+
+class _Table:
+    def __init__(self, stretch: Stretch, addresses: Mapping[str, int], reference: Callable[[SizeText], int]) -> None:
+        slots = {name: slot for slot, name in enumerate(tensors_of(stretch), FIRST_TENSOR_SLOT)}
+        words = self.words = array(
+            "q", [len(stretch.launches), 0, max(len(each.arguments) for each in stretch.launches)]
+        )
+        self.blanks: list[tuple[int, int]] = []
+        starts: list[tuple[Launch, int, int]] = []
+        for launch in stretch.launches:
+            starts.append((launch, len(words), reference(launch.work)))
+            words.extend([addresses[launch.kernel], 0, 0, len(launch.arguments)])
+            for argument in launch.arguments:
+                match argument:
+                    case Address(tensor, offset):
+                        slot, value = ARENA_SLOT if tensor is None else slots[tensor], offset
+                    case Size(text):
+                        slot, value = ZERO_SLOT, text
+                    case RoutineAddress(routine):
+                        slot, value = ZERO_SLOT, addresses[routine]
+                    case _:
+                        slot, [value] = ZERO_SLOT, struct.unpack("q", struct.pack("d", argument))
+                words.extend([slot, value if isinstance(value, int) else 0])
+                if isinstance(value, str):
+                    self.blanks.append((len(words) - 1, reference(value)))
+        self.phases = [list(phase) for _, phase in itertools.groupby(starts, key=lambda start: start[0].phase)]
+
+    def fill(self, values: list[int]) -> bytes:
+        words = self.words[:]
+        for position, reference in self.blanks:
+            words[position] = values[reference]
+        was_threaded = False
+        for number, phase in enumerate(self.phases):
+            can_spread = len(phase) > 1 or phase[0][0].is_parallel
+            is_threaded = can_spread and sum(values[work] for _, _, work in phase) >= WORTH_THREADS
+            if is_threaded:
+                words[1] = 1
+                small_launches = itertools.count()  # They run side by side, each on one thread.
+                for launch, start, work in phase:
+                    is_shared = launch.is_parallel and values[work] * 4 >= WORTH_THREADS
+                    words[start + 1] = _WHOLE_TEAM if is_shared else next(small_launches)
+            # Between phases that the first thread runs alone, there is nobody to wait for.
+            words[phase[0][1] + 2] = number > 0 and (is_threaded or was_threaded)
+            was_threaded = is_threaded
+        return words.tobytes()

@@ -1,0 +1,1 @@
+"""The loop IR, which knows no target, and how a fused group becomes it."""

@@ -1,0 +1,78 @@
+"""Chooses the loops that run on blocks of lanes: at most one on each path through the tree."""
+
+import math
+from collections.abc import Sequence
+
+from ..ir.contraction import TileElement
+from ..ir.index import Axis, Index, axes_of, hint, stride_of
+from ..ir.scalar import Load, Position, Uniform, Within
+from ..planning.cost import operation_cost
+from ..planning.nest import upper_extent
+from .ir import Kernel, Let, Loop, Statement, Store, flatten, used_by
+
+_LANES = 8  # A typical width: the choice hardly depends on it.
+_BY_LANE = 2 * _LANES
+_LOOP_ENTRY = 4
+_ACROSS_LANES = 10
+
+
+def choose_lanes(kernel: Kernel) -> None:
+    for loop in _best(kernel.body)[1]:
+        loop.lanes = True
+
+
+def _best(body: Sequence[Statement]) -> tuple[float, list[Loop]]:
+    """The least cost of running the statements once, and the loops to mark for it."""
+    total, marked = 0.0, []
+    for statement in body:
+        if not isinstance(statement, Loop):
+            total += _cost(statement, None)
+            continue
+        trips = max(hint(upper_extent(statement.axis)), 1)
+        inner, chosen = _best(statement.body)
+        cost = trips * inner
+        if _may_use_lanes(statement):
+            blocks = math.ceil(trips / _LANES) * sum(_cost(each, statement.axis) for each in statement.body)
+            blocks += _ACROSS_LANES * len(statement.accumulators)
+            if blocks < cost:
+                cost, chosen = blocks, [statement]
+        total += cost + _LOOP_ENTRY
+        marked += chosen
+    return total, marked
+
+
+def _cost(statement: Statement, lanes: Axis | None) -> float:
+    def moving(index: Index, cheap: Sequence[Index] | None) -> float:
+        stride = 0 if lanes is None else stride_of(index, lanes)
+        return 1 if stride is not None and (cheap is None or stride in cheap) else _BY_LANE
+
+    match statement:
+        case Loop():
+            trips = max(hint(upper_extent(statement.axis)), 1)
+            return _LOOP_ENTRY + trips * sum(_cost(each, lanes) for each in statement.body)
+        case Store():
+            return moving(statement.offset, (1,))
+        case Let(Load() as load):
+            return moving(load.offset, (0, 1, 2))
+        case Let(TileElement() as element):
+            return _BY_LANE if lanes is not None and lanes in element.indices[:-1] else 1
+        case Let(Position() | Within() as value):
+            return moving(value.indices[0], None)
+        case Let(Uniform() as value):
+            return moving(value.indices[0], (0, 1)) * operation_cost(value)
+        case Let(value):
+            return operation_cost(value)
+    return 1
+
+
+def _may_use_lanes(loop: Loop) -> bool:
+    statements = list(flatten(loop.body))
+    for statement in statements:
+        if isinstance(statement, Loop) and loop.axis in axes_of(statement.axis.extent):
+            return False
+        if isinstance(statement, Store) and statement.may_collide:
+            stride = stride_of(statement.offset, loop.axis)
+            if stride is None or stride == 0 or axes_of(stride):
+                return False
+    # A scan reads its running result, so its steps cannot run side by side.
+    return not any(value in loop.accumulators for statement in statements for value in used_by(statement))

@@ -1,0 +1,110 @@
+"""Tensors put together from parts: concatenation, padding, and writes through a view."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.index import Index, hint, maximum
+from ..ir.scalar import Scalar, both, cast, select, within
+from ..ir.tensor import Buffer, Indices, Tensor, stage_of
+from .building import broadcast, converted, filled, number, read_padded, read_where, replaced
+from .registry import Result, Table, aten
+from .views import narrow, reshape, slice_start
+
+lowers = Table()
+
+
+@lowers(aten.cat.default)
+def cat(tensors: Sequence[Tensor], dim: int, out: Result) -> Tensor:
+    """Each part is a stage of its own, so whatever computes it writes straight into place."""
+    dim %= len(out.shape)
+    result = Buffer(out.shape, out.dtype)
+    start: Index = 0
+    for part in tensors:
+        if part.elements != 0:
+            stage = stage_of(converted(part, out.dtype))
+            stage.indices = tuple(replaced(stage.indices, dim, stage.indices[dim] + start))
+            result.stages.append(stage)
+            start += part.shape[dim]
+    return result.read()
+
+
+@lowers(aten.stack)
+def stack(tensors: Sequence[Tensor], dim: int, out: Result) -> Tensor:
+    dim %= len(out.shape)
+    return cat([reshape(part, replaced(out.shape, dim, 1)) for part in tensors], dim, out)
+
+
+@lowers(aten.roll)
+def roll(x: Tensor, shifts: Sequence[Index], dims: Sequence[int], out: Result) -> Tensor:
+    if not dims or not x.rank:
+        return reshape(roll(reshape(x, [x.elements]), shifts, [0], Result((x.elements,), x.dtype)), x.shape)
+    for shift, dim in zip(shifts, (dim % x.rank for dim in dims)):
+        moved = shift % x.shape[dim]
+        kept = x.shape[dim] - moved
+        x = cat([narrow(x, dim, kept, moved), narrow(x, dim, 0, kept)], dim, out)
+    return x
+
+
+@lowers(aten.constant_pad_nd)
+def constant_pad(x: Tensor, pad: Sequence[Index], value: Any, out: Result) -> Tensor:
+    before = dict(zip(reversed(range(x.rank)), pad[::2]))
+    padding = cast(number(value, x.dtype), x.dtype)
+
+    def at(indices: Indices) -> Scalar:
+        return read_padded(x, [index - before.get(dim, 0) for dim, index in enumerate(indices)], padding, list(before))
+
+    return Tensor(out.shape, x.dtype, at)
+
+
+def _overlay(x: Tensor, part: Tensor, dim: int, start: Index, step: Index) -> Tensor:
+    part = converted(part, x.dtype)
+
+    def at(indices: Indices) -> Scalar:
+        distance = indices[dim] - start
+        mask = both(within(distance, part.shape[dim] * step), within(distance % step, 1))
+        return read_where(mask, part.at(replaced(indices, dim, distance // step)), x.at(indices))
+
+    return Tensor(x.shape, x.dtype, at)
+
+
+@lowers(aten.slice_scatter)
+def slice_scatter(x: Tensor, src: Tensor, dim: int, start: Index | None, end: object, step: Index) -> Tensor:
+    dim %= x.rank
+    return _overlay(
+        x, broadcast(src, replaced(x.shape, dim, src.shape[dim])), dim, slice_start(start, x.shape[dim]), step
+    )
+
+
+@lowers(aten.select_scatter)
+def select_scatter(x: Tensor, src: Tensor, dim: int, index: Index) -> Tensor:
+    dim %= x.rank
+    return _overlay(
+        x, reshape(src, replaced(x.shape, dim, 1)), dim, index + x.shape[dim] if hint(index) < 0 else index, 1
+    )
+
+
+@lowers(aten.slice_backward)
+def slice_backward(
+    grad_output: Tensor, input_sizes: Indices, dim: int, start: Index, end: object, step: Index, out: Result
+) -> Tensor:
+    return slice_scatter(filled(out.shape, 0, out.dtype), grad_output, dim, start, end, step)
+
+
+@lowers(aten.select_backward)
+def select_backward(grad_output: Tensor, input_sizes: Indices, dim: int, index: Index, out: Result) -> Tensor:
+    return select_scatter(filled(out.shape, 0, out.dtype), grad_output, dim, index)
+
+
+def _triangle(x: Tensor, side: int, diagonal: Index) -> Tensor:
+    reach = x.shape[-1] + x.shape[-2] + maximum(diagonal, -diagonal)
+    return Tensor(x.shape, x.dtype, lambda at: select(within(side * (at[-1] - at[-2] - diagonal), reach), x.at(at), 0))
+
+
+@lowers(aten.triu)
+def upper_triangle(x: Tensor, diagonal: Index) -> Tensor:
+    return _triangle(x, 1, diagonal)
+
+
+@lowers(aten.tril)
+def lower_triangle(x: Tensor, diagonal: Index) -> Tensor:
+    return _triangle(x, -1, diagonal)

@@ -1,0 +1,235 @@
+"""Walks an ATen graph: each node becomes a function of indices, or a call left to ATen."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from ..graph.nodes import base_of, is_view, source_line, weight_only_nodes, written_by
+from ..ir.dtypes import SUPPORTED, name_of
+from ..ir.index import Expression
+from ..ir.program import Binding, Call, Mutation, Name, Program
+from ..ir.tensor import Buffer, Origin, Tensor, stage_of
+from ..torch_compat import is_plain_tensor
+from .building import converted, store
+from .registry import Result, Unsupported, aten
+from .sizes import Sizes
+from .table import LOWERINGS
+from .views import copy
+
+
+def lower(module: GraphModule, weights: Collection[int] = (), refusal: str | None = None) -> Program:
+    """`weights` are positions among the inputs. With a `refusal`, every node is left to ATen for that reason."""
+    return _GraphLowering(module, weights, refusal).run()
+
+
+class _GraphLowering:
+    def __init__(self, module: GraphModule, weights: Collection[int], refusal: str | None) -> None:
+        self.module, self.refusal = module, refusal
+        self.sizes = Sizes()
+        self.program = Program(bindings=self.sizes.bindings)
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        written = {base_of(target) for node in module.graph.nodes for target in written_by(node)}
+        steady = {self.inputs[position] for position in weights} - written
+        self.weight_only = steady | weight_only_nodes(module.graph, steady)
+        self.mutations: list[Mutation] = []
+        self.values: dict[Node, Any] = {}  # For lowerings: a tensor, a list of them, a size, or why there is none.
+        self.named: set[Node] = set()  # The nodes whose values exist as Python objects when the program runs.
+        self.buffers: dict[Node, Buffer] = {}
+        self.scheduled: set[Buffer] = set()
+
+    def run(self) -> Program:
+        self.bind_inputs()
+        for node in self.module.graph.nodes:
+            if node.op == "get_attr":
+                constant = self.program.constants[node.name] = operator.attrgetter(node.target)(self.module)
+                self.adopt(node, constant)
+            elif node.op == "output":
+                self.program.steps += self.mutations
+                self.program.outputs = list(map_arg(node.args[0], self.handle))
+            elif node.op != "placeholder":
+                self.lower_node(node)
+        return self.program
+
+    def bind_inputs(self) -> None:
+        for node in self.inputs:
+            self.program.inputs.append(node.name)
+            self.sizes.bind(node.meta.get("val"), Binding(node.name))
+        for node in self.inputs:
+            value = node.meta.get("val")
+            if is_plain_tensor(value):
+                for dim in range(value.dim()):
+                    self.sizes.bind(value.shape[dim], Binding(node.name, "size", dim))
+                    self.sizes.bind(value.stride()[dim], Binding(node.name, "stride", dim))
+        for node in self.inputs:
+            self.adopt(node, node.meta.get("val"))
+
+    def origin(self, node: Node) -> Origin:
+        producer = node.args[0] if node.target is operator.getitem else node
+        target = getattr(producer, "target", "")
+        name = str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
+        return Origin(node.name, name, source_line(node), node in self.weight_only)
+
+    def describe(self, value: Any) -> Result:
+        if not is_plain_tensor(value):
+            raise Unsupported("it involves a value that is not a plain dense tensor")
+        if value.device.type != "cpu":
+            raise Unsupported(f"it involves a tensor on {value.device}")
+        if value.dtype not in SUPPORTED:
+            raise Unsupported(f"it involves a tensor of type {name_of(value.dtype)}")
+        self.sizes.shape(value.stride())
+        return Result(self.sizes.shape(value.shape), value.dtype)
+
+    def adopt(self, node: Node, value: Any) -> None:
+        """Records a value that comes from outside generated code."""
+        self.named.add(node)
+        try:
+            if isinstance(value, torch.SymInt):
+                self.values[node] = self.sizes.index(value)
+            elif isinstance(value, int | float):
+                self.values[node] = value
+            else:
+                shape, dtype = self.describe(value)
+                strides = self.sizes.shape(value.stride())
+                buffer = Buffer(shape, dtype, strides=strides, tensor=node.name, origin=self.origin(node))
+                self.buffers[node], self.values[node] = buffer, buffer.read()
+                self.scheduled.add(buffer)
+        except Unsupported as reason:
+            self.values[node] = reason
+
+    def operand(self, node: Node) -> Any:
+        if isinstance(value := self.values[node], Unsupported):
+            raise Unsupported(*value.args)
+        return value
+
+    def lower_node(self, node: Node) -> None:
+        try:
+            self.generate(node)
+        except Unsupported as reason:
+            self.call(node, str(reason))
+
+    def generate(self, node: Node) -> None:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            self.values[node] = self.sizes.index(value)
+        elif self.refusal:
+            raise Unsupported(self.refusal)
+        elif node.target is operator.getitem:
+            parts, position = map_arg(node.args, self.operand)
+            self.define(node, parts[position])
+        elif node.target is aten.copy_.default:
+            self.mutate(node)
+        elif node.target in LOWERINGS:
+            args, kwargs = map_arg((node.args, node.kwargs), self.operand)
+            out = self.results(node, value)
+            self.require_elements(node)
+            result = LOWERINGS[node.target](node.target, args, kwargs, out)
+            if isinstance(result, list):
+                self.values[node] = result
+            else:
+                self.define(node, result)
+        else:
+            raise Unsupported("no code is generated for this operator")
+
+    def results(self, node: Node, value: Any) -> Result | list[Result | None]:
+        """A result that nothing uses is None, so that a lowering can skip it."""
+        if not isinstance(value, tuple | list):
+            return self.describe(value)
+        if any(user.target is not operator.getitem for user in node.users):
+            raise Unsupported("its results are used as a list")
+        used = {0, *(user.args[1] for user in node.users)}
+        wanted = [part if i in used or node.target not in _SKIPS_UNUSED else None for i, part in enumerate(value)]
+        return [None if part is None else self.describe(part) for part in wanted]
+
+    def require_elements(self, node: Node) -> None:
+        tensors = [node] if node.target is aten.cat.default else [node, *node.all_input_nodes]
+        for value in (other.meta.get("val") for other in tensors if not _is_unread(other, node)):
+            if isinstance(value, torch.Tensor) and 0 in self.sizes.shape(value.shape):
+                raise Unsupported("it involves an empty tensor")
+
+    def define(self, node: Node, tensor: Tensor) -> None:
+        """Every node but a view owns a buffer, which can then take the layout and identity that eager gives it."""
+        value = node.meta["val"]
+        shape, dtype = self.describe(value)
+        if not is_view(node):
+            tensor = converted(Tensor(shape, tensor.dtype, tensor.at, tensor.whole), dtype)
+            buffer = tensor.whole
+            if buffer is None or buffer in self.scheduled or buffer.contraction or buffer.must_store:
+                buffer = Buffer(shape, dtype, [stage_of(tensor)])
+            self.schedule(buffer, self.origin(node))
+            self.buffers[node], tensor = buffer, buffer.read()
+        self.values[node] = tensor
+
+    def schedule(self, buffer: Buffer, origin: Origin) -> None:
+        if buffer not in self.scheduled:
+            self.scheduled.add(buffer)
+            sources = list(buffer.sources())
+            for source in sources:
+                self.schedule(source, origin)
+            weights_only = origin.weights_only or all(source.origin.weights_only for source in sources)
+            buffer.origin = Origin(origin.node, origin.operator, origin.line, weights_only)
+            self.program.steps.append(buffer)
+
+    def mutate(self, node: Node) -> None:
+        target, source = map_arg(node.args[:2], self.operand)
+        self.require_elements(node)
+        destination = node.args[0]
+        if destination not in self.inputs or 0 in (s for s, n in zip(target.whole.strides, target.shape) if n != 1):
+            raise Unsupported("it writes through a view or to overlapping elements")
+        # The new value is complete before any old element is lost. Fusion drops the copy where that is safe.
+        staged = store(copy(target, source))
+        assert staged.whole is not None
+        staged.whole.must_store = True
+        self.schedule(staged.whole, self.origin(node))
+        self.mutations.append(Mutation(target.whole, stage_of(staged), self.origin(node)))
+        self.values[node] = staged
+
+    def handle(self, node: Node) -> Any:
+        """The node's value as a call or the caller gets it."""
+        if node not in self.named:
+            if isinstance(self.values[node], int | Expression):
+                return self.values[node]
+            if node.target is aten.copy_.default:
+                return map_arg(node.args[0], self.handle)
+            if node in self.buffers:
+                buffer = self.buffers[node]
+                buffer.tensor, buffer.strides = node.name, self.sizes.shape(node.meta["val"].stride())
+                self.named.add(node)
+            else:  # Taking the same view of the real tensor gives eager's strides and aliasing exactly.
+                self.append_call(node, reason=None)
+        return Name(node.name)
+
+    def append_call(self, node: Node, reason: str | None) -> Call:
+        args, kwargs = map_arg((node.args, node.kwargs), self.handle)
+        reads = [self.buffers[source] for source in node.all_input_nodes if source in self.buffers]
+        assert callable(node.target)
+        call = Call(node.name, node.target, args, kwargs, self.origin(node), reason, reads)
+        self.program.steps.append(call)
+        self.named.add(node)
+        return call
+
+    def call(self, node: Node, reason: str) -> None:
+        value = node.meta.get("val")
+        is_scalar = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+        is_bookkeeping = node.target is operator.getitem or is_view(node) or is_scalar
+        call = self.append_call(node, None if is_bookkeeping else reason)
+        call.is_view = is_view(node)
+        for target in written_by(node):
+            if written := self.buffers.get(base_of(target)):
+                call.writes.append(written)
+                for step in self.program.steps:  # Inlined into a later step, these would see the new values.
+                    if isinstance(step, Buffer) and written in step.sources():
+                        step.must_store = True
+        self.adopt(node, None if isinstance(value, int | float) else value)
+        call.result = self.buffers.get(node)
+
+
+_SKIPS_UNUSED = (aten.max_pool2d_with_indices.default, aten._scaled_dot_product_flash_attention_for_cpu.default)
+
+
+def _is_unread(operand: Node, node: Node) -> bool:
+    """Batch norm in evaluation mode hands its backward two empty placeholders."""
+    return node.target is aten.native_batch_norm_backward.default and operand in node.args[5:7]

@@ -1,0 +1,183 @@
+"""Sums, extremes, moments and scans."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..ir.dtypes import computed_as, highest
+from ..ir.index import Axis, dot, product
+from ..ir.scalar import Position, Scalar, apply, cast, select
+from ..ir.tensor import Buffer, Indices, Mode, Tensor, dense_strides, stage_of
+from .arithmetic import is_nan, power
+from .building import (
+    broadcast,
+    converted,
+    count_of,
+    elementwise,
+    generate,
+    mean_of,
+    normalize_dim,
+    number,
+    reduce,
+    reduced_dims,
+    store,
+    widened,
+)
+from .registry import Result, Table, Unsupported, aten
+from .views import reshape
+
+lowers = Table()
+Dims = int | Sequence[int] | None
+
+
+def _reduction(combine: str, x: Tensor, dim: Dims, out: Result) -> Tensor:
+    return reshape(reduce(combine, converted(x, out.dtype), reduced_dims(dim, x.rank)), out.shape)
+
+
+@lowers(aten.sum.default, aten.sum.dim_IntList)
+def sum_(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return _reduction("add", x, dim, out)
+
+
+@lowers(aten.prod.default, aten.prod.dim_int)
+def prod(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return _reduction("mul", x, dim, out)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return reshape(mean_of(widened(x, out.dtype), reduced_dims(dim, x.rank)), out.shape)
+
+
+@lowers(aten.amax, aten.max.default)
+def amax(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return _reduction("maximum", x, dim, out)
+
+
+@lowers(aten.amin, aten.min.default)
+def amin(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return _reduction("minimum", x, dim, out)
+
+
+def _truth(combine: str, x: Tensor, dim: Dims, out: Result) -> Tensor:
+    dims = [] if dim is not None and not isinstance(dim, int) and not dim else reduced_dims(dim, x.rank)
+    return reshape(reduce(combine, converted(x, torch.bool), dims), out.shape)
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return _truth("maximum", x, dim, out)
+
+
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+def all_(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
+    return _truth("minimum", x, dim, out)
+
+
+def _extreme(combine: str, x: Tensor, dim: int | None, shape: Indices) -> list[Tensor]:
+    """The extreme, and the first position in logical order that holds it."""
+    dims = reduced_dims(dim, x.rank)
+    sizes = [x.shape[d] for d in dims]
+    count = product(sizes)
+    # Narrow positions keep the vectors full.
+    dtype = torch.int32 if isinstance(count, int) and count < highest(torch.int32) else torch.int64
+    # Both passes must see the very same elements.
+    best = reduce(combine, x, dims)
+    spread = broadcast(best, x.shape)
+
+    def candidate(at: Indices) -> Scalar:
+        element = x.at(at)
+        position = Position(dot([at[d] for d in dims], dense_strides(sizes)), dtype)
+        return select(apply("eq", element, spread.at(at)) | is_nan(element), position, highest(dtype))
+
+    return [reshape(best, shape), reshape(reduce("minimum", generate(x.shape, candidate), dims), shape)]
+
+
+@lowers(aten.max.dim)
+def max_along(x: Tensor, dim: int, out: Sequence[Result]) -> list[Tensor]:
+    return _extreme("maximum", x, dim, out[0].shape)
+
+
+@lowers(aten.min.dim)
+def min_along(x: Tensor, dim: int, out: Sequence[Result]) -> list[Tensor]:
+    return _extreme("minimum", x, dim, out[0].shape)
+
+
+@lowers(aten.argmax)
+def argmax(x: Tensor, dim: int | None, out: Result) -> Tensor:
+    return _extreme("maximum", x, dim, out.shape)[1]
+
+
+@lowers(aten.argmin)
+def argmin(x: Tensor, dim: int | None, out: Result) -> Tensor:
+    return _extreme("minimum", x, dim, out.shape)[1]
+
+
+def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the sum of squared distances from it. Two passes, because one would cancel."""
+    centre = mean_of(x, dims)
+    return centre, reduce("add", elementwise(lambda value, mean: (value - mean) * (value - mean), x, centre), dims)
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(x: Tensor, dim: Dims, correction: Any, out: Sequence[Result]) -> list[Tensor]:
+    x, dims = widened(x, out[0].dtype), reduced_dims(dim, x.rank)
+    centre, squares = moments(x, dims)
+    freedom = apply("maximum", count_of(x, dims) - number(1 if correction is None else correction, x.dtype), 0)
+    return [reshape(part, out[0].shape) for part in (elementwise(lambda total: total / freedom, squares), centre)]
+
+
+@lowers(aten.var.correction)
+def var(x: Tensor, dim: Dims, correction: Any, out: Result) -> Tensor:
+    return var_mean(x, dim, correction, [out])[0]
+
+
+@lowers(aten.std.correction)
+def std(x: Tensor, dim: Dims, correction: Any, out: Result) -> Tensor:
+    return elementwise(lambda variance: apply("sqrt", variance), var(x, dim, correction, out))
+
+
+@lowers(aten.linalg_vector_norm)
+def vector_norm(x: Tensor, ord: Any, dim: Dims, out: Result) -> Tensor:
+    if not isinstance(ord, int | float):
+        raise Unsupported("its order is not a plain number")
+    x, dtype = elementwise(abs, widened(x, out.dtype)), computed_as(out.dtype)
+    wide = Result(out.shape, dtype)
+    if math.isinf(ord):
+        return _reduction("maximum" if ord > 0 else "minimum", x, dim, wide)
+    if ord == 0:
+        return _reduction("add", converted(x, torch.bool), dim, wide)
+    return power(_reduction("add", power(x, ord, Result(x.shape, dtype)), dim, wide), 1 / ord, wide)
+
+
+@lowers(aten.logsumexp.default)
+def logsumexp(x: Tensor, dim: Dims, out: Result) -> Tensor:
+    x, dims = widened(x, out.dtype), reduced_dims(dim, x.rank)
+    shift = store(elementwise(lambda top: select(abs(top) < math.inf, top, 0), reduce("maximum", x, dims)))
+    total = reduce("add", elementwise(lambda value, top: apply("exp", value - top), x, shift), dims)
+    return reshape(elementwise(lambda value, top: apply("log", value) + top, total, shift), out.shape)
+
+
+def _scan(combine: str, x: Tensor, dim: int, out: Result) -> Tensor:
+    if out.dtype == torch.bool:
+        raise Unsupported("it scans booleans")
+    stage = stage_of(converted(x, out.dtype))
+    along = stage.indices[normalize_dim(dim, x.rank)] if x.rank else 0
+    if isinstance(along, Axis):
+        stage.axes, stage.inner = tuple(axis for axis in stage.axes if axis is not along), (along,)
+        stage.mode, stage.combine = Mode.SCAN, combine
+        if out.dtype == torch.float32:
+            stage.value = cast(stage.value, torch.float64)  # As eager does.
+    return Buffer(out.shape, out.dtype, [stage]).read()
+
+
+@lowers(aten.cumsum.default)
+def cumsum(x: Tensor, dim: int, out: Result) -> Tensor:
+    return _scan("add", x, dim, out)
+
+
+@lowers(aten.cumprod.default)
+def cumprod(x: Tensor, dim: int, out: Result) -> Tensor:
+    return _scan("mul", x, dim, out)

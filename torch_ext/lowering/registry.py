@@ -1,0 +1,60 @@
+"""Tables from ATen operators to the functions that lower them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..ir.tensor import Shape
+from ..torch_compat import OpOverload, OpOverloadPacket, schema_of
+
+aten = torch.ops.aten
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The node's result already shows these.
+_IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "size", "keepdim"})
+
+
+class Unsupported(Exception):
+    """A lowering declines a node, which then runs in ATen. The message is the reason that users see."""
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A function that takes the operator's arguments by name: `x` for `self` or `input`, `out` for the result."""
+
+    function: Callable[..., Any]
+    parameters: frozenset[str]
+
+    def __call__(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
+        bound = {"out": out} if "out" in self.parameters else {}
+        for position, argument in enumerate(schema_of(operator).arguments):
+            value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+            name = "x" if argument.name in ("self", "input") else argument.name
+            if name in self.parameters:
+                bound[name] = value
+            elif name not in _IMPLIED and value != argument.default_value:
+                raise Unsupported(f"its argument `{argument.name}` is not handled")
+        return self.function(**bound)
+
+
+class Table(dict[OpOverload, Lowering]):
+    def add(self, operators: Sequence[Any], function: Callable[..., Any], like: Callable[..., Any]) -> None:
+        """Registers `function` with the parameters of `like`. A packet stands for its only, default overload."""
+        names = frozenset(inspect.signature(like).parameters) | frozenset(inspect.signature(function).parameters)
+        for operator in operators:
+            self[operator.default if isinstance(operator, OpOverloadPacket) else operator] = Lowering(function, names)
+
+    def __call__(self, *operators: Any) -> Callable[[Function], Function]:
+        def register(function: Function) -> Function:
+            self.add(operators, function, like=function)
+            return function
+
+        return register

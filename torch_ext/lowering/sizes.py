@@ -1,0 +1,61 @@
+"""From torch's symbolic integers to index expressions."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from ..ir.index import Index, Symbol, at_most, maximum, minimum, product, total
+from ..ir.program import Binding
+from ..torch_compat import symbol_facts
+from .registry import Unsupported
+
+
+class Sizes:
+    """Knows the symbols that a graph's inputs give values to."""
+
+    def __init__(self) -> None:
+        self.bindings: dict[Symbol, Binding] = {}
+        self._known: dict[sympy.Expr, Index] = {}
+
+    def bind(self, value: Any, where: Binding) -> None:
+        if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.expr not in self._known:
+            hint, least = symbol_facts(value)
+            if hint is not None:  # A size that depends on data may be 0 or 1 with no guard, so ATen handles it.
+                symbol = self._known[value.node.expr] = Symbol(value.node.expr.name, hint, least)
+                self.bindings[symbol] = where
+
+    def index(self, value: int | torch.SymInt) -> Index:
+        return self._convert(value.node.expr) if isinstance(value, torch.SymInt) else value
+
+    def shape(self, values: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
+        return tuple(map(self.index, values))
+
+    def _convert(self, expression: sympy.Expr) -> Index:
+        if expression not in self._known:
+            self._known[expression] = self._translate(expression)
+        return self._known[expression]
+
+    def _translate(self, expression: sympy.Expr) -> Index:
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol:
+            raise Unsupported("a size depends on data")
+        match type(expression).__name__, [self._convert(argument) for argument in expression.args]:
+            case "Add", terms:
+                return total(terms)
+            case "Mul", factors:
+                return product(factors)
+            case "Pow" | "PowByNatural", [base, int(exponent)] if exponent >= 0:
+                return product([base] * exponent)
+            case "FloorDiv" | "CleanDiv", [numerator, divisor] if at_most(1, divisor):
+                return numerator // divisor
+            case "Mod" | "PythonMod", [numerator, divisor] if at_most(1, divisor):
+                return numerator % divisor
+            case "Max", arguments:
+                return functools.reduce(maximum, arguments)
+            case "Min", arguments:
+                return functools.reduce(minimum, arguments)
+        raise Unsupported(f"the size {expression} is not integer arithmetic")

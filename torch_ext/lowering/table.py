@@ -1,0 +1,27 @@
+"""Every lowering, by operator."""
+
+from collections.abc import Mapping
+
+from ..torch_compat import OpOverload
+from . import (
+    activations,
+    arithmetic,
+    assembly,
+    contractions,
+    creation,
+    indexing,
+    normalization,
+    pooling,
+    reductions,
+    scatter,
+    views,
+)
+from .registry import Lowering
+
+_FAMILIES = (
+    *(activations, arithmetic, assembly, contractions, creation, indexing),
+    *(normalization, pooling, reductions, scatter, views),
+)
+LOWERINGS: Mapping[OpOverload, Lowering] = {
+    operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()
+}

@@ -1,0 +1,1 @@
+"""Decides what is stored, in which layout, and what shares a kernel."""

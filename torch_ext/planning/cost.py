@@ -1,0 +1,34 @@
+"""The cost model. One unit is an addition on one vector lane, or a byte moved to or from an outer cache."""
+
+import math
+from collections.abc import Iterable
+
+from ..ir.index import hint
+from ..ir.operators import OPERATORS
+from ..ir.scalar import Access, Apply, Checked, Position, Scalar, Uniform, Within
+
+LAUNCH = 20_000  # One more kernel, and the barrier before it.
+WORTH_THREADS = 300_000  # Below this, waking the other threads costs more than they save.
+CACHE_BYTES = 256 * 1024  # What a thread can leave in cache between two passes over a row.
+RANDOM_DRAW = 70
+
+
+def operation_cost(node: Scalar) -> float:
+    """For each element, apart from memory."""
+    if isinstance(node, Apply):
+        return OPERATORS[node.operator].cost
+    return RANDOM_DRAW if isinstance(node, Uniform) else 1 if isinstance(node, Position | Within | Checked) else 0
+
+
+def access_cost(access: Access, points: int) -> float:
+    """For each of `points` evaluations. A broadcast operand comes from memory once and then from the nearest cache."""
+    return max(access.buffer.dtype.itemsize * min(hint(access.buffer.elements) / max(points, 1), 1), 0.5)
+
+
+def element_cost(nodes: Iterable[Scalar], points: int) -> float:
+    return sum(access_cost(node, points) if isinstance(node, Access) else operation_cost(node) for node in nodes)
+
+
+def duration(work: float, rows: int, threads: int) -> float:
+    """How long work takes when threads can only take whole rows of it."""
+    return work if work < WORTH_THREADS else work * math.ceil(rows / threads) / max(rows, 1)

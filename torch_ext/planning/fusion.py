@@ -1,0 +1,119 @@
+"""Puts nests into kernels, in one pass over the schedule."""
+
+from collections import defaultdict
+
+from ..ir.index import hint
+from ..ir.program import Call
+from ..ir.tensor import Buffer
+from .groups import Group, RoutineGroup, RowGroup
+from .inlining import Schedule
+from .nest import Nest
+
+Step = Group | Call
+_SIBLINGS_TRIED = 4
+_SMALL_BYTES = 64 * 1024
+
+
+def fuse(schedule: Schedule, threads: int) -> tuple[list[Step], set[Buffer]]:
+    """The kernels and calls in order, and the buffers that only one kernel sees."""
+    fuser = _Fuser(schedule, threads)
+    for step in _small_constants_first(schedule.steps):
+        if isinstance(step, Call):
+            fuser.add_call(step)
+        else:
+            fuser.add_nest(step)
+    users = {buffer: writers.keys() | fuser.readers[buffer].keys() for buffer, writers in fuser.writers.items()}
+    private = {buffer for buffer, steps in users.items() if len(steps) == 1 and buffer.tensor is None}
+    return sorted(fuser.place, key=fuser.place.__getitem__), private
+
+
+def _small_constants_first(steps: list[Nest | Call]) -> list[Nest | Call]:
+    """Such as batch-norm factors: run together at the start, they need no barrier each."""
+    early: list[Nest | Call] = []
+    late: list[Nest | Call] = []
+    unready: set[Buffer | None] = set()
+    for step in steps:
+        if isinstance(step, Call):
+            late.append(step)
+            unready.update([step.result, *step.writes])
+            continue
+        is_small = hint(step.buffer.elements) * step.buffer.dtype.itemsize <= _SMALL_BYTES
+        is_ready = unready.isdisjoint([step.buffer, *(load.buffer for load in step.loads)])
+        if step.origin.weights_only and is_small and is_ready and not step.contraction:
+            early.append(step)
+        else:
+            late.append(step)
+            unready.add(step.buffer)
+            unready.update(step.contraction.side_results if step.contraction else ())
+    return early + late
+
+
+class _Fuser:
+    def __init__(self, schedule: Schedule, threads: int) -> None:
+        self.schedule, self.threads = schedule, threads
+        self.place: dict[Step, int] = {}
+        self.clock = 0
+        self.writers: dict[Buffer, dict[Step, None]] = defaultdict(dict)
+        self.readers: dict[Buffer, dict[Step, None]] = defaultdict(dict)
+        self.awaited: set[Step] = set()
+        self.viewed: set[Buffer] = set()  # Their memory is also read under another name.
+
+    def put_last(self, step: Step) -> None:
+        self.clock += 1
+        self.place[step] = self.clock
+
+    def record(self, step: Step, needs: list[Step], reads: list[Buffer], writes: list[Buffer]) -> None:
+        self.awaited.update(other for other in needs if other is not step)
+        for buffer in reads:
+            self.readers[buffer][step] = None
+        for buffer in writes:
+            self.writers[buffer][step] = None
+
+    def add_call(self, call: Call) -> None:
+        needs = [step for buffer in call.reads for step in self.writers[buffer]]
+        needs += [step for buffer in call.writes for step in self.readers[buffer]]
+        self.put_last(call)
+        self.record(call, needs, call.reads, [*call.writes, *filter(None, [call.result])])
+        if call.is_view:
+            self.viewed.update(call.reads)
+
+    def add_nest(self, nest: Nest) -> None:
+        fresh = self.new_group(nest)
+        reads = fresh.reads
+        needs = [step for buffer in reads for step in self.writers[buffer]]
+        needs += self.readers[nest.buffer]
+        if nest.buffer in self.viewed:
+            nest.overwrites = True
+            needs += self.place
+        if nest.overwrites:
+            needs += self.writers[nest.buffer]
+        group = None if nest.contraction or nest.is_sequential else self.join(nest, needs, reads)
+        if group is None:
+            group = fresh
+            self.put_last(group)
+        self.record(group, needs, reads, fresh.writes)
+
+    def new_group(self, nest: Nest) -> Group:
+        if nest.contraction:
+            return RoutineGroup([nest], nest.contraction, self.schedule.operands[nest.contraction])
+        is_ragged = nest.chunks is not None and nest.chunks[0] % nest.chunks[1] != 0
+        return RowGroup([nest], nest.position.extent, nest.chunks if is_ragged else None)
+
+    def join(self, nest: Nest, needs: list[Step], reads: list[Buffer]) -> Group | None:
+        """Tries the producers, then kernels that read or write what the nest does."""
+        ready = max(map(self.place.__getitem__, needs), default=0)
+        siblings = [*self.writers[nest.buffer], *(step for buffer in reads for step in list(self.readers[buffer])[-2:])]
+        producers = sorted(set(needs), key=self.place.__getitem__, reverse=True)
+        producers.sort(key=lambda step: not isinstance(step, RoutineGroup))
+        later = sorted(
+            {step for step in siblings if self.place[step] > ready}, key=self.place.__getitem__, reverse=True
+        )
+        for step in (*producers, *later[:_SIBLINGS_TRIED]):
+            must_move = self.place[step] < ready
+            if isinstance(step, Call) or (must_move and step in self.awaited):
+                continue
+            if step.admit(nest, self.threads):
+                if must_move:
+                    self.put_last(step)
+                return step
+        return None

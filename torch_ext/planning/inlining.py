@@ -1,0 +1,180 @@
+"""Chooses, for each buffer, between storing it and computing it again wherever it is read."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ..ir.contraction import Contraction
+from ..ir.index import Axis, Index, dot, hint, is_size
+from ..ir.program import Call, Mutation, Program
+from ..ir.rewriting import Rewriter, masked
+from ..ir.scalar import Load, Read, Scalar
+from ..ir.tensor import Buffer, Mode, Origin, Stage, dense_strides
+from .cost import access_cost, operation_cost
+from .layout import heaviest_first, order_axes, strides_following
+from .nest import Nest, upper_extent
+from .operands import Operands, in_place
+from .splitting import split_reduction
+
+# Inlining recurses, and a stored link in a long chain is forwarded in registers anyway.
+MAX_DEPTH = 24
+
+
+@dataclass
+class Demand:
+    evaluations: int = 0
+    reads: int = 0
+    by_routine: bool = False
+
+
+@dataclass
+class Inlined:
+    cost: float  # For each element, with all that is inlined into it.
+    depth: int
+    is_copy: bool
+    drains_routine: bool  # It is the only reader of a routine's result, so storing it instead costs nothing.
+
+
+@dataclass
+class Schedule:
+    steps: list[Nest | Call] = field(default_factory=list)
+    operands: dict[Contraction, Operands] = field(default_factory=dict)
+
+
+def inline(program: Program) -> Schedule:
+    """Turns the buffers that are worth storing into loop nests, and drops those that nothing needs."""
+    return _Inliner(program).run()
+
+
+class _Inliner:
+    def __init__(self, program: Program) -> None:
+        self.demand: dict[Buffer, Demand] = defaultdict(Demand)
+        self.inlined: dict[Buffer, Inlined] = {}
+        self.schedule = Schedule()
+        self.steps = [step for step in reversed(program.steps) if self.count_reads(step)][::-1]
+
+    def count_reads(self, step: Buffer | Call | Mutation) -> bool:
+        """Visited last step first. Returns whether the step is needed."""
+        if isinstance(step, Mutation):
+            self.count_stage(step.stage)
+        elif isinstance(step, Buffer):
+            if not (step in self.demand or step.tensor or step.may_fault):
+                return False
+            if step.beside:
+                self.demand[step.beside].reads += 1
+            for stage in step.stages:
+                self.count_stage(stage)
+            for stage in step.contraction.operands.values() if step.contraction else ():
+                self.count_stage(stage, by_routine=True)
+        return True
+
+    def count_stage(self, stage: Stage, by_routine: bool = False) -> None:
+        points = _points(stage)
+        for buffer, indices in {(node.buffer, node.indices) for node in stage.nodes() if isinstance(node, Read)}:
+            demand = self.demand[buffer]
+            demand.evaluations += 1 if all(map(is_size, indices)) else points
+            demand.reads += 1
+            demand.by_routine |= by_routine
+
+    def run(self) -> Schedule:
+        for step in self.steps:
+            if isinstance(step, Call):
+                self.schedule.steps.append(step)
+            elif isinstance(step, Mutation):
+                self.add_nest(step.target, step.stage, step.origin)
+            elif not self.try_inline(step):
+                if step.contraction:
+                    self.place_operands(step.contraction, step.origin)
+                for stage in step.stages:
+                    self.add_nest(step, stage, step.origin)
+        return self.schedule
+
+    def try_inline(self, buffer: Buffer) -> bool:
+        if buffer.tensor or buffer.must_store or buffer.contraction or len(buffer.stages) != 1:
+            return False
+        [stage] = buffer.stages
+        if stage.mode is not Mode.STORE:
+            return False
+        summary, demand = self.summarize(stage), self.demand[buffer]
+        elements, size = hint(buffer.elements), buffer.dtype.itemsize
+        if demand.by_routine:
+            worthwhile = summary.is_copy and demand.reads == 1
+        else:
+            write = 0 if summary.drains_routine else size
+            stored = elements * (summary.cost + write) + demand.evaluations * size
+            worthwhile = demand.evaluations * summary.cost <= stored
+        if worthwhile and summary.depth <= MAX_DEPTH:
+            summary.drains_routine &= demand.reads == 1
+            self.inlined[buffer] = summary
+        return buffer in self.inlined
+
+    def summarize(self, stage: Stage) -> Inlined:
+        nodes, points = stage.nodes(), _points(stage)
+        reads = {(node.buffer, node.indices): node for node in nodes if isinstance(node, Read)}.values()
+        summary = Inlined(sum(map(operation_cost, nodes)), 1, len(nodes) == len(reads) == 1, False)
+        for read in reads:
+            if below := self.inlined.get(read.buffer):
+                summary.cost += below.cost
+                summary.depth = max(summary.depth, below.depth + 1)
+                summary.is_copy &= below.is_copy
+                summary.drains_routine |= below.drains_routine
+            else:
+                summary.cost += access_cost(read, points)
+                summary.drains_routine |= bool(read.buffer.contraction) and self.demand[read.buffer].reads == 1
+        return summary
+
+    def expander(self, expanded: dict[tuple[Buffer, tuple[Index, ...]], Scalar]) -> Rewriter:
+        """Replaces each read by the expression inlined there, or by a load, and notes it in `expanded`."""
+
+        def expand(node: Scalar) -> Scalar:
+            if not isinstance(node, Read):
+                return node
+            buffer, key = node.buffer, (node.buffer, node.indices)
+            if key not in expanded:
+                if buffer in self.inlined:
+                    [stage] = buffer.stages
+                    values = {axis: at for axis, at in zip(stage.indices, node.indices) if isinstance(axis, Axis)}
+                    expanded[key] = Rewriter(values, expand).scalar(stage.value)
+                else:
+                    assert buffer.strides is not None
+                    expanded[key] = Load(buffer, (dot(node.indices, buffer.strides),))
+            return masked(expanded[key], node.mask)
+
+        return Rewriter({}, expand)
+
+    def add_nest(self, buffer: Buffer, stage: Stage, origin: Origin) -> None:
+        expanded: dict[tuple[Buffer, tuple[Index, ...]], Scalar] = {}
+        expander = self.expander(expanded)
+        value, indices = expander.scalar(stage.value), [expander.index(index) for index in stage.indices]
+        offsets = heaviest_first(value, None if buffer.strides is None else (buffer, dot(indices, buffer.strides)))
+        if buffer.strides is None:
+            order = order_axes([index for index in stage.indices if isinstance(index, Axis)], offsets)
+            buffer.strides = strides_following(buffer, stage, order)
+        axes = stage.axes if buffer.contraction else order_axes(stage.axes, offsets)
+        may_reorder = stage.mode is Mode.REDUCE and all(is_size(axis.extent) for axis in stage.inner)
+        inner = order_axes(stage.inner, offsets) if may_reorder else stage.inner
+        offset = dot(indices, buffer.strides)
+        nest = Nest(buffer, offset, value, axes, origin, inner, stage.mode, stage.combine, stage.overwrites)
+        nest.contraction = buffer.contraction
+        nest.inlined = tuple(source.origin for source, _ in expanded if source in self.inlined)
+        self.schedule.steps += split_reduction(nest)
+
+    def place_operands(self, contraction: Contraction, origin: Origin) -> None:
+        contraction.side_results = [side for side in contraction.side_results if side in self.demand]
+        placed = self.schedule.operands[contraction] = {}
+        for name, stage in contraction.operands.items():
+            operand = in_place(contraction, name, self.expander({}).scalar(stage.value), stage.indices)
+            if operand is None:
+                shape = tuple(index.extent if isinstance(index, Axis) else 1 for index in stage.indices)
+                strides = dense_strides(shape)
+                copy = Buffer(shape, stage.value.dtype, strides=strides, origin=origin)
+                self.add_nest(copy, stage, origin)
+                operand = in_place(contraction, name, Load(copy, (dot(stage.indices, strides),)), stage.indices)
+                assert operand is not None
+            placed[name] = operand
+
+
+def _points(stage: Stage) -> int:
+    points = 1
+    for axis in (*stage.axes, *stage.inner):
+        points *= hint(upper_extent(axis))
+    return points
