@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
@@ -50,7 +50,7 @@ def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 def symbol_facts(symbol: torch.SymInt) -> tuple[int | None, int | None]:
     """A symbol's value when traced, and the least that guards allow. Either may be unknown."""
-    node = symbol.node
+    node: Any = symbol.node
     least = node.shape_env.var_to_range[node.expr].lower
     return node.hint, int(least) if least.is_Integer else None
 
@@ -72,9 +72,9 @@ def private_compilation(model: Callable[..., Any], backend: Callable[..., Any]) 
         return backend(module, inputs)
 
     original = model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
-    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     try:
-        with torch._dynamo.config.patch(**limits, automatic_dynamic_shapes=False):
+        with torch._dynamo.config.patch({**limits, "automatic_dynamic_shapes": False}):
             yield torch.compile(original, backend=noting_frames)
     finally:
         for code in frames:

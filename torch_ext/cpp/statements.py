@@ -8,11 +8,12 @@ from ..loops.ir import Accumulator, Kernel, Let, Loop, Span, Statement, Store, U
 from ..planning.cost import operation_cost
 from ..planning.nest import upper_extent
 from .names import Names
-from .syntax import ACROSS_LANES, operation, value_type
-from .values import TILE_COLUMN, TILE_ROW, Block, Values
+from .syntax import ACROSS_LANES, Block, operation, value_type
+from .values import TILE_COLUMN, TILE_ROW, Values
 
 _ENOUGH_SHARES = 512  # Once the outer loops have this many points, the inner ones are not divided.
 _GRAIN = 64  # A divided loop of lanes is cut at multiples of this, so that threads share no cache line.
+_SCALAR: Sequence[Block | None] = (None,)
 _TILE_BOUNDS = (
     ("tile.batch", "tile.batch + 1"),
     (TILE_ROW, f"{TILE_ROW} + tile_rows"),
@@ -51,21 +52,21 @@ class Statements:
         for statement in statements:
             match statement:
                 case Let(value):
-                    for block in blocks if blocks and self.values.varies(value, blocks[0]) else [None]:
+                    for block in blocks if blocks and self.values.varies(value, blocks[0]) else _SCALAR:
                         yield from self.values.let(value, block)
                 case Update(accumulator, value):
-                    yield from (self.values.update(accumulator, value, block) for block in blocks or [None])
+                    yield from (self.values.update(accumulator, value, block) for block in blocks or _SCALAR)
                 case Store():
-                    yield from (self.values.store(statement, block) for block in blocks or [None])
+                    yield from (self.values.store(statement, block) for block in blocks or _SCALAR)
                 case Loop():
                     yield from self.loop(statement, blocks)
 
     def loop(self, loop: Loop, blocks: Sequence[Block]) -> Iterator[str]:
         spread = {} if blocks else {each: self.blocks_updating(loop, each) for each in loop.accumulators}
         for accumulator in loop.accumulators:
-            for block in blocks or spread[accumulator] or [None]:
+            for block in blocks or spread[accumulator] or _SCALAR:
                 name = self.values.name(accumulator) if block is None else self.values.vector_name(accumulator, block)
-                kind = value_type(accumulator.dtype, block and block.lanes)
+                kind = value_type(accumulator.dtype, block)
                 yield f"{kind} {name} = {self.values.start(accumulator, block)};"
         begin, end = yield from self.bounds(loop)
         if loop.lanes:

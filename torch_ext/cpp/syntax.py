@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
+
+from ..ir.index import Axis
 
 TYPES: Mapping[torch.dtype, str] = {
     torch.bool: "bool",
@@ -28,10 +31,20 @@ ACROSS_LANES: Mapping[str, str] = {
 }
 
 
-def value_type(dtype: torch.dtype, lanes: int | None) -> str:
-    if lanes is None:
+@dataclass(frozen=True)
+class Block:
+    """One vector's worth of a loop's axis."""
+
+    axis: Axis
+    lanes: int
+    copy: int = 0  # In an unrolled step, which of its vectors this is.
+    is_tail: bool = False  # Then `count` and `live` say which lanes are in use.
+
+
+def value_type(dtype: torch.dtype, block: Block | None) -> str:
+    if block is None:
         return TYPES[dtype]
-    return f"Mask<{lanes}>" if dtype == torch.bool else f"Vec<{TYPES[dtype]}, {lanes}>"
+    return f"Mask<{block.lanes}>" if dtype == torch.bool else f"Vec<{TYPES[dtype]}, {block.lanes}>"
 
 
 def constant(value: float, dtype: torch.dtype) -> str:

@@ -1,7 +1,5 @@
 """C++ for single statements, in scalar form or for a block of lanes."""
 
-from dataclasses import dataclass
-
 import torch
 
 from ..ir.contraction import TileElement
@@ -11,19 +9,9 @@ from ..ir.scalar import Apply, Checked, Constant, Literal, Load, Position, Scala
 from ..ir.tensor import Buffer
 from ..loops.ir import Accumulator, Kernel, Store
 from .names import Names
-from .syntax import TYPES, constant, operation, value_type
+from .syntax import TYPES, Block, constant, operation, value_type
 
 TILE_ROW, TILE_COLUMN = "tile_row", "tile_column"
-
-
-@dataclass(frozen=True)
-class Block:
-    """One vector's worth of a loop's axis."""
-
-    axis: Axis
-    lanes: int
-    copy: int = 0  # In an unrolled step, which of its vectors this is.
-    is_tail: bool = False  # Then `count` and `live` say which lanes are in use.
 
 
 class Values:
@@ -67,7 +55,7 @@ class Values:
 
     def let(self, value: Scalar, block: Block | None) -> list[str]:
         definition = self.expression(value, block)
-        lines = [f"const {value_type(value.dtype, block and block.lanes)} {self.name(value, block)} = {definition};"]
+        lines = [f"const {value_type(value.dtype, block)} {self.name(value, block)} = {definition};"]
         if isinstance(value, Checked):
             invalid = f"logical_not({self.name(value.operands[1], block)})"
             failed = invalid if block is None else f"any({invalid}{' & live' * block.is_tail})"
@@ -91,7 +79,7 @@ class Values:
             case Position():
                 return self.position(value, block)
             case Within():
-                return self.within(*value.indices, block=block)
+                return self.within(value, block)
             case Uniform():
                 return self.uniform(value, block)
             case TileElement():
@@ -105,7 +93,7 @@ class Values:
         if mask and load.mask is not None and self.varies(load.mask, block):
             lane_masks, mask = [*lane_masks, mask], None
         text = f"load({address})" if block is None else self.vector_load(load, address, " & ".join(lane_masks), block)
-        return text if mask is None else f"{mask} ? {text} : {value_type(load.dtype, block and block.lanes)}{{}}"
+        return text if mask is None else f"{mask} ? {text} : {value_type(load.dtype, block)}{{}}"
 
     def vector_load(self, load: Load, address: str, mask: str, block: Block) -> str:
         stride, width = stride_of(load.offset, block.axis), f"<{block.lanes}>"
@@ -128,7 +116,8 @@ class Values:
         steps = "" if stride == 1 else f" * {kind}({self.index(stride, None)})"
         return f"iota<{kind}, {block.lanes}>(){steps} + {kind}({self.index(index, block)})"
 
-    def within(self, index: Index, extent: Index, block: Block | None) -> str:
+    def within(self, value: Within, block: Block | None) -> str:
+        index, extent = value.indices
         limit = self.index(extent, None)
         if block is not None and isinstance(stride := stride_of(index, block.axis), int) and stride > 0:
             return f"lanes_within<{block.lanes}, {stride}>({self.index(index, block)}, {limit})"
@@ -158,7 +147,7 @@ class Values:
         value, address = self.name(store.value, block), self.address(store.buffer, store.offset, block)
         if store.combine:
             old = self.load(Load(store.buffer, (store.offset,)), block)
-            value = f"{value_type(store.value.dtype, block and block.lanes)}({operation(store.combine, [old, value])})"
+            value = f"{value_type(store.value.dtype, block)}({operation(store.combine, [old, value])})"
         if block is None or stride_of(store.offset, block.axis) == 1:
             return f"store({address}, {value}{', count' if block and block.is_tail else ''});"
         target = f"{self.pointer(store.buffer)}, {self.by_lane(store.offset, block)}"

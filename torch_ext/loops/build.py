@@ -159,8 +159,8 @@ def _passes(tasks: Sequence[_Task]) -> list[_Pass]:
         home = None
         for each in reversed(passes if extent is not None else []):
             needed = [other for other in each.tasks if _meets(other, task)]
-            fits = each.axis is not None and each.axis.extent == extent
-            if fits and all(_keeps_step(other, task, each.axis) for other in needed):
+            axis = each.axis
+            if axis and axis.extent == extent and all(_keeps_step(other, task, axis) for other in needed):
                 home = each
             if needed:
                 break

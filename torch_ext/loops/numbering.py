@@ -68,7 +68,7 @@ class Writer:
             for scope in self._scopes:
                 if (forwarded := scope.stored.get((node.buffer, node.offset))) is not None:
                     return forwarded
-        needs = [*node.inputs, *(axis for index in node.indices for axis in axes_of(index))]
+        needs: list[Scalar | Axis] = [*node.inputs, *(axis for index in node.indices for axis in axes_of(index))]
         depth = max(map(self._depth.__getitem__, needs), default=0)
         scope = self._scopes[depth]
         key = (type(node), node.dtype, node.attributes, node.operands, node.indices)

@@ -195,8 +195,9 @@ def power(x: Any, exponent: Any, out: Result) -> Tensor:
     if isinstance(exponent, int | float) and isinstance(x, Tensor):
         if exponent < 0 and not out.dtype.is_floating_point:
             raise Unsupported("eager refuses negative powers of integers")
+        base = converted(x, out.dtype)
         if exponent in _POWERS:
-            return elementwise(_POWERS[exponent], converted(x, out.dtype))
+            return elementwise(_POWERS[exponent], base)
         if exponent in _MULTIPLIED_POWERS:
-            return elementwise(lambda base: math.prod([base] * int(exponent - 1), start=base), converted(x, out.dtype))
+            return elementwise(lambda *factors: functools.reduce(Scalar.__mul__, factors), *[base] * int(exponent))
     return map_elements(_binary("pow"), out, out.dtype, {"x": x, "other": exponent})

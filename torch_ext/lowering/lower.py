@@ -13,7 +13,7 @@ from ..ir.dtypes import SUPPORTED, name_of
 from ..ir.index import Expression
 from ..ir.program import Binding, Call, Mutation, Name, Program
 from ..ir.tensor import Buffer, Origin, Tensor, stage_of
-from ..torch_compat import is_plain_tensor
+from ..torch_compat import OpOverload, is_plain_tensor
 from .building import converted, store
 from .registry import Result, Unsupported, aten
 from .sizes import Sizes
@@ -105,6 +105,9 @@ class _GraphLowering:
             raise Unsupported(*value.args)
         return value
 
+    def operands(self, arguments: Any) -> Any:
+        return map_arg(arguments, self.operand)
+
     def lower_node(self, node: Node) -> None:
         try:
             self.generate(node)
@@ -118,12 +121,12 @@ class _GraphLowering:
         elif self.refusal:
             raise Unsupported(self.refusal)
         elif node.target is operator.getitem:
-            parts, position = map_arg(node.args, self.operand)
+            parts, position = self.operands(node.args)
             self.define(node, parts[position])
         elif node.target is aten.copy_.default:
             self.mutate(node)
-        elif node.target in LOWERINGS:
-            args, kwargs = map_arg((node.args, node.kwargs), self.operand)
+        elif isinstance(node.target, OpOverload) and node.target in LOWERINGS:
+            args, kwargs = self.operands((node.args, node.kwargs))
             out = self.results(node, value)
             self.require_elements(node)
             result = LOWERINGS[node.target](node.target, args, kwargs, out)
@@ -174,7 +177,7 @@ class _GraphLowering:
             self.program.steps.append(buffer)
 
     def mutate(self, node: Node) -> None:
-        target, source = map_arg(node.args[:2], self.operand)
+        target, source = self.operands(node.args[:2])
         self.require_elements(node)
         destination = node.args[0]
         if destination not in self.inputs or 0 in (s for s, n in zip(target.whole.strides, target.shape) if n != 1):

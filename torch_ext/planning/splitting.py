@@ -51,7 +51,8 @@ def _reduces_columns(nest: Nest) -> bool:
 
 
 def _split(nest: Nest, chunk: int, by_columns: bool) -> tuple[Nest, Nest]:
-    outer, kept = list(nest.inner), []
+    outer = list(nest.inner)
+    kept: list[Axis] = []
     while len(outer) > 1 and isinstance(outer[-1].extent, int) and outer[-1].extent <= chunk:
         chunk //= outer[-1].extent
         kept.insert(0, outer.pop())
