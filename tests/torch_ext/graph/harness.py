@@ -10,26 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchkiln.torch_ext.graph.pipeline import PASS_NAMES, optimize
 
+from ..tensors import address_of, aliasing_of, assert_same, duplicate, layout_of
+
 aten = torch.ops.aten
-INF, NAN = float("inf"), float("nan")
-
-
-def floats(*shape, dtype=torch.float32):
-    """Random numbers that start with those which break careless algebra."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape)))
-    special = torch.tensor([-0.0, 0.0, INF, -INF, NAN, 1e30, -1e-30])[: values.numel() // 2]
-    values.view(-1)[: len(special)] = special
-    return values.to(dtype)
-
-
-def finite(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def integers(*shape, dtype=torch.int64):
-    values = torch.randint(0, 100, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-    values.view(-1)[:2] = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max])
-    return values
 
 
 @dataclass
@@ -79,39 +62,9 @@ def compare(module, function, args, tolerance=0.0):
         observed.append([*outputs, *inputs])
     for actual, expected in zip(*observed, strict=True):
         assert_same(actual, expected, tolerance)
-    assert _aliasing(observed[0]) == _aliasing(observed[1])
-    constants = {_address(x) for x in (*module.buffers(), *vars(module).values()) if isinstance(x, torch.Tensor)}
-    assert not constants & {_address(x) for x in observed[0] if isinstance(x, torch.Tensor)}
-
-
-def assert_same(actual, expected, tolerance=0.0):
-    if not isinstance(expected, torch.Tensor):
-        assert actual == expected
-        return
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0, equal_nan=True)
-    if expected.layout == torch.strided:
-        assert _layout(actual) == _layout(expected)
-        if expected.is_floating_point():
-            assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))
-
-
-def duplicate(x):
-    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
-        return x
-    return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-
-
-def _layout(x):
-    return x.numel() and ([stride for size, stride in zip(x.shape, x.stride()) if size > 1], x.storage_offset())
-
-
-def _address(x):
-    return x.untyped_storage().data_ptr()
-
-
-def _aliasing(values):
-    tensors = [x for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided and x.numel()]
-    return [[(a is b, _address(a) == _address(b)) for b in tensors] for a in tensors]
+    assert aliasing_of(observed[0]) == aliasing_of(observed[1])
+    constants = {address_of(x) for x in (*module.buffers(), *vars(module).values()) if isinstance(x, torch.Tensor)}
+    assert not constants & {address_of(x) for x in observed[0] if isinstance(x, torch.Tensor)}
 
 
 class _MetaChecker(torch.fx.Interpreter):
@@ -121,5 +74,5 @@ class _MetaChecker(torch.fx.Interpreter):
         result, value = super().run_node(node), node.meta.get("val")
         is_dense = isinstance(result, torch.Tensor) and result.layout == torch.strided
         if is_dense and node.op == "call_function" and all(type(size) is int for size in value.shape):
-            assert (value.dtype, value.shape, _layout(value)) == (result.dtype, result.shape, _layout(result))
+            assert (value.dtype, value.shape, layout_of(value)) == (result.dtype, result.shape, layout_of(result))
         return result

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .harness import aten, check, finite, floats, run_passes, trace
+from ..tensors import finite, floats
+from .harness import aten, check, run_passes, trace
 
 X = floats(4, 6)
 

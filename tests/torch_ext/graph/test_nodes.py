@@ -2,7 +2,8 @@ import torch
 
 from torchkiln.torch_ext.graph.nodes import base_of, is_pure, is_random, is_view, source_line, weight_only_nodes
 
-from .harness import aten, finite, run_passes, trace
+from ..tensors import finite
+from .harness import aten, run_passes, trace
 
 
 def nodes_of(function, *args):

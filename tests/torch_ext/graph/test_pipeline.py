@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchkiln.torch_ext.graph.pipeline import PASS_NAMES, optimize
 
-from .harness import check, compare, finite, floats, run_passes, trace
+from ..tensors import finite, floats
+from .harness import check, compare, run_passes, trace
 
 
 def compile_with_passes(function, partition=min_cut_rematerialization_partition, **options):

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from .harness import aten, check, floats, integers
+from ..tensors import floats, integers
+from .harness import aten, check
 
 
 def any_dim(x, rng):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from torchkiln.torch_ext.graph.pipeline import PASS_NAMES
 
-from .harness import INF, NAN, aten, check, finite, floats, integers
+from ..tensors import INF, NAN, finite, floats, integers
+from .harness import aten, check
 
 X, CUBE = floats(4, 6), floats(2, 3, 4)
 HALF, DOUBLE = floats(4, 6, dtype=torch.float16), floats(4, 6, dtype=torch.float64)

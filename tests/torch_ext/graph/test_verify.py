@@ -6,7 +6,8 @@ import torch
 from torchkiln.torch_ext.graph import pipeline
 from torchkiln.torch_ext.graph.verify import VerificationError
 
-from .harness import aten, finite, trace
+from ..tensors import finite
+from .harness import aten, trace
 
 
 def program(x):

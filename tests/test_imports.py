@@ -1,0 +1,39 @@
+"""Imports run one way, and torch's private modules stay behind one file."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+COMPILER = ROOT / "torch_ext"
+# Each may import only what stands before it.
+STAGES = [
+    *("torch_compat", "toolchain", "graph", "ir", "lowering", "planning", "loops", "cpp", "launch"),
+    *("options", "compiler", "backend", "report", "__init__"),
+]
+
+
+def imports(path):
+    """Dotted names, with relative ones resolved against the checkout."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+            yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_compilers_imports(stage):
+    files = [*COMPILER.glob(f"{stage}.py"), *COMPILER.glob(f"{stage}/**/*.py")]
+    assert files
+    for name in (name for path in files for name in imports(path)):
+        top, second, *_ = (*name.split("."), "")
+        assert top not in ("torchkiln", "functorch") and second != "_inductor", name
+        assert top != "torch_ext" or STAGES.index(second) <= STAGES.index(stage), name
+        assert top != "torch" or "._" not in name or stage == "torch_compat", name
+
+
+def test_every_part_of_the_compiler_has_a_place_in_the_order():
+    assert {path.relative_to(COMPILER).parts[0].removesuffix(".py") for path in COMPILER.rglob("*.py")} == set(STAGES)
