@@ -1,5 +1,7 @@
 """`torch.compile(model, backend="kiln")`."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +9,11 @@ from torch.fx import GraphModule
 
 from .compiler import Compilation, compile_graph, find_toolchain
 from .cpp import libraries
-from .graph.pipeline import optimize
+from .graph.decompositions import DECOMPOSITIONS
 from .launch.runner import Runner
 from .options import Options, parse_options
-from .torch_compat import GraphCompiler, capture, min_cut_rematerialization_partition, weight_positions
+from .partition import partition
+from .torch_compat import GraphCompiler, capture, weight_positions
 
 
 def backend(
@@ -29,6 +32,8 @@ def compile_module(
     if toolchain := find_toolchain():  # Nearly every model needs these, and capture leaves the other cores idle.
         for name in ("matmul", libraries.RUNNER):
             libraries.start_routine(toolchain, name)
+    else:  # In ATen, our own operators are slower than those that they stand for.
+        options = dataclasses.replace(options, disable=options.disable | {"shrink_saved"})
 
     def compiler(role: str) -> GraphCompiler:
         def compile_role(graph: GraphModule) -> Runner:
@@ -38,9 +43,6 @@ def compile_module(
 
         return compile_role
 
-    def partition(joint: GraphModule, joint_inputs: Any, **settings: Any) -> Any:
-        optimize(joint, options.disable)
-        joint.recompile()
-        return min_cut_rematerialization_partition(joint, joint_inputs, **settings)
-
-    return capture(module, inputs, compiler("inference"), compiler("forward"), compiler("backward"), partition)
+    split = functools.partial(partition, disabled=options.disable)
+    compilers = compiler("inference"), compiler("forward"), compiler("backward")
+    return capture(module, inputs, *compilers, split, DECOMPOSITIONS if toolchain else {})

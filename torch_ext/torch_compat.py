@@ -3,11 +3,12 @@
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
@@ -17,6 +18,7 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 
 __all__ = [
@@ -24,10 +26,10 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
+    "TorchDispatchMode",
     "disable_current_modes",
     "empty_strided_cpu",
     "enable_python_dispatcher",
-    "min_cut_rematerialization_partition",
     "unset_fake_temporarily",
 ]
 
@@ -53,6 +55,39 @@ def symbol_facts(symbol: torch.SymInt) -> tuple[int | None, int | None]:
     node: Any = symbol.node
     least = node.shape_env.var_to_range[node.expr].lower
     return node.hint, int(least) if least.is_Integer else None
+
+
+def hint_of(size: int | torch.SymInt) -> int:
+    """Its value when traced. Asking adds no guard."""
+    node: Any = getattr(size, "node", None)
+    return size if isinstance(size, int) else node.hint
+
+
+def split_at_min_cut(joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
+    with torch._functorch.config.patch(cse=False):  # Its own CSE would take 0.0 for -0.0, and ignore `disable`.
+        return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
+    """Torch's own spelling of an operator in simpler ones."""
+    if operator in decomposition_table:
+        return decomposition_table[operator]
+    return operator.decompose if operator._can_decompose() else None
+
+
+@contextlib.contextmanager
+def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
+    """Raises where a branch on a symbolic size would need a new guard. A backward graph is too late for one."""
+
+    def refuse(condition: object, value: object) -> None:
+        raise NotImplementedError(f"it depends on whether {condition}")
+
+    overrides = vars(mode.shape_env) if mode.shape_env else {}
+    overrides["_check_frozen"] = refuse
+    try:
+        yield
+    finally:
+        del overrides["_check_frozen"]
 
 
 def weight_positions() -> list[int]:
@@ -88,6 +123,7 @@ def capture(
     forward: GraphCompiler,
     backward: GraphCompiler,
     partition: Callable[..., Any],
+    decompositions: Mapping[Any, Callable[..., Any]],
 ) -> Callable[..., Any]:
     """Traces a Dynamo graph to functional ATen, and compiles each graph that comes of it."""
     unwrapped: list[Boxed] = []
@@ -107,6 +143,7 @@ def capture(
         fw_compiler=boxed(forward),
         bw_compiler=boxed(backward),
         partition_fn=partition,
+        decompositions=dict(decompositions),
         keep_inference_input_mutations=True,
     )(module, inputs)
     if not unwrapped:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ..ir.index import Atom, Axis, Index, Lookup, Operation, Symbol, at_most, render
 from ..ir.scalar import Literal, Scalar
 from ..ir.tensor import Buffer
-from .syntax import TYPES
+from .syntax import pointer_type
 
 Parameter: TypeAlias = Buffer | Symbol | Literal | str  # A string names a routine, whose address is passed.
 
@@ -40,7 +40,7 @@ class Names:
         lines = []
         for parameter in self._needed:
             if isinstance(parameter, Buffer):
-                pointer = f"{TYPES[parameter.dtype]}*"
+                pointer = pointer_type(parameter.dtype)
                 lines.append(f"{pointer} const {self._names[parameter]} = ({pointer}){self.argument(parameter)};")
             else:
                 lines.append(f"const int64_t {self._names[parameter]} = {self.argument(parameter)};")

@@ -1,6 +1,7 @@
 """C++ for a kernel's loops: their division between threads, their vector steps and their accumulators."""
 
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 
 from ..ir.index import Index, ceil_divide, hint, product, total
 from ..ir.scalar import Access, Apply
@@ -127,7 +128,7 @@ class Statements:
             copies = 4 if cost <= 6 else 2 if cost <= 16 else 1
             while copies > 1 and copies * lanes > hint(upper_extent(loop.axis)):
                 copies //= 2
-        return [Block(loop.axis, lanes, copy) for copy in range(copies)]
+        return [Block(loop.axis, lanes, copy, is_aligned=loop.span is not Span.TILE) for copy in range(copies)]
 
     def lanes_loop(self, loop: Loop, begin: str, end: str) -> Iterator[str]:
         blocks = self.blocks(loop)
@@ -146,5 +147,5 @@ class Statements:
             yield f"if ({axis} < {end}) {{"
             yield f"  const int count = {left or f'{end} - {axis}'};"
             yield f"  const Mask<{lanes}> live = first_lanes<{lanes}>(count);"
-            yield from indented(self.body(loop.body, [Block(loop.axis, lanes, is_tail=True)]))
+            yield from indented(self.body(loop.body, [replace(blocks[0], is_tail=True)]))
             yield "}"

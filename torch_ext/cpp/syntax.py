@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..ir.dtypes import BITS
 from ..ir.index import Axis
 
 TYPES: Mapping[torch.dtype, str] = {
@@ -38,7 +39,12 @@ class Block:
     axis: Axis
     lanes: int
     copy: int = 0  # In an unrolled step, which of its vectors this is.
+    is_aligned: bool = True  # It starts at a multiple of its lanes.
     is_tail: bool = False  # Then `count` and `live` say which lanes are in use.
+
+
+def pointer_type(dtype: torch.dtype) -> str:
+    return "Bits" if dtype == BITS else f"{TYPES[dtype]}*"
 
 
 def value_type(dtype: torch.dtype, block: Block | None) -> str:

@@ -1,10 +1,15 @@
 """C++ for single statements, in scalar form or for a block of lanes."""
 
+import itertools
+from collections.abc import Iterable, Sequence
+
 import torch
 
 from ..ir.contraction import TileElement
+from ..ir.dtypes import BITS
 from ..ir.index import Axis, Index, Lookup, atoms_of, axes_of, stride_of
 from ..ir.operators import identity
+from ..ir.patterns import lane_offsets, within_one_vector
 from ..ir.scalar import Apply, Checked, Constant, Literal, Load, Position, Scalar, Uniform, Within
 from ..ir.tensor import Buffer
 from ..loops.ir import Accumulator, Kernel, Store
@@ -12,6 +17,7 @@ from .names import Names
 from .syntax import TYPES, Block, constant, operation, value_type
 
 TILE_ROW, TILE_COLUMN = "tile_row", "tile_column"
+_FARTHEST_LANE = 2**30
 
 
 class Values:
@@ -97,12 +103,15 @@ class Values:
 
     def vector_load(self, load: Load, address: str, mask: str, block: Block) -> str:
         stride, width = stride_of(load.offset, block.axis), f"<{block.lanes}>"
-        if stride == 1:
-            if mask == "live":
-                return f"load{width}({address}, count)"
-            return f"load_masked({address}, {mask})" if mask else f"load{width}({address})"
-        if stride == 2:
-            return f"load_every_other({address}, {mask})" if mask else f"load_every_other{width}({address})"
+        if stride == 1 and mask in ("", "live"):
+            return f"load{width}({address}{', count' if mask else ''})"
+        if load.buffer.dtype != BITS:
+            if stride == 1:
+                return f"load_masked({address}, {mask})"
+            if stride == 2:
+                return f"load_every_other({address}, {mask})" if mask else f"load_every_other{width}({address})"
+            if block.is_aligned and (offsets := within_one_vector(load.offset, block.axis, block.lanes)):
+                return _shuffled_load(address, offsets, mask)
         source = f"{self.pointer(load.buffer)}, {self.by_lane(load.offset, block)}"
         return f"gather({source}, {mask})" if mask else f"gather{width}({source})"
 
@@ -111,6 +120,8 @@ class Values:
         if block is None:
             return self.index(index, None)
         stride = stride_of(index, block.axis)
+        if stride is None and block.is_aligned and (offsets := lane_offsets(index, block.axis, block.lanes)):
+            return f"{value_type(value.dtype, block)}{{{_listed(offsets)}}} + {kind}({self.index(index, block)})"
         if stride is None:
             return f"by_lane<{kind}, {block.lanes}>({self.by_lane(index, block)})"
         steps = "" if stride == 1 else f" * {kind}({self.index(stride, None)})"
@@ -121,6 +132,9 @@ class Values:
         limit = self.index(extent, None)
         if block is not None and isinstance(stride := stride_of(index, block.axis), int) and stride > 0:
             return f"lanes_within<{block.lanes}, {stride}>({self.index(index, block)}, {limit})"
+        offsets = lane_offsets(index, block.axis, block.lanes) if block and block.is_aligned else None
+        if block and offsets and max(map(abs, offsets)) < _FARTHEST_LANE:
+            return f"offsets_within(Mask<{block.lanes}>{{{_listed(offsets)}}}, {self.index(index, block)}, {limit})"
         test = f"uint64_t({self.index(index, block, lane=True)}) < uint64_t({limit})"
         return test if block is None else f"by_lane<int32_t, {block.lanes}>([&](int lane) {{ return -({test}); }})"
 
@@ -163,3 +177,18 @@ class Values:
         if block and block.is_tail:
             term = f"select(live, {term}, {self.start(accumulator, block)})"
         return f"{name} = {operation(accumulator.combine, [name, term])};"
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+def _shuffled_load(address: str, offsets: Sequence[int], mask: str) -> str:
+    """An element is loaded if any lane that takes it is live."""
+    lanes = len(offsets)
+    source = f"load<{lanes}>({address}, {max(offsets) + 1})"
+    if mask:
+        takers = [[lane for lane, offset in enumerate(offsets) if offset == element] for element in range(lanes)]
+        rounds = itertools.zip_longest(*takers, fillvalue=lanes)
+        source = f"load_masked({address}, {' | '.join(f'pick<{_listed(each)}>({mask})' for each in rounds)})"
+    return f"pick<{_listed(offsets)}>({source})"

@@ -162,4 +162,4 @@ def _may_be_pure(target: Any) -> bool:
         return target in _SIZE_FUNCTIONS or getattr(target, "__module__", None) in ("_operator", "math")
     schema = target._schema
     is_check = not schema.returns or any(word in schema.name for word in ("assert", "constrain", "dep_token"))
-    return target.namespace == "aten" and not schema.is_mutable and not is_check
+    return target.namespace in ("aten", "kiln") and not schema.is_mutable and not is_check

@@ -14,12 +14,14 @@ from .passes.eliminate_noops import eliminate_noops
 from .passes.fold_constants import fold_constants
 from .passes.reduce_strength import reduce_strength
 from .passes.scalarize import scalarize
+from .passes.shrink_saved import shrink_saved
 from .passes.simplify_algebra import simplify_algebra
 from .passes.sink import sink
 from .verify import Verifier
 
 PASSES: list[Callable[[Editor], None]] = [
     eliminate_noops,  # No-ops would hide the patterns of every later pass.
+    shrink_saved,  # Before later passes respell the backward of ReLU.
     simplify_algebra,  # Before folding, so that `arange(n) + 0` stays an arange and does not become a table.
     fold_constants,
     scalarize,  # Folding leaves rank-0 constants as fills.

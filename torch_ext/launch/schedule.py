@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx.node import map_aggregate
 
 from ..cpp.emit import KernelSource
 from ..cpp.names import Parameter
-from ..ir.index import Expression, Symbol
+from ..ir.dtypes import BITS
+from ..ir.index import Expression, Symbol, ceil_divide
 from ..ir.program import Call, Name, Program
 from ..ir.scalar import Literal
-from ..ir.tensor import Buffer
+from ..ir.tensor import Buffer, dense_strides
 from ..loops.ir import Kernel
 from .memory import MemoryPlan, plan_memory, size_text
 from .plan import (
@@ -121,7 +123,11 @@ def _launch(kernel: Kernel, source: KernelSource, memory: MemoryPlan, after: lis
 
 def _layout(buffer: Buffer) -> Layout:
     assert buffer.tensor is not None and buffer.strides is not None
-    return Layout(buffer.tensor, list(map(size_text, buffer.shape)), list(map(size_text, buffer.strides)), buffer.dtype)
+    shape, strides, dtype = buffer.shape, buffer.strides, buffer.dtype
+    if dtype == BITS:
+        shape, dtype = (*shape[:-1], ceil_divide(shape[-1], 8)), torch.uint8
+        strides = dense_strides(shape)
+    return Layout(buffer.tensor, list(map(size_text, shape)), list(map(size_text, strides)), dtype)
 
 
 def _plain(tree: Any) -> Any:

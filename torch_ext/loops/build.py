@@ -112,7 +112,9 @@ def _write_rows(writer: Writer, group: RowGroup) -> None:
 
 
 def _refined(axis: Axis, tasks: Sequence[_Task]) -> tuple[Axis, ...]:
-    axes, position = refine(axis, [index for task in tasks for index in task.footprint.indices])
+    is_innermost = all(task.next_extent is None for task in tasks)
+    addresses = [index for task in tasks for index in task.footprint.addresses] if is_innermost else []
+    axes, position = refine(axis, [index for task in tasks for index in task.footprint.indices], addresses)
     if axis.extent == 1:
         axes, position = (), 0
     for task in tasks:

@@ -1,10 +1,11 @@
 """Chooses the loops that run on blocks of lanes: at most one on each path through the tree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..ir.contraction import TileElement
 from ..ir.index import Axis, Index, axes_of, hint, stride_of
+from ..ir.patterns import PERIOD, lane_offsets, within_one_vector
 from ..ir.scalar import Load, Position, Uniform, Within
 from ..planning.cost import operation_cost
 from ..planning.nest import upper_extent
@@ -46,6 +47,10 @@ def _cost(statement: Statement, lanes: Axis | None) -> float:
         stride = 0 if lanes is None else stride_of(index, lanes)
         return 1 if stride is not None and (cheap is None or stride in cheap) else _BY_LANE
 
+    def repeating(index: Index, find: Callable[[Index, Axis, int], list[int] | None]) -> float:
+        is_uneven = lanes is not None and stride_of(index, lanes) is None
+        return 2 if lanes is not None and is_uneven and find(index, lanes, PERIOD) else _BY_LANE
+
     match statement:
         case Loop():
             trips = max(hint(upper_extent(statement.axis)), 1)
@@ -53,11 +58,11 @@ def _cost(statement: Statement, lanes: Axis | None) -> float:
         case Store():
             return moving(statement.offset, (1,))
         case Let(Load() as load):
-            return moving(load.offset, (0, 1, 2))
+            return min(moving(load.offset, (0, 1, 2)), repeating(load.offset, within_one_vector))
         case Let(TileElement() as element):
             return _BY_LANE if lanes is not None and lanes in element.indices[:-1] else 1
         case Let(Position() | Within() as value):
-            return moving(value.indices[0], None)
+            return min(moving(value.indices[0], None), repeating(value.indices[0], lane_offsets))
         case Let(Uniform() as value):
             return moving(value.indices[0], (0, 1)) * operation_cost(value)
         case Let(value):

@@ -20,7 +20,7 @@ def cat(tensors: Sequence[Tensor], dim: int, out: Result) -> Tensor:
     result = Buffer(out.shape, out.dtype)
     start: Index = 0
     for part in tensors:
-        if part.elements != 0:
+        if 0 not in part.shape:
             stage = stage_of(converted(part, out.dtype))
             stage.indices = tuple(replaced(stage.indices, dim, stage.indices[dim] + start))
             result.stages.append(stage)

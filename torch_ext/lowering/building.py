@@ -10,7 +10,7 @@ import torch
 
 from ..ir.dtypes import computed_as, name_of
 from ..ir.index import Expression, Index, Lookup, hint, product
-from ..ir.operators import ON_BOOLEANS
+from ..ir.operators import ON_BOOLEANS, identity
 from ..ir.rewriting import masked
 from ..ir.scalar import Checked, Constant, Fault, Literal, Position, Scalar, apply, both, cast, select, within
 from ..ir.tensor import Buffer, Indices, Mode, Shape, Stage, Tensor, domain, stage_of
@@ -114,6 +114,9 @@ def fold(
     axes, indices = domain(shape)
     extents = inner(indices)
     count = product(extents)
+    if count == 0:
+        dtype = term(indices, domain(extents)[1]).dtype
+        return filled(shape, identity(ON_BOOLEANS[combine] if dtype == torch.bool else combine, dtype), dtype)
     if isinstance(count, int) and count <= unrolled_terms:
         points = list(itertools.product(*(range(hint(extent)) for extent in extents)))
 

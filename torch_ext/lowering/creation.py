@@ -1,12 +1,14 @@
-"""Tensors made from nothing: fills and ranges."""
+"""Tensors made from nothing: fills, ranges and random numbers."""
 
 from typing import Any
 
 import torch
 
-from ..ir.scalar import Position, Scalar, cast
-from ..ir.tensor import Indices, Tensor
-from .building import broadcast, converted, filled, number
+from ..graph.primitives import kiln
+from ..ir.index import dot
+from ..ir.scalar import Position, Scalar, Uniform, cast
+from ..ir.tensor import Indices, Tensor, dense_strides
+from .building import broadcast, converted, filled, generate, number
 from .registry import Result, Table, Unsupported, aten
 
 lowers = Table()
@@ -14,7 +16,8 @@ lowers = Table()
 
 @lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero)
 @lowers(aten.empty.memory_format, aten.empty_like, aten.new_empty)
-def zeros(out: Result, x: object = None) -> Tensor:
+@lowers(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted, aten._efficientzerotensor)
+def zeros(out: Result, x: object = None, stride: object = None, physical_layout: object = None) -> Tensor:
     return filled(out.shape, 0, out.dtype)
 
 
@@ -52,3 +55,8 @@ def arange(end: Any, out: Result, start: Any = 0, step: Any = 1) -> Tensor:
         return cast(first + cast(Position(indices[0]), torch.float64) * stride, out.dtype)
 
     return Tensor(out.shape, out.dtype, at)
+
+
+@lowers(kiln.uniform)
+def uniform(seed: Tensor, out: Result) -> Tensor:
+    return generate(out.shape, lambda at: Uniform(seed.at([]), dot(at, dense_strides(out.shape))))

@@ -1,24 +1,30 @@
 """Walks an ATen graph: each node becomes a function of indices, or a call left to ATen."""
 
+import math
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from ..graph.nodes import base_of, is_view, source_line, weight_only_nodes, written_by
-from ..ir.dtypes import SUPPORTED, name_of
-from ..ir.index import Expression
+from ..graph.decompositions import SEED_RANGE, is_seed
+from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
+from ..graph.primitives import kiln
+from ..graph.values import fake_mode_of
+from ..ir.dtypes import BITS
+from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
-from ..ir.tensor import Buffer, Origin, Tensor, stage_of
+from ..ir.tensor import Buffer, Origin, Tensor, dense_strides, stage_of
 from ..torch_compat import OpOverload, is_plain_tensor
 from .building import converted, store
+from .evaluation import EMPTY, Evaluator
+from .expansion import NOT_GENERATED
 from .registry import Result, Unsupported, aten
 from .sizes import Sizes
 from .table import LOWERINGS
-from .views import copy
+from .views import copy, reshape, select_
 
 
 def lower(module: GraphModule, weights: Collection[int] = (), refusal: str | None = None) -> Program:
@@ -40,9 +46,12 @@ class _GraphLowering:
         self.named: set[Node] = set()  # The nodes whose values exist as Python objects when the program runs.
         self.buffers: dict[Node, Buffer] = {}
         self.scheduled: set[Buffer] = set()
+        self.seeds: dict[Node, Tensor] = {}
+        self.evaluator = Evaluator(self.sizes, fake_mode_of(module.graph))
 
     def run(self) -> Program:
         self.bind_inputs()
+        self.draw_seeds()
         for node in self.module.graph.nodes:
             if node.op == "get_attr":
                 constant = self.program.constants[node.name] = operator.attrgetter(node.target)(self.module)
@@ -73,16 +82,6 @@ class _GraphLowering:
         name = str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
         return Origin(node.name, name, source_line(node), node in self.weight_only)
 
-    def describe(self, value: Any) -> Result:
-        if not is_plain_tensor(value):
-            raise Unsupported("it involves a value that is not a plain dense tensor")
-        if value.device.type != "cpu":
-            raise Unsupported(f"it involves a tensor on {value.device}")
-        if value.dtype not in SUPPORTED:
-            raise Unsupported(f"it involves a tensor of type {name_of(value.dtype)}")
-        self.sizes.shape(value.stride())
-        return Result(self.sizes.shape(value.shape), value.dtype)
-
     def adopt(self, node: Node, value: Any) -> None:
         """Records a value that comes from outside generated code."""
         self.named.add(node)
@@ -92,7 +91,7 @@ class _GraphLowering:
             elif isinstance(value, int | float):
                 self.values[node] = value
             else:
-                shape, dtype = self.describe(value)
+                shape, dtype = self.sizes.describe(value)
                 strides = self.sizes.shape(value.stride())
                 buffer = Buffer(shape, dtype, strides=strides, tensor=node.name, origin=self.origin(node))
                 self.buffers[node], self.values[node] = buffer, buffer.read()
@@ -123,44 +122,75 @@ class _GraphLowering:
         elif node.target is operator.getitem:
             parts, position = self.operands(node.args)
             self.define(node, parts[position])
+        elif node in self.seeds:
+            self.define(node, self.seeds[node])
         elif node.target is aten.copy_.default:
             self.mutate(node)
-        elif isinstance(node.target, OpOverload) and node.target in LOWERINGS:
-            args, kwargs = self.operands((node.args, node.kwargs))
-            out = self.results(node, value)
-            self.require_elements(node)
-            result = LOWERINGS[node.target](node.target, args, kwargs, out)
-            if isinstance(result, list):
-                self.values[node] = result
-            else:
-                self.define(node, result)
+        elif node.target is kiln.pack_mask.default:
+            self.pack(node)
+        elif node.target is kiln.unpack_mask.default:
+            self.unpack(node)
+        elif isinstance(node.target, OpOverload):
+            self.compute(node, node.target)
         else:
-            raise Unsupported("no code is generated for this operator")
+            raise Unsupported(NOT_GENERATED)
 
-    def results(self, node: Node, value: Any) -> Result | list[Result | None]:
-        """A result that nothing uses is None, so that a lowering can skip it."""
-        if not isinstance(value, tuple | list):
-            return self.describe(value)
-        if any(user.target is not operator.getitem for user in node.users):
-            raise Unsupported("its results are used as a list")
-        used = {0, *(user.args[1] for user in node.users)}
-        wanted = [part if i in used or node.target not in _SKIPS_UNUSED else None for i, part in enumerate(value)]
-        return [None if part is None else self.describe(part) for part in wanted]
+    def compute(self, node: Node, target: OpOverload) -> None:
+        value = node.meta.get("val")
+        used = None
+        if isinstance(value, tuple | list):
+            if any(user.target is not operator.getitem for user in node.users):
+                raise Unsupported("its results are used as a list")
+            used = {cast(int, user.args[1]) for user in node.users}
+        if value is None or not (is_pure(node) or target in LOWERINGS):
+            raise Unsupported(NOT_GENERATED)
+        fakes = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+        result = self.evaluator.evaluate(target, self.operands((node.args, node.kwargs)), fakes, value, used)
+        if isinstance(result, list):
+            self.values[node] = result
+        else:
+            self.define(node, result)
 
-    def require_elements(self, node: Node) -> None:
-        tensors = [node] if node.target is aten.cat.default else [node, *node.all_input_nodes]
-        for value in (other.meta.get("val") for other in tensors if not _is_unread(other, node)):
-            if isinstance(value, torch.Tensor) and 0 in self.sizes.shape(value.shape):
-                raise Unsupported("it involves an empty tensor")
+    def draw_seeds(self) -> None:
+        """One call at the start, so that no dropout interrupts generated code."""
+        if nodes := [node for node in self.module.graph.nodes if is_seed(node) and not self.refusal]:
+            name, origin = f"{nodes[0].name}_seeds", self.origin(nodes[0])
+            seeds = Buffer((len(nodes),), torch.int64, strides=(1,), tensor=name, origin=origin)
+            arguments = (*SEED_RANGE, [len(nodes)])
+            self.program.steps.append(Call(name, aten.randint.low, arguments, {}, origin, None, result=seeds))
+            self.scheduled.add(seeds)
+            self.seeds = {node: select_(seeds.read(), 0, position) for position, node in enumerate(nodes)}
+
+    def bits(self, packed: Node, row_shape: Any) -> Buffer:
+        """The tensor of bytes that `packed` stands for, seen as bits."""
+        leading, length = self.sizes.shape(packed.meta["val"].shape[:-1]), math.prod(row_shape)
+        strides = dense_strides((*leading, ceil_divide(length, 8) * 8))
+        return Buffer((*leading, length), BITS, strides=strides, tensor=packed.name, origin=self.origin(packed))
+
+    def pack(self, node: Node) -> None:
+        mask, row_shape = self.operands(node.args)
+        buffer = self.bits(node, row_shape)
+        buffer.stages.append(stage_of(reshape(mask, buffer.shape)))
+        self.schedule(buffer, buffer.origin)
+        self.named.add(node)
+
+    def unpack(self, node: Node) -> None:
+        buffer = self.bits(first_input(node), node.args[1])
+        self.scheduled.add(buffer)
+        self.define(node, reshape(Tensor(buffer.shape, torch.bool, buffer.read().at), self.describe(node).shape))
+
+    def describe(self, node: Node) -> Result:
+        return self.sizes.describe(node.meta["val"])
 
     def define(self, node: Node, tensor: Tensor) -> None:
         """Every node but a view owns a buffer, which can then take the layout and identity that eager gives it."""
-        value = node.meta["val"]
-        shape, dtype = self.describe(value)
+        shape, dtype = self.describe(node)
         if not is_view(node):
             tensor = converted(Tensor(shape, tensor.dtype, tensor.at, tensor.whole), dtype)
             buffer = tensor.whole
-            if buffer is None or buffer in self.scheduled or buffer.contraction or buffer.must_store:
+            if 0 in shape:
+                buffer = Buffer(shape, dtype)
+            elif buffer is None or buffer in self.scheduled or buffer.contraction or buffer.must_store:
                 buffer = Buffer(shape, dtype, [stage_of(tensor)])
             self.schedule(buffer, self.origin(node))
             self.buffers[node], tensor = buffer, buffer.read()
@@ -178,7 +208,8 @@ class _GraphLowering:
 
     def mutate(self, node: Node) -> None:
         target, source = self.operands(node.args[:2])
-        self.require_elements(node)
+        if 0 in target.shape:
+            raise Unsupported(EMPTY)
         destination = node.args[0]
         if destination not in self.inputs or 0 in (s for s, n in zip(target.whole.strides, target.shape) if n != 1):
             raise Unsupported("it writes through a view or to overlapping elements")
@@ -201,6 +232,11 @@ class _GraphLowering:
                 buffer = self.buffers[node]
                 buffer.tensor, buffer.strides = node.name, self.sizes.shape(node.meta["val"].stride())
                 self.named.add(node)
+                if 0 in buffer.shape:  # No kernel writes it, so none has it allocated.
+                    layout, dtype = (list(buffer.shape), list(buffer.strides)), {"dtype": buffer.dtype}
+                    self.program.steps.append(
+                        Call(node.name, aten.empty_strided.default, layout, dtype, buffer.origin, None)
+                    )
             else:  # Taking the same view of the real tensor gives eager's strides and aliasing exactly.
                 self.append_call(node, reason=None)
         return Name(node.name)
@@ -228,11 +264,3 @@ class _GraphLowering:
                         step.must_store = True
         self.adopt(node, None if isinstance(value, int | float) else value)
         call.result = self.buffers.get(node)
-
-
-_SKIPS_UNUSED = (aten.max_pool2d_with_indices.default, aten._scaled_dot_product_flash_attention_for_cpu.default)
-
-
-def _is_unread(operand: Node, node: Node) -> bool:
-    """Batch norm in evaluation mode hands its backward two empty placeholders."""
-    return node.target is aten.native_batch_norm_backward.default and operand in node.args[5:7]

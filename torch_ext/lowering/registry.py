@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The node's result already shows these.
 _IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "size", "keepdim"})
+_RENAMED = {"self": "x", "input": "x", "pred": "condition"}
 
 
 class Unsupported(Exception):
@@ -37,7 +38,7 @@ class Lowering:
         bound = {"out": out} if "out" in self.parameters else {}
         for position, argument in enumerate(schema_of(operator).arguments):
             value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
-            name = "x" if argument.name in ("self", "input") else argument.name
+            name = _RENAMED.get(argument.name, argument.name)
             if name in self.parameters:
                 bound[name] = value
             elif name not in _IMPLIED and value != argument.default_value:

@@ -7,10 +7,11 @@ from typing import Any
 import sympy
 import torch
 
+from ..ir.dtypes import SUPPORTED, name_of
 from ..ir.index import Index, Symbol, at_most, maximum, minimum, product, total
 from ..ir.program import Binding
-from ..torch_compat import symbol_facts
-from .registry import Unsupported
+from ..torch_compat import is_plain_tensor, symbol_facts
+from .registry import Result, Unsupported
 
 
 class Sizes:
@@ -32,6 +33,16 @@ class Sizes:
 
     def shape(self, values: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
         return tuple(map(self.index, values))
+
+    def describe(self, value: Any) -> Result:
+        if not is_plain_tensor(value):
+            raise Unsupported("it involves a value that is not a plain dense tensor")
+        if value.device.type != "cpu":
+            raise Unsupported(f"it involves a tensor on {value.device}")
+        if value.dtype not in SUPPORTED:
+            raise Unsupported(f"it involves a tensor of type {name_of(value.dtype)}")
+        self.shape(value.stride())
+        return Result(self.shape(value.shape), value.dtype)
 
     def _convert(self, expression: sympy.Expr) -> Index:
         if expression not in self._known:

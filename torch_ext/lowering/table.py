@@ -10,8 +10,10 @@ from . import (
     contractions,
     creation,
     indexing,
+    losses,
     normalization,
     pooling,
+    prims,
     reductions,
     scatter,
     views,
@@ -20,7 +22,7 @@ from .registry import Lowering
 
 _FAMILIES = (
     *(activations, arithmetic, assembly, contractions, creation, indexing),
-    *(normalization, pooling, reductions, scatter, views),
+    *(losses, normalization, pooling, prims, reductions, scatter, views),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

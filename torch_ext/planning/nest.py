@@ -25,6 +25,7 @@ from ..ir.index import (
     stride_of,
     substitute,
 )
+from ..ir.patterns import PERIOD, within_one_vector
 from ..ir.rewriting import Rewriter
 from ..ir.scalar import Load, Scalar, walk
 from ..ir.tensor import Buffer, Mode, Origin, dense_strides, unflatten
@@ -46,8 +47,12 @@ class Footprint(NamedTuple):
         return Footprint(bound(self.store), loads, tuple(map(bound, self.others)))
 
     @property
+    def addresses(self) -> list[Index]:
+        return [self.store, *(offset for _, offset in self.loads)]
+
+    @property
     def indices(self) -> list[Index]:
-        return [self.store, *(offset for _, offset in self.loads), *self.others]
+        return [*self.addresses, *self.others]
 
 
 @dataclass(eq=False)
@@ -120,8 +125,11 @@ def spread(position: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
     return dict(zip(axes, unflatten(position, [axis.extent for axis in axes])))
 
 
-def refine(position: Axis, indices: Iterable[Index]) -> tuple[tuple[Axis, ...], Index]:
-    """The fewest nested axes over `position` that free the indices of divisions, and the position that they make."""
+def refine(position: Axis, indices: Iterable[Index], addresses: Sequence[Index] = ()) -> tuple[tuple[Axis, ...], Index]:
+    """The fewest nested axes over `position` that free the indices of divisions, and the position that they make.
+
+    A loop of 2 or 4 is too short for vectors, so its division stays if shuffles can serve the given `addresses`.
+    """
     divisors = dict.fromkeys(
         atom.right
         for index in indices
@@ -130,6 +138,8 @@ def refine(position: Axis, indices: Iterable[Index]) -> tuple[tuple[Axis, ...], 
     )
     extents, remaining = [], position.extent
     for divisor in sorted(divisors, key=hint, reverse=True):
+        if addresses and divisor in (2, PERIOD) and _is_served_by_shuffles(position, extents, remaining, addresses):
+            break
         if (count := divide_exactly(remaining, divisor)) is not None and count != 1:
             extents.append(count)
             remaining = divisor
@@ -137,6 +147,14 @@ def refine(position: Axis, indices: Iterable[Index]) -> tuple[tuple[Axis, ...], 
         return (position,), position
     axes = tuple(Axis(extent) for extent in (*extents, remaining))
     return axes, dot(axes, dense_strides([axis.extent for axis in axes]))
+
+
+def _is_served_by_shuffles(position: Axis, outer: Sequence[Index], extent: Index, indices: Sequence[Index]) -> bool:
+    axes = [Axis(each) for each in (*outer, extent)]
+    values = {position: dot(axes, dense_strides([*outer, extent]))}
+    bound = (substitute(index, values) for index in indices)
+    uneven = (index for index in bound if stride_of(index, axes[-1]) is None)
+    return hint(extent) > PERIOD and all(within_one_vector(index, axes[-1], PERIOD) for index in uneven)
 
 
 def stays_in_row(load: Index, store: Index, row: Axis) -> bool:

@@ -39,7 +39,8 @@ def _merge_inner_axes(nest: Nest) -> Nest:
     if len(nest.inner) < 2:
         return nest
     flat = Axis(product(axis.extent for axis in nest.inner))
-    axes, position = refine(flat, nest.footprint.bind(spread(flat, nest.inner)).indices)
+    footprint = nest.footprint.bind(spread(flat, nest.inner))
+    axes, position = refine(flat, footprint.indices, footprint.addresses)
     return nest.rewritten(spread(position, nest.inner), inner=axes)
 
 

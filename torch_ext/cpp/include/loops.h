@@ -23,11 +23,26 @@ template <int N, int Step> KILN_INLINE Mask<N> lanes_within(int64_t start, int64
   return lanes_between<N>(-floor_quotient(start, Step), -floor_quotient(start - extent, Step));
 }
 
+// The lanes at which 0 <= start + offset < extent, for offsets below 2^30 either way.
+template <class M> KILN_INLINE M offsets_within(M offsets, int64_t start, int64_t extent) {
+  const auto narrow = [](int64_t limit) { return int32_t(greater(lesser(limit, 1 << 30), -(1 << 30))); };
+  return (offsets >= narrow(-start)) & (offsets < narrow(extent - start));
+}
+
 template <class T, int N, class Function> KILN_INLINE Vec<T, N> by_lane(Function value) {
   Vec<T, N> result{};
   KILN_UNROLL
   for (int lane = 0; lane < N; ++lane) result[lane] = T(value(lane));
   return result;
+}
+
+// Lane i is lane Source[i] of `v`, or zero where that is past the last.
+template <int... Source, class V> KILN_INLINE V pick(V v) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, V{}, Source...);
+#else
+  return __builtin_shuffle(v, V{}, detail::Signed<V>{Source...});
+#endif
 }
 
 }  // namespace kiln

@@ -1,0 +1,63 @@
+"""Operators that capture takes apart, so that the partitioner can choose between their pieces.
+
+Every other operator stays whole until it is lowered. Each function may decline with NotImplemented.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .primitives import kiln
+
+aten = torch.ops.aten
+SEED_RANGE = (-(2**63), 2**63 - 1)
+
+
+def is_seed(node: Node) -> bool:
+    return node.target is aten.randint.low and any(user.target is kiln.uniform.default for user in node.users)
+
+
+def _uniform_like(x: Tensor) -> Tensor:
+    """Numbers are drawn in memory order, so that a kernel's neighbouring lanes have neighbouring counters."""
+    order = x.dim_order()
+    draws = kiln.uniform(aten.randint.low(*SEED_RANGE, [], device=x.device), [x.shape[dim] for dim in order])
+    return draws.permute([order.index(dim) for dim in range(x.dim())])
+
+
+def _takes_draws(x: Tensor) -> bool:
+    return x.is_cpu and x.layout == torch.strided and x.dtype.is_floating_point and x.dtype.itemsize > 1
+
+
+def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False or not _takes_draws(x) or not isinstance(p, float) or not 0 < p < 1:
+        return NotImplemented
+    kept = _uniform_like(x) >= p
+    return x * kept * (1 / (1 - p)), kept
+
+
+def native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
+    return grad * mask * scale
+
+
+def bernoulli(x: Tensor, p: float, *, generator: torch.Generator | None = None) -> Any:
+    if generator is not None or not _takes_draws(x) or not isinstance(p, float) or not 0 <= p <= 1:
+        return NotImplemented
+    return (_uniform_like(x) < p).to(x.dtype)
+
+
+def threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Any:
+    """The mask is then a value of its own, which is smaller to save than `x`."""
+    if not x.is_cpu or x.dtype != grad.dtype or threshold != 0:
+        return NotImplemented
+    return torch.where(x <= threshold, 0, grad)
+
+
+DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = {
+    aten.native_dropout.default: native_dropout,
+    aten.native_dropout_backward.default: native_dropout_backward,
+    aten.bernoulli.p: bernoulli,
+    aten.threshold_backward.default: threshold_backward,
+}

@@ -1,0 +1,106 @@
+"""Operators of our own, for what ATen has no word for. The functions define them; lowerings do the work in practice."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+kiln = torch.ops.kiln
+TAP_RADIX = 16  # A window's tap at (y, x) is stored as the byte y * TAP_RADIX + x.
+NO_TAP = 255  # The window passes no gradient on.
+
+_LIBRARY = torch.library.Library("kiln", "DEF")
+_WORD = 0xFFFFFFFF
+
+
+def _define(schema: str, fake: Callable[..., Tensor]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        name = _LIBRARY.define(function.__name__ + schema)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"kiln::{name}", fake, lib=_LIBRARY)
+        return function
+
+    return register
+
+
+@_define("(Tensor seed, SymInt[] size) -> Tensor", lambda seed, size: seed.new_empty(size, dtype=torch.float32))
+def uniform(seed: Tensor, size: Sequence[int]) -> Tensor:
+    """The stream that a seed names, in [0, 1): Threefry-2x32 of each position, as in cpp/include/random.h."""
+    position = torch.arange(math.prod(size), device=seed.device)
+    low, high = position & _WORD, position >> 32
+    keys = [seed & _WORD, seed >> 32 & _WORD, (seed ^ seed >> 32 ^ 0x1BD11BDA) & _WORD]
+    for step, rotation in zip(range(13), (13, 15, 26, 6, 17, 29, 16, 24) * 2):
+        if step % 4 == 0:
+            low, high = low + keys[step // 4 % 3], high + keys[(step // 4 + 1) % 3] + step // 4 & _WORD
+        low = low + high & _WORD
+        high = (high << rotation | high >> 32 - rotation) & _WORD ^ low
+    return ((low >> 8).float() * 2.0**-24).view(size)
+
+
+def _corners(size: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> tuple[Tensor, Tensor]:
+    rows, columns = (torch.arange(n) * step - margin for n, step, margin in zip(size[-2:], stride, padding))
+    return rows[:, None], columns
+
+
+@_define(
+    "(Tensor x, Tensor pooled, int[] kernel_size, int[] stride, int[] padding, bool ceil_mode) -> Tensor",
+    lambda x, pooled, *window: torch.empty_like(pooled, dtype=torch.uint8),
+)
+def max_pool_taps(
+    x: Tensor, pooled: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+) -> Tensor:
+    """Where in its window each maximum lies: an eighth of the memory of ATen's indices."""
+    _, indices = F.max_pool2d(x, kernel_size, stride, padding, ceil_mode=ceil_mode, return_indices=True)
+    top, left = _corners(pooled.shape, stride, padding)
+    taps = (indices // x.shape[-1] - top) * TAP_RADIX + indices % x.shape[-1] - left
+    return torch.empty_like(pooled, dtype=torch.uint8).copy_(taps)
+
+
+def _like_input(grad: Tensor, taps: Tensor, size: Sequence[int], channels_last: bool, *window: object) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(size, dtype=grad.dtype, device=grad.device, memory_format=layout)
+
+
+@_define(
+    "(Tensor grad, Tensor taps, SymInt[] size, bool channels_last, int[] kernel_size, int[] stride, int[] padding)"
+    " -> Tensor",
+    _like_input,
+)
+def max_pool_backward(
+    grad: Tensor,
+    taps: Tensor,
+    size: list[int],
+    channels_last: bool,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+) -> Tensor:
+    top, left = _corners(grad.shape, stride, padding)
+    passes = taps != NO_TAP
+    indices = ((top + taps // TAP_RADIX) * size[-1] + left + taps % TAP_RADIX) * passes
+    planes = grad.new_zeros(size).flatten(-2).scatter_add(-1, indices.flatten(-2), grad.where(passes, 0).flatten(-2))
+    return _like_input(grad, taps, size, channels_last).copy_(planes.view(size))
+
+
+def _packed(mask: Tensor, row_shape: Sequence[int]) -> Tensor:
+    return mask.new_empty((*mask.shape[: -len(row_shape)], -(-math.prod(row_shape) // 8)), dtype=torch.uint8)
+
+
+@_define("(Tensor mask, int[] row_shape) -> Tensor", _packed)
+def pack_mask(mask: Tensor, row_shape: list[int]) -> Tensor:
+    """The last dimensions, of shape `row_shape`, as a row of bits: the lowest bit of each byte comes first."""
+    rows = F.pad(mask.flatten(-len(row_shape)), (0, -math.prod(row_shape) % 8))
+    return (rows.unflatten(-1, (-1, 8)) << torch.arange(8)).sum(-1, dtype=torch.uint8).contiguous()
+
+
+@_define(
+    "(Tensor bits, int[] row_shape) -> Tensor",
+    lambda bits, row_shape: bits.new_empty((*bits.shape[:-1], *row_shape), dtype=torch.bool),
+)
+def unpack_mask(bits: Tensor, row_shape: list[int]) -> Tensor:
+    rows = (bits[..., None] >> torch.arange(8) & 1).flatten(-2)
+    return rows[..., : math.prod(row_shape)].unflatten(-1, row_shape).bool().contiguous()

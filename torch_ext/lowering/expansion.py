@@ -1,0 +1,123 @@
+"""Spells an operator that has no lowering in operators that have, through torch's own decompositions."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..torch_compat import (
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    decomposition_of,
+    enable_python_dispatcher,
+    refusing_guards,
+    schema_of,
+)
+from .registry import Unsupported, aten
+from .table import LOWERINGS
+
+NOT_GENERATED = "no code is generated for this operator"
+_MOST_STEPS = 200
+
+_KEPT_WHOLE = frozenset(
+    {
+        # Their decompositions leave out a check of the values that eager makes.
+        *(aten.binary_cross_entropy, aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
+        # They address memory, and not elements.
+        *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias),
+        # Much more work than ATen does.
+        *(aten.isin, aten.bucketize, aten.mkldnn_rnn_layer, aten._euclidean_dist),
+    }
+)
+# Where the operator on one tensor has another name or signature than the operator on lists.
+_FOR_ONE: Mapping[str, Callable[..., Any]] = {
+    "addcmul": lambda x, a, b, value=1: x + a * value * b,
+    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+}
+
+
+class Step(NamedTuple):
+    operator: OpOverload
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+
+
+def expand(
+    operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], mode: FakeTensorMode
+) -> tuple[list[Step], Any]:
+    """Runs on fake tensors, and returns the steps and the result. A step in place has one tensor as operand and result."""
+    recorder = _Recorder()
+    try:
+        with mode, refusing_guards(mode), enable_python_dispatcher(), torch.no_grad():
+            result = recorder.decompose(operator, args, kwargs)
+    # Only torch's code has run. These are how it declines an argument that ATen may yet take.
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as refusal:
+        raise Unsupported(f"{NOT_GENERATED} with these arguments") from refusal
+    return recorder.steps, result
+
+
+def _for_each(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    name = str(operator).split(".")[1].removeprefix("_foreach_")
+    function = _FOR_ONE.get(name) or getattr(aten, name, None)
+    if function is None:
+        return NotImplemented
+    count = max(len(each) for each in args if isinstance(each, list | tuple))
+    # A vector holds a number for each tensor.
+    columns = [each if isinstance(each, list | tuple) or getattr(each, "ndim", 0) else [each] * count for each in args]
+    return [function(*(column[i] for column in columns), **kwargs) for i in range(count)]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.steps_left = _MOST_STEPS
+        self.unshared: set[int] = set()  # Results that no view shows, and that may therefore be written to.
+
+    def decompose(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        decomposition = decomposition_of(operator)
+        if str(operator).startswith("aten._foreach_"):
+            decomposition = functools.partial(_for_each, operator)
+            self.steps_left *= len(args[1] if operator is aten._foreach_pow.ScalarAndTensor else args[0])
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if decomposition is None or is_random or operator.overloadpacket in _KEPT_WHOLE:
+            raise Unsupported(NOT_GENERATED)
+        with self:
+            result = decomposition(*args, **kwargs)
+        if result is NotImplemented:
+            raise Unsupported(NOT_GENERATED)
+        return result
+
+    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.namespace == "prim":  # A question, such as which device a tensor is on.
+            return operator(*args, **kwargs)
+        if schema_of(operator).is_mutable:
+            return self.write(operator, args, kwargs)
+        if operator not in LOWERINGS:
+            return self.decompose(operator, args, kwargs)
+        self.steps_left -= 1
+        if self.steps_left < 0:
+            raise Unsupported(NOT_GENERATED)
+        result = operator(*args, **kwargs)
+        self.steps.append(Step(operator, args, kwargs, result))
+        if operator.is_view or operator is aten._unsafe_view.default:
+            self.unshared.discard(id(args[0]))
+        else:
+            self.unshared.add(id(result))
+        return result
+
+    def write(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        _, name, overload = str(operator).split(".")
+        functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+        if not name.endswith("_") or functional is None or id(args[0]) not in self.unshared:
+            raise Unsupported(NOT_GENERATED)
+        written = self.__torch_dispatch__(functional, (), args, kwargs)
+        self.steps.append(Step(aten.copy.default, (args[0], written), {}, args[0]))
+        return args[0]

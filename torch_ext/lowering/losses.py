@@ -1,0 +1,70 @@
+"""The negative log-likelihood, which with log-softmax makes cross-entropy."""
+
+import torch
+
+from ..ir.index import Index
+from ..ir.scalar import Position, Scalar, apply, cast, select
+from ..ir.tensor import Indices, Tensor
+from .building import broadcast, converted, elementwise, filled, generate, lookup, number, reduce, store, widened
+from .registry import Result, Table, aten
+from .views import reshape
+
+lowers = Table()
+_NONE, _MEAN = 0, 1
+
+
+class _Targets:
+    """The class and the weight of each sample. The classes are the second dimension of `x`, or its only one."""
+
+    def __init__(self, x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: Index) -> None:
+        self.dim = min(x.rank - 1, 1)
+        self.shape = x.shape[: self.dim] + x.shape[self.dim + 1 :]
+        self.classes = converted(reshape(target, self.shape), torch.int64)
+        ignored = number(ignore_index, torch.int64)
+        self.counts = elementwise(lambda each: apply("ne", each, ignored), self.classes)
+        safe = elementwise(lambda counts, each: select(counts, each, 0), self.counts, self.classes)
+        self.position = lookup(safe, x.shape[self.dim])
+        factors = widened(filled(x.shape[self.dim :][:1], 1, x.dtype) if weight is None else weight, x.dtype)
+        self.weights = generate(self.shape, lambda at: select(self.counts.at(at), factors.at([self.position(at)]), 0))
+
+
+@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Index, out: list[Result]
+) -> list[Tensor]:
+    targets = _Targets(x, target, weight, ignore_index)
+
+    def loss(at: Indices) -> Scalar:
+        chosen = x.at([*at[: targets.dim], targets.position(at), *at[targets.dim :]])
+        return select(targets.counts.at(at), -chosen * targets.weights.at(at), 0)
+
+    losses = generate(targets.shape, loss)
+    if reduction == _NONE and x.rank > 1:
+        return [losses, filled((), 0, x.dtype)]
+    total, mass = (reshape(reduce("add", part, range(part.rank)), ()) for part in (losses, targets.weights))
+    return [elementwise(Scalar.__truediv__, total, mass) if reduction == _MEAN else total, mass]
+
+
+@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def nll_loss_backward(
+    grad_output: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: Index,
+    total_weight: Tensor,
+) -> Tensor:
+    targets = _Targets(x, target, weight, ignore_index)
+    grad = reshape(grad_output, targets.shape if reduction == _NONE else ())
+    if reduction == _MEAN:
+        grad = elementwise(Scalar.__truediv__, grad, reshape(total_weight, ()))
+    shares = elementwise(lambda g, w, counts: select(counts, -g * w, 0), grad, targets.weights, targets.counts)
+    shares = store(broadcast(shares, targets.shape))
+
+    def at(indices: Indices) -> Scalar:
+        sample = [*indices[: targets.dim], *indices[targets.dim + 1 :]]
+        chosen = cast(Position(targets.position(sample)), torch.int32)
+        return select(apply("eq", Position(indices[targets.dim], torch.int32), chosen), shares.at(sample), 0)
+
+    return generate(x.shape, at)
