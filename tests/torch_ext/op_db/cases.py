@@ -1,0 +1,157 @@
+"""One operator of PyTorch's own database, in one dtype, against eager."""
+
+import random
+import traceback
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from benchmarks.operators import computing_operators
+
+from ..tensors import aliasing_of, duplicate, layout_of
+
+OPERATORS = {op.full_name: op for op in op_db}
+MODES = {
+    "float32": (torch.float32, False),
+    "float32-backward": (torch.float32, True),
+    "bfloat16": (torch.bfloat16, False),
+    "int64": (torch.int64, False),
+}
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Their values are unspecified, or come from a random stream that may differ from eager's.
+ANY_VALUES = (
+    "empty",
+    "new_empty",
+    "nn.functional.dropout",
+    "nn.functional.alpha_dropout",
+    "nn.functional.feature_alpha",
+)
+
+
+def applies(name, mode):
+    op, (dtype, backward) = OPERATORS[name], MODES[mode]
+    return dtype in op.supported_dtypes("cpu") and (not backward or dtype in op.supported_backward_dtypes("cpu"))
+
+
+def judge(name, mode, most_samples=None):
+    """{"verdict": "right", "excused" (aot_eager fails as well) or "wrong", "samples", "generated", "why"}."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        case = Case(name, mode)
+        samples = case.samples(most_samples)
+        # One graph for many samples saves most of the time. Only a failure needs them apart.
+        outcomes = [case.attempt(samples[i : i + 8], "kiln") for i in range(0, len(samples), 8)]
+        verdict, why = "right", None
+        if any(failure for failure, _ in outcomes):
+            together, outcomes = outcomes, [case.attempt([sample], "kiln") for sample in samples]
+            failed = [(sample, failure) for sample, (failure, _) in zip(samples, outcomes) if failure]
+            ours = [
+                f"{sample.summary()}\n{why}" for sample, why in failed if not case.attempt([sample], "aot_eager")[0]
+            ]
+            if not failed and not case.attempt(samples, "aot_eager")[0]:
+                ours = [failure for failure, _ in together if failure]
+            verdict, why = ("wrong", ours[0]) if ours else ("excused", None)
+    left = sorted({operator for _, operators in outcomes for operator in operators})
+    generated = bool(samples) and verdict == "right" and not left
+    return {"verdict": verdict, "samples": len(samples), "generated": generated, "aten": left, "why": why}
+
+
+class Case:
+    def __init__(self, name, mode):
+        self.name, self.op, (self.dtype, self.backward) = name, OPERATORS[name], MODES[mode]
+        self.function = self.op.get_op()
+
+    def samples(self, most):
+        torch.manual_seed(0)
+        samples = list(self.op.sample_inputs("cpu", self.dtype, requires_grad=self.backward))
+        random.Random(0).shuffle(samples)
+        runnable = (sample for sample in samples if self.runs_in_eager(sample))
+        return [sample for sample, _ in zip(runnable, range(most or len(samples)))]
+
+    def runs_in_eager(self, sample):
+        try:
+            self.observe(self.call_each, [sample])
+        except Exception:
+            return False
+        return True
+
+    def call_each(self, calls):
+        return [self.function(*args, **kwargs) for args, kwargs in calls]
+
+    def arguments(self, samples, widen=False):
+        leaves, spec = tree_flatten([((sample.input, *sample.args), sample.kwargs) for sample in samples])
+        copies = [fresh(leaf) for leaf in leaves]
+        if widen:
+            copies = [x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for x in copies]
+        return tree_unflatten(copies, spec)
+
+    def observe(self, function, samples, widen=False):
+        """The results, the inputs afterwards, and the gradients."""
+        calls = self.arguments(samples, widen)
+        torch.manual_seed(0)
+        results = function(calls)
+        inputs = [x for x in tree_leaves(calls) if isinstance(x, torch.Tensor)]
+        if not self.backward:
+            return tree_leaves(results), inputs, []
+        outputs = tree_leaves([sample.output_process_fn_grad(result) for sample, result in zip(samples, results)])
+        roots = [y for y in outputs if getattr(y, "requires_grad", False)]
+        leaves = [x for x in inputs if x.requires_grad]
+        generator = torch.Generator().manual_seed(0)
+        total = sum((y.to_dense() * torch.randn(y.shape, generator=generator)).real.sum() for y in roots)
+        return tree_leaves(results), inputs, torch.autograd.grad(total, leaves, materialize_grads=True) if roots else []
+
+    def attempt(self, samples, backend):
+        """Why it failed, if it did, and the computing that it left to ATen."""
+        torch._dynamo.reset()
+        compiled = torch.compile(self.call_each, backend=backend, dynamic=False)
+        try:
+            self.compare(self.observe(compiled, samples), samples)
+        except Exception:
+            return traceback.format_exc(), {}
+        if backend != "kiln" or self.backward or self.dtype != torch.float32:
+            return None, {}
+        calls = self.arguments(samples)
+        return None, computing_operators(lambda: compiled(calls))
+
+    def compare(self, observed, samples):
+        (results, inputs, gradients), expected = observed, self.observe(self.call_each, samples)
+        is_random = self.name.startswith(ANY_VALUES) or any(sample.kwargs.get("dropout_p") for sample in samples)
+        is_random |= self.name == "nn.functional.multi_head_attention_forward" and any(s.args[9] for s in samples)
+        pairs = zip([*results, *inputs, *gradients], tree_leaves(expected), strict=True)
+        for position, (mine, theirs) in enumerate(pairs):
+            if not isinstance(theirs, torch.Tensor):
+                assert mine == theirs or (mine != mine and theirs != theirs), (mine, theirs)
+                continue
+            assert (mine.shape, mine.dtype, mine.layout) == (theirs.shape, theirs.dtype, theirs.layout)
+            if position < len(results) and theirs.layout == torch.strided:
+                assert layout_of(mine) == layout_of(theirs), f"strides {mine.stride()}, not {theirs.stride()}"
+            try:
+                if not is_random:
+                    assert_near(mine, theirs, self.dtype)
+            except AssertionError:
+                if self.dtype != torch.bfloat16:
+                    raise
+                # Fused intermediates may stay in float32.
+                assert_near(mine, tree_leaves(self.observe(self.call_each, samples, widen=True))[position], self.dtype)
+        assert aliasing_of([*results, *inputs]) == aliasing_of([*expected[0], *expected[1]]), "aliasing differs"
+
+
+def fresh(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    is_plain = x.layout == torch.strided and not (x.is_conj() or x.is_neg())
+    return duplicate(x) if is_plain else x.detach().clone().requires_grad_(x.requires_grad)
+
+
+def assert_near(mine, theirs, dtype):
+    mine, theirs = mine.detach().to_dense(), theirs.detach().to_dense().to(mine.dtype)
+    if mine.is_complex():
+        mine, theirs = (torch.view_as_real(x.resolve_conj()) for x in (mine, theirs))
+    tolerance = max(TOLERANCES.get(mine.dtype, 0), TOLERANCES.get(dtype, 0)) if mine.is_floating_point() else 0
+    # Sums cancel, so errors are also allowed in proportion to a typical element.
+    typical = theirs.double().nan_to_num(0, 0, 0).abs().mean().nan_to_num().item() if tolerance else 0
+    torch.testing.assert_close(
+        mine, theirs, rtol=tolerance, atol=tolerance * max(min(typical, 1e3), 0.1), equal_nan=True
+    )
