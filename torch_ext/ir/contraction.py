@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from .index import Index, product
+from .index import Index, ceil_divide, product
 from .scalar import Scalar
 from .tensor import Buffer, Stage
 
@@ -80,6 +80,25 @@ class Convolution(Contraction):
 
 
 @dataclass(eq=False)
+class WeightGradient(Contraction):
+    """Of a convolution. Operands `input` and `gradient`, each [image, channel, y, x].
+
+    The result has a row for each output channel. Each batch is the sum over one share of all output pixels.
+    """
+
+    routine = "weight_gradient"
+    images: Index
+    groups: Index
+    input_channels: Index
+    height: Window
+    width: Window
+
+    @property
+    def depth(self) -> Index:
+        return ceil_divide(self.images * self.height.output * self.width.output, self.batches)
+
+
+@dataclass(eq=False)
 class Attention(Contraction):
     """Operands `query`, `key`, `value` and perhaps `mask`, each [head, position, feature].
 
@@ -95,3 +114,20 @@ class Attention(Contraction):
     @property
     def depth(self) -> Index:
         return self.keys * 2
+
+
+@dataclass(eq=False)
+class AttentionGradient(Attention):
+    """Takes the attention's `output`, `gradient` and `logsumexp` too. The result is the gradient of the query.
+
+    The other two gradients are side results, each [batch, key, head, feature].
+    """
+
+    routine = "attention_gradient"
+    heads: Index
+    key_gradient: Buffer = field(init=False)
+    value_gradient: Buffer = field(init=False)
+
+    @property
+    def depth(self) -> Index:
+        return self.keys * 5

@@ -7,10 +7,12 @@ from . import (
     activations,
     arithmetic,
     assembly,
-    contractions,
+    attention,
+    convolution,
     creation,
     indexing,
     losses,
+    matmul,
     normalization,
     pooling,
     prims,
@@ -21,8 +23,8 @@ from . import (
 from .registry import Lowering
 
 _FAMILIES = (
-    *(activations, arithmetic, assembly, contractions, creation, indexing),
-    *(losses, normalization, pooling, prims, reductions, scatter, views),
+    *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
+    *(losses, matmul, normalization, pooling, prims, reductions, scatter, views),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..ir.contraction import Attention, Contraction, Convolution
+import torch
+
+from ..ir.contraction import Attention, Contraction, Convolution, WeightGradient
 from ..ir.index import Axis, Index, at_most, axes_of, is_size, stride_of
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import Buffer, Indices, dense_strides
@@ -27,9 +29,10 @@ Operands: TypeAlias = dict[str, StridedOperand]
 
 def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indices) -> StridedOperand | None:
     """The operand where it already lies, or None if it has to be copied out first."""
-    if not isinstance(value, Load) or value.mask is not None or value.inputs:
+    if not isinstance(value, Load) or value.mask is not None or value.inputs or value.buffer.dtype != torch.float32:
         return None
-    batch, walked = (0, indices) if isinstance(contraction, Convolution) else (indices[0], indices[1:])
+    has_planes = isinstance(contraction, Convolution | WeightGradient)
+    batch, walked = (0, indices) if has_planes else (indices[0], indices[1:])
     strides: list[Index] = []
     start = value.offset
     for index in walked:
@@ -45,8 +48,8 @@ def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indice
         return all(size == 1 or a == b for size, a, b in list(zip(shape, strides, wanted))[first:])
 
     channels_last = False
-    if isinstance(contraction, Convolution):
-        if not follows(dense_strides(shape), first=2 if name == "input" else 0):
+    if has_planes:
+        if not follows(dense_strides(shape), first=0 if name == "weight" else 2):
             channels_last = name == "weight" and follows(dense_strides(shape, CHANNELS_LAST))
             if not channels_last:
                 return None

@@ -15,7 +15,7 @@ from ..loops.text import format_kernel
 @dataclass(frozen=True)
 class KernelSummary:
     name: str
-    kind: str  # "elementwise", "reduction", "scatter", or a routine: "matmul", "convolution" or "attention".
+    kind: str  # "elementwise", "reduction", "scatter", or a routine, such as "matmul".
     operators: list[str]  # The ATen operators that it computes.
     results: list[str]  # What it writes, as `float32[8, 128]`.
     lines: list[str]  # Where those operators are in the user's code.

@@ -43,7 +43,7 @@ def _graph_lines(graph: GraphSummary, number: int) -> Iterator[str]:
     launches = Counter(kernel.name for kernel in graph.kernels)
     for kernel in graph.kernels:
         if count := launches.pop(kernel.name, 0):
-            yield f"  {count:>3} x {kernel.kind:<12}{short_operators(kernel.operators)} -> {', '.join(kernel.results)}"
+            yield f"  {count:>3} x {kernel.kind:<11} {short_operators(kernel.operators)} -> {', '.join(kernel.results)}"
             yield from (f"{'':20}{line}" for line in kernel.lines[:1])
     if graph.fallbacks:
         yield "\nLeft to ATen"

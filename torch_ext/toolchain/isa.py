@@ -26,6 +26,7 @@ ISAS = {
         Isa("generic", 16, ("-DKILN_GENERIC",)),
     )
 }
+_HALF_PRODUCTS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
 
 
 def current_isa() -> Isa:
@@ -56,6 +57,12 @@ def isas_for(machine: str, features: Collection[str]) -> tuple[Isa, ...]:
     return *x86, ISAS["generic"]
 
 
+def multiplies_natively(dtype: str) -> bool:
+    """Whether this CPU has instructions, which ATen uses, that multiply matrices of this half-precision type."""
+    return not _HALF_PRODUCTS.get(dtype, set()).isdisjoint(_cpu_features())
+
+
+@functools.cache
 def _cpu_features() -> list[str]:
     try:
         with open("/proc/cpuinfo") as lines:

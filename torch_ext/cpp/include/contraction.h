@@ -29,6 +29,7 @@ struct Matmul {
   Matrices left, right;
 };
 
+// The padding comes before the input and may be negative. Whatever lies outside the input counts as zero.
 struct Window {
   int64_t input, output, kernel, stride, padding, dilation;
 };
@@ -43,6 +44,15 @@ struct Convolution {
   int64_t weight_channels_last;
 };
 
+// The gradient of a convolution's weight: [part, output channel, (channel in its group, y, x)].
+// The output pixels of all images are cut into `parts` shares, each with a sum of its own.
+struct WeightGradient {
+  Convolution convolution;  // Without a weight.
+  const float* gradient;    // Of the convolution's result. Each plane is contiguous.
+  int64_t image_stride, channel_stride;
+  int64_t parts;
+};
+
 // result[batch] (queries x value_depth) = softmax(scale * query @ key.T + mask) @ value. A batch is one head.
 // Query, key, value and mask have one row a position, and a column stride of 1 (the mask's may be 0 or 1).
 struct Attention {
@@ -52,6 +62,14 @@ struct Attention {
   int64_t causal;     // Query i sees keys 0 to i.
   float scale;
   float* logsumexp;   // Dense [batch, query], or null.
+};
+
+// The result is the gradient of the query. All matrices have a column stride of 1.
+struct AttentionGradient {
+  Attention attention;                   // Its own `logsumexp` is null.
+  Matrices output, gradient, logsumexp;  // Of the attention's result. The last has one column.
+  int64_t heads;                         // Batches that lie side by side in the next two.
+  float *key_gradient, *value_gradient;  // Dense [batch / heads, key, batch % heads, depth], or null.
 };
 
 template <class Problem>

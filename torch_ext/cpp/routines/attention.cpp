@@ -1,30 +1,12 @@
 // Scaled dot-product attention, a block of keys at a time, so that no length needs more memory than another.
 #include "axpy.h"
 #include "dot.h"
+#include "head.h"
 #include "pack.h"
 #include "softmax.h"
 
 namespace kiln {
 namespace {
-
-struct Head {
-  int64_t batch;
-  View<float> query, key, value, mask;  // The mask's data is null where there is none.
-};
-
-Head locate_head(const Attention& attention, int64_t batch, const Epilogue& epilogue) {
-  const auto view = [&](const Matrices& matrices, int64_t rows, int64_t columns) {
-    return Batch<float>::of(matrices, rows, columns, epilogue)[batch];
-  };
-  return {batch, view(attention.query, attention.queries, attention.depth),
-          view(attention.key, attention.keys, attention.depth),
-          view(attention.value, attention.keys, attention.value_depth),
-          attention.mask.locate ? view(attention.mask, attention.queries, attention.keys) : View<float>{}};
-}
-
-int64_t visible_keys(const Attention& attention, int64_t queries_end) {
-  return attention.causal ? lesser(attention.keys, queries_end) : attention.keys;
-}
 
 // Works on the transposed problem, with a query in each lane: scores.T = key @ query.T and result.T = value.T @
 // weights.T. Keys and values are then broadcast where they lie, and the softmax needs no sum across lanes.

@@ -38,7 +38,8 @@ class Patches {
 
   // Each output pixel reads just the input pixel at its own place.
   bool pointwise() const {
-    return taps == 1 && height.stride == 1 && width.stride == 1 && height.padding == 0 && width.padding == 0;
+    const auto in_place = [](const Window& w) { return w.stride == 1 && w.padding == 0 && w.input == w.output; };
+    return taps == 1 && in_place(height) && in_place(width);
   }
 
   // What a block reads of its first image: a row of input pixels for each channel.
@@ -67,6 +68,12 @@ class Patches {
       if (block.columns == length(columns)) return pack_panels(block, buffer);
     }
     const Panels<float> panels = packed_layout(buffer, length(depth), length(columns));
+    fill(group, depth, columns, buffer, panels);
+    return panels;
+  }
+
+  // Writes a block to `buffer` with the strides of `panels`.
+  void fill(int64_t group, Range depth, Range columns, float* buffer, const Panels<float>& panels) const {
     const auto pack_vector = width.stride == 1   ? &Patches::pack_vector<1>
                              : width.stride == 2 ? &Patches::pack_vector<2>
                                                  : &Patches::pack_vector<0>;
@@ -76,7 +83,6 @@ class Patches {
       (this->*pack_vector)(input + group * channels * channel_stride, footprint, depth, buffer + panels.offset(column),
                            panels.depth_stride);
     }
-    return panels;
   }
 
  private:

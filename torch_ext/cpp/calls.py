@@ -1,0 +1,98 @@
+"""C++ that describes a contraction to its routine, in the structures of contraction.h."""
+
+from collections.abc import Iterator
+
+from ..ir.contraction import Attention, AttentionGradient, Convolution, Matmul, WeightGradient
+from ..ir.index import Axis, Index
+from ..ir.scalar import Constant, walk
+from ..ir.tensor import Buffer
+from ..loops.ir import Routine
+from .names import Names
+from .statements import indented
+from .values import Values
+
+
+def locators(routine: Routine, names: Names, kernel: str) -> Iterator[tuple[str, str]]:
+    """The signature and the statement of each function that finds one matrix of a batch."""
+    if not isinstance(routine.contraction, Convolution | WeightGradient):
+        for name, operand in routine.operands.items():
+            start = names.index(operand.start, {operand.batch: "batch"} if isinstance(operand.batch, Axis) else None)
+            signature = f"static const void* {kernel}_{name}(const int64_t* arguments, int64_t batch)"
+            yield signature, f"return {names.parameter(operand.buffer)} + ({start});"
+
+
+def routine_call(routine: Routine, values: Values, kernel: str) -> list[str]:
+    problem = routine.contraction
+    lines: list[str] = []
+    for node in walk(problem.scale) if isinstance(problem, Attention) else ():
+        lines += [] if isinstance(node, Constant) else values.let(node, None)
+    kind = type(problem).__name__
+    return [
+        *lines,
+        f"const {kind} problem{{",
+        *indented([f"{field}," for field in _Fields(routine, values, kernel).all()]),
+        "};",
+        f"((Routine<{kind}>){values.names.argument(problem.routine)})(team, problem, {{{kernel}_finish, arguments}});",
+    ]
+
+
+def _braced(*fields: str) -> str:
+    return f"{{{', '.join(fields)}}}"
+
+
+class _Fields:
+    def __init__(self, routine: Routine, values: Values, kernel: str) -> None:
+        self.problem, self.operands, self.values, self.kernel = routine.contraction, routine.operands, values, kernel
+
+    def all(self) -> list[str]:
+        match problem := self.problem:
+            case Matmul():
+                sizes = self.sizes(problem.batches, problem.rows, problem.columns, problem.depth)
+                return [sizes, self.matrices("left"), self.matrices("right")]
+            case Convolution():
+                weight = [self.address("weight"), self.sizes(int(self.operands["weight"].channels_last))]
+                return [*self.patches(problem, problem.batches), *weight]
+            case WeightGradient():
+                convolution = _braced(*self.patches(problem, problem.images), "nullptr", "0")
+                return [convolution, self.planes("gradient"), self.sizes(problem.batches)]
+            case AttentionGradient():
+                return [
+                    _braced(*self.attention(problem), "nullptr"),
+                    *map(self.matrices, ("output", "gradient", "logsumexp")),
+                    self.sizes(problem.heads),
+                    *map(self.side_result, (problem.key_gradient, problem.value_gradient)),
+                ]
+            case Attention():
+                return [*self.attention(problem), next(map(self.side_result, problem.side_results), "nullptr")]
+        raise TypeError(problem)
+
+    def patches(self, problem: Convolution | WeightGradient, images: Index) -> list[str]:
+        return [
+            self.sizes(images, problem.groups, problem.input_channels, problem.rows),
+            *(_braced(self.sizes(*window)) for window in (problem.height, problem.width)),
+            self.planes("input"),
+        ]
+
+    def attention(self, problem: Attention) -> list[str]:
+        return [
+            self.sizes(problem.batches, problem.rows, problem.keys, problem.features, problem.columns),
+            *map(self.matrices, ("query", "key", "value", "mask")),
+            self.sizes(int(problem.causal)),
+            self.values.name(problem.scale),
+        ]
+
+    def sizes(self, *indices: Index) -> str:
+        return ", ".join(map(self.values.names.index, indices))
+
+    def matrices(self, name: str) -> str:
+        operand = self.operands.get(name)
+        return _braced(f"{self.kernel}_{name}", self.sizes(*operand.strides)) if operand else "{}"
+
+    def address(self, name: str) -> str:
+        return self.values.address(self.operands[name].buffer, self.operands[name].start, None)
+
+    def planes(self, name: str) -> str:
+        return f"{self.address(name)}, {self.sizes(*self.operands[name].strides[:2])}"
+
+    def side_result(self, buffer: Buffer) -> str:
+        return self.values.names.parameter(buffer) if buffer in self.problem.side_results else "nullptr"

@@ -1,0 +1,96 @@
+"""Matrix products."""
+
+from typing import Any
+
+import torch
+
+from ..ir.contraction import Matmul
+from ..ir.dtypes import computed_as
+from ..ir.index import hint
+from ..ir.scalar import Scalar
+from ..ir.tensor import Indices, Tensor
+from .arithmetic import scaled
+from .building import elementwise, fold, number, reduce, widened
+from .contractions import operands_of, require_floats, result_of
+from .registry import Table, Unsupported, aten
+from .views import permute, reshape
+
+lowers = Table()
+_PLAIN_WORK = 1 << 15  # Multiply-adds up to which plain loops beat a call to ATen.
+
+
+@lowers(aten.bmm.default)
+def bmm(x: Tensor, mat2: Tensor) -> Tensor:
+    (batches, rows, depth), columns = x.shape, mat2.shape[2]
+    if x.dtype == torch.bool or x.dtype != mat2.dtype:
+        raise Unsupported("it multiplies booleans, or operands of two types")
+    if depth == 1:
+        return elementwise(lambda left, right: left * right + 0, widened(x, x.dtype), widened(mat2, x.dtype))
+    work = batches * rows * columns * depth
+    if computed_as(x.dtype) != torch.float32 and hint(work) <= _PLAIN_WORK:
+
+        def term(at: Indices, k: Indices) -> Scalar:
+            return x.at([at[0], at[1], k[0]]) * mat2.at([at[0], k[0], at[2]])
+
+        return fold("add", (batches, rows, columns), lambda _: [depth], term)
+    require_floats(work, x)
+    return result_of(Matmul(batches, rows, columns, operands_of(left=x, right=mat2), depth)).read()
+
+
+@lowers(aten.mm.default)
+def mm(x: Tensor, mat2: Tensor) -> Tensor:
+    return reshape(bmm(reshape(x, (1, *x.shape)), reshape(mat2, (1, *mat2.shape))), (x.shape[0], mat2.shape[1]))
+
+
+@lowers(aten.mv)
+def mv(x: Tensor, vec: Tensor) -> Tensor:
+    return reshape(mm(x, reshape(vec, (*vec.shape, 1))), x.shape[:1])
+
+
+@lowers(aten.dot, aten.vdot)
+def dot(x: Tensor, tensor: Tensor | None = None, other: Tensor | None = None) -> Tensor:
+    second = tensor or other
+    assert second is not None
+    if x.dtype == torch.bool:
+        raise Unsupported("it multiplies booleans")
+    return reshape(reduce("add", elementwise(Scalar.__mul__, x, second), [0]), ())
+
+
+def _added(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if computed_as(bias.dtype) != computed_as(product.dtype):
+        raise Unsupported("its operands are of two types")
+    if alpha == 0:
+        raise Unsupported("its product is scaled by zero")
+    bias_factor, factor = number(beta, product.dtype), number(alpha, product.dtype)
+    if beta == 0:  # Eager then ignores the bias, NaN included.
+        return elementwise(lambda value: scaled(value, factor), product)
+    return elementwise(lambda value, offset: scaled(value, factor) + scaled(offset, bias_factor), product, bias)
+
+
+@lowers(aten.addmm.default)
+def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, beta: Any, alpha: Any) -> Tensor:
+    return _added(x, mm(mat1, mat2), beta, alpha)
+
+
+@lowers(aten.addmv)
+def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> Tensor:
+    return _added(x, mv(mat, vec), beta, alpha)
+
+
+@lowers(aten.baddbmm.default)
+def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any, alpha: Any) -> Tensor:
+    return _added(x, bmm(batch1, batch2), beta, alpha)
+
+
+@lowers(aten.addbmm.default)
+def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any, alpha: Any) -> Tensor:
+    (batches, rows, depth), columns = batch1.shape, batch2.shape[2]
+    left = reshape(permute(batch1, (1, 0, 2)), (rows, batches * depth))
+    return addmm(x, left, reshape(batch2, (batches * depth, columns)), beta, alpha)
+
+
+@lowers(aten.addr.default)
+def addr(x: Tensor, vec1: Tensor, vec2: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if vec1.dtype == torch.bool or vec1.dtype != vec2.dtype:
+        raise Unsupported("it multiplies booleans, or operands of two types")
+    return _added(x, elementwise(Scalar.__mul__, reshape(vec1, (*vec1.shape, 1)), vec2), beta, alpha)
