@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from . import cache, doctor
+from . import cache, doctor, explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(cache.app, name="cache")
 app.command()(doctor.doctor)
+app.command(context_settings=explain.SETTINGS)(explain.explain)
 
 
 def _print_version(wanted: bool) -> None:

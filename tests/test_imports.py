@@ -10,7 +10,7 @@ COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
     *("torch_compat", "toolchain", "graph", "ir", "lowering", "planning", "loops", "cpp", "launch"),
-    *("partition", "options", "compiler", "backend", "report", "__init__"),
+    *("partition", "options", "compiler", "probes", "backend", "report", "__init__"),
 ]
 
 

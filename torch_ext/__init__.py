@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .report.explain import Report, explain
+    from .probes.comparison import CheckError
+    from .report.explain import Report, explain, recording
 
-__all__ = ["Report", "explain"]
-_HOMES = {"Report": ".report.explain", "explain": ".report.explain"}
+__all__ = ["CheckError", "Report", "explain", "recording"]
+_HOMES = {"CheckError": ".probes.comparison", **dict.fromkeys(("Report", "explain", "recording"), ".report.explain")}
 
 
 def __getattr__(name: str) -> Any:

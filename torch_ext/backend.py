@@ -1,7 +1,6 @@
 """`torch.compile(model, backend="kiln")`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,11 @@ from torch.fx import GraphModule
 from .compiler import Compilation, compile_graph, find_toolchain
 from .cpp import libraries
 from .graph.decompositions import DECOMPOSITIONS
+from .graph.history import History, run_passes
 from .launch.runner import Runner
 from .options import Options, parse_options
 from .partition import partition
+from .probes.check import with_checks
 from .torch_compat import GraphCompiler, capture, weight_positions
 
 
@@ -26,23 +27,33 @@ def compile_module(
     module: GraphModule,
     inputs: Sequence[Any],
     options: Options,
-    observe: Callable[[Compilation], None] = lambda compilation: None,
+    observe: Callable[[Compilation], Runner | None] = lambda compilation: None,
 ) -> Callable[..., Any]:
-    """Compiles a Dynamo graph. `observe` sees each ATen graph's compilation: a backward one when it is first run."""
+    """Compiles a Dynamo graph.
+
+    `observe` sees each ATen graph's compilation (a backward one when it is first run), and may return its stand-in.
+    """
     if toolchain := find_toolchain():  # Nearly every model needs these, and capture leaves the other cores idle.
         for name in ("matmul", libraries.RUNNER):
             libraries.start_routine(toolchain, name)
     else:  # In ATen, our own operators are slower than those that they stand for.
         options = dataclasses.replace(options, disable=options.disable | {"shrink_saved"})
 
+    joints: list[History] = []
+
     def compiler(role: str) -> GraphCompiler:
         def compile_role(graph: GraphModule) -> Runner:
-            compilation = compile_graph(graph, options, role, () if role == "backward" else weight_positions())
-            observe(compilation)
-            return compilation.run
+            weights = () if role == "backward" else weight_positions()
+            compilation = compile_graph(graph, options, role, weights, joints[-1] if joints else None)
+            if options.check:
+                compilation = with_checks(compilation)
+            return observe(compilation) or compilation.run
 
         return compile_role
 
-    split = functools.partial(partition, disabled=options.disable)
+    def split(joint: GraphModule, joint_inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
+        joints.append(run_passes(joint, options.disable, options.keep_graphs))
+        return partition(joint, joint_inputs, disabled=options.disable, **settings)
+
     compilers = compiler("inference"), compiler("forward"), compiler("backward")
     return capture(module, inputs, *compilers, split, DECOMPOSITIONS if toolchain else {})

@@ -10,8 +10,8 @@ from torch.fx import GraphModule
 
 from .cpp import libraries
 from .cpp.emit import KernelSource, emit_kernel
-from .graph.pipeline import PassRecord, optimize
-from .ir.program import Call
+from .graph.history import History, run_passes
+from .ir.program import Call, Program
 from .ir.tensor import Buffer
 from .launch.plan import LaunchPlan
 from .launch.runner import Runner, make_runner
@@ -30,17 +30,22 @@ from .torch_compat import disable_current_modes, unset_fake_temporarily
 @dataclass(frozen=True)
 class Compilation:
     role: str  # "inference", "forward" or "backward".
-    passes: list[PassRecord]
+    history: History
+    joint: History | None  # That of the graph which held both forward and backward.
+    module: GraphModule
+    program: Program
     steps: list[Kernel | Call]
     sources: dict[Kernel, KernelSource]
     plan: LaunchPlan
-    constants: dict[str, object]
+    native: libraries.NativeCode | None
     run: Runner
 
 
-def compile_graph(module: GraphModule, options: Options, role: str, weights: Collection[int] = ()) -> Compilation:
+def compile_graph(
+    module: GraphModule, options: Options, role: str, weights: Collection[int] = (), joint: History | None = None
+) -> Compilation:
     toolchain = find_toolchain()
-    passes = optimize(module, options.disable)
+    history = run_passes(module, options.disable, options.keep_graphs)
     with unset_fake_temporarily(), disable_current_modes():
         program = lower(module, weights, refusal=None if toolchain else "there is no C++ compiler")
     if toolchain:  # The routines build while the kernels are planned.
@@ -61,9 +66,8 @@ def compile_graph(module: GraphModule, options: Options, role: str, weights: Col
 
     plan = plan_launches(program, steps, sources, check_inputs=role == "backward")
     native = libraries.build(toolchain, plan.kernels, plan.routines) if toolchain and plan.kernels else None
-    return Compilation(
-        role, passes, steps, sources, plan, program.constants, make_runner(plan, program.constants, native)
-    )
+    run = make_runner(plan, program.constants, native)
+    return Compilation(role, history, joint, module, program, steps, sources, plan, native, run)
 
 
 def find_toolchain() -> Toolchain | None:

@@ -7,12 +7,14 @@ from typing import Any
 from .graph.pipeline import PASS_NAMES
 
 _CHOICES = {"mode": ("default",), "target": ("cpp",)}
-_KEYS = ("disable", *_CHOICES)
+_KEYS = ("disable", "check", *_CHOICES)
 
 
 @dataclass(frozen=True)
 class Options:
     disable: frozenset[str] = frozenset()
+    check: bool = False
+    keep_graphs: bool = False  # Copies of the graph between the passes, which reports and checks need.
 
 
 def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
@@ -27,7 +29,10 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) ->
     names = [disable] if isinstance(disable, str) else list(disable)
     for name in names:
         _require("pass", name, PASS_NAMES)
-    return Options(frozenset(names))
+    check = given.get("check", False)
+    if not isinstance(check, bool):
+        raise TypeError(f"The kiln option 'check' takes True or False, not {check!r}.")
+    return Options(frozenset(names), check=check, keep_graphs=check)
 
 
 def _require(kind: str, value: Any, known: tuple[str, ...]) -> None:

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .graph.decompositions import is_seed
 from .graph.nodes import base_of
-from .graph.pipeline import optimize
 from .graph.primitives import kiln
 from .graph.values import fake_mode_of, infer, is_plain, set_value, value_of
 from .torch_compat import hint_of, split_at_min_cut
@@ -22,7 +21,6 @@ def partition(
     joint: GraphModule, inputs: Sequence[Any], *, disabled: Collection[str], num_fwd_outputs: int, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     """What is saved is a minimum cut by bytes, through the operators that are cheap enough to run again."""
-    optimize(joint, disabled)
     for seed in filter(is_seed, joint.graph.nodes):  # With its seed, a checkpointed dropout draws the same mask again.
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     joint.recompile()

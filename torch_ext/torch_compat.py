@@ -169,3 +169,21 @@ def _needs_no_wrapper(module: GraphModule, inputs: Sequence[Any], graph: GraphMo
         and not any(each.requires_grad for each in metadata.output_info)
         and metadata.grad_enabled_mutation is None
     )
+
+
+def sizes_given(sizes: Sequence[Any], symbols: Sequence[tuple[Any, int]]) -> list[int] | None:
+    """What symbolic sizes come to at these values of their symbols, if those are all that they depend on."""
+    values = {symbol.node.expr: value for symbol, value in symbols}
+    results = [size if isinstance(size, int) else size.node.expr.subs(values) for size in sizes]
+    return list(map(int, results)) if all(getattr(result, "is_Integer", True) for result in results) else None
+
+
+@contextlib.contextmanager
+def replacing_backend(name: str, backend: Callable[..., Any]) -> Iterator[None]:
+    registry = torch._dynamo.backends.registry
+    original = registry.lookup_backend(name)
+    registry._COMPILER_FNS[name] = backend
+    try:
+        yield
+    finally:
+        registry._COMPILER_FNS[name] = original

@@ -46,7 +46,9 @@ class PassRecord:
     rewrites: Mapping[str, int]
 
 
-def optimize(module: GraphModule, disabled: Collection[str] = ()) -> list[PassRecord]:
+def optimize(
+    module: GraphModule, disabled: Collection[str] = (), changed_by: Callable[[str], None] = lambda name: None
+) -> list[PassRecord]:
     """Run the passes on `module.graph` in place. Call `module.recompile()` before running the module itself."""
     records = []
     # Folding computes on real tensors, whatever mode the caller traces in.
@@ -59,5 +61,6 @@ def optimize(module: GraphModule, disabled: Collection[str] = ()) -> list[PassRe
             run(editor)
             if editor.rewrites:
                 verifier.check(after=run.__name__)
+                changed_by(run.__name__)
             records.append(PassRecord(run.__name__, nodes_before, len(module.graph.nodes), dict(editor.rewrites)))
     return records

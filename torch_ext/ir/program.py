@@ -57,3 +57,4 @@ class Program:
     bindings: dict[Symbol, Binding] = field(default_factory=dict)
     steps: list[Buffer | Call | Mutation] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
+    buffers: dict[str, Buffer] = field(default_factory=dict)  # Those that stand for a graph node, by its name.

@@ -11,7 +11,7 @@ from ..cpp.libraries import NativeCode
 from ..torch_compat import empty_strided_cpu
 from . import arena
 from .faults import conform, exception_for
-from .plan import Conform, LaunchPlan, Layout, PythonCall, Release, Size, SizeText, Stretch, Value
+from .plan import Address, Conform, LaunchPlan, Layout, PythonCall, Release, Size, SizeText, Stretch, Value
 from .table import FIRST_TENSOR_SLOT, TableWriter, tensors_of
 
 # It takes its inputs in a list, and empties the list so that each can be freed after its last use.
@@ -104,6 +104,8 @@ class _SourceWriter:
                 return _variable(name)
             case Size(text):
                 return f"({text})"
+            case Address(None, int(offset)):
+                return f"(arena.address + {offset})"
             case list():
                 return f"[{', '.join(map(self.value, value))}]"
             case tuple():

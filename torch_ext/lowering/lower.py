@@ -61,6 +61,7 @@ class _GraphLowering:
                 self.program.outputs = list(map_arg(node.args[0], self.handle))
             elif node.op != "placeholder":
                 self.lower_node(node)
+        self.program.buffers = {node.name: buffer for node, buffer in self.buffers.items()}
         return self.program
 
     def bind_inputs(self) -> None:

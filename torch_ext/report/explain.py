@@ -1,22 +1,23 @@
 """`explain`: compiles and runs a model once, and reports on it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..backend import compile_module
-from ..compiler import Compilation
-from ..options import parse_options
-from ..torch_compat import private_compilation
-from .summary import Fallback, GraphSummary, KernelSummary, summarize
+from ..torch_compat import private_compilation, replacing_backend
+from .gradients import run_backward
+from .page import render_page
+from .recorder import Recorder
+from .summary import Fallback, GraphSummary, KernelSummary
 from .text import format_report
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """One entry in `graphs` for each graph that Dynamo captured."""
+    """One entry in `graphs` for each graph that was compiled, in the order of their first calls."""
 
     graphs: list[GraphSummary]
 
@@ -29,6 +30,10 @@ class Report:
     def fallbacks(self) -> list[Fallback]:
         return [fallback for graph in self.graphs for fallback in graph.fallbacks]
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs no other file and no network."""
+        Path(path).write_text(render_page(self.graphs), encoding="utf-8", errors="backslashreplace")
+
     def __repr__(self) -> str:
         return format_report(self.graphs)
 
@@ -39,13 +44,22 @@ def explain(
     kwargs: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Runs `model(*args, **kwargs)` through the compiler, under the caller's gradient mode."""
-    checked = parse_options(options)
-    compilations: list[Compilation] = []
+    """Runs `model(*args, **kwargs)` through the compiler under the caller's gradient mode, and times each kernel.
 
-    def observed(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return compile_module(module, inputs, checked, compilations.append)
+    If the outputs require gradients, the backward graphs are covered too. The effects are those of one forward call.
+    """
+    recorder = Recorder(options)
+    with private_compilation(model, recorder.backend) as compiled:
+        run_backward(compiled(*args, **(kwargs or {})), (args, kwargs))
+    return Report(recorder.graphs)
 
-    with private_compilation(model, observed) as compiled:
-        compiled(*args, **(kwargs or {}))
-    return Report(list(map(summarize, compilations)))
+
+@contextlib.contextmanager
+def recording(options: Mapping[str, Any] | None = None) -> Iterator[Report]:
+    """A report that grows by every graph of each `torch.compile(backend="kiln")` made inside the block.
+
+    `options` win over those given to `torch.compile`.
+    """
+    recorder = Recorder(options)
+    with replacing_backend("kiln", recorder.backend):
+        yield Report(recorder.graphs)

@@ -1,19 +1,24 @@
 """The facts of a compilation that a report shows."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from ..compiler import Compilation
 from ..graph.pipeline import PassRecord
-from ..ir.dtypes import name_of
-from ..ir.index import render
 from ..ir.program import Call
-from ..ir.tensor import Buffer
 from ..loops.ir import Kernel, Loop, flatten
 from ..loops.text import format_kernel
+from ..probes.timing import Timings
+from ..probes.wording import operators_of, type_of
+from .nodes import NodeSummary, nodes_after, nodes_before
 
 
 @dataclass(frozen=True)
 class KernelSummary:
+    """One launch of a kernel."""
+
     name: str
     kind: str  # "elementwise", "reduction", "scatter", or a routine, such as "matmul".
     operators: list[str]  # The ATen operators that it computes.
@@ -21,6 +26,12 @@ class KernelSummary:
     lines: list[str]  # Where those operators are in the user's code.
     loops: str
     source: str
+    nodes: list[str]  # The names of the graph nodes that it computes.
+    seconds: float | None
+
+    @property
+    def identity(self) -> Hashable:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -28,32 +39,93 @@ class Fallback:
     operator: str
     reason: str
     line: str | None
+    node: str
+    seconds: float | None
+
+    @property
+    def identity(self) -> Hashable:
+        return self.operator, self.reason, self.line
 
 
 @dataclass(frozen=True)
 class GraphSummary:
     role: str
     passes: list[PassRecord]
+    joint_passes: list[PassRecord]  # For a forward graph: those that ran before it was cut from its backward.
     kernels: list[KernelSummary]
     fallbacks: list[Fallback]
     native_calls: int
     arena_bytes: int | str
+    seconds: float | None  # For one call of the whole graph.
+    before: list[NodeSummary]
+    after: list[NodeSummary]
 
 
-def summarize(compilation: Compilation) -> GraphSummary:
-    kernels = [_summarize_kernel(step, compilation) for step in compilation.steps if isinstance(step, Kernel)]
+Work = TypeVar("Work", KernelSummary, Fallback)
+
+
+@dataclass(frozen=True)
+class Launches(Generic[Work]):
+    """All launches of one kernel, or all equal fallbacks, in one graph."""
+
+    all: list[Work]
+    seconds: float | None
+    share: float | None  # Of the time of all the graph's kernels and fallbacks.
+
+    @property
+    def first(self) -> Work:
+        return self.all[0]
+
+
+def by_time(work: Sequence[Work], graph: GraphSummary) -> list[Launches[Work]]:
+    groups: dict[Hashable, list[Work]] = defaultdict(list)
+    for each in work:
+        groups[each.identity].append(each)
+    if not (total := _seconds(graph.kernels) + _seconds(graph.fallbacks)):
+        return [Launches(group, None, None) for group in groups.values()]
+    slowest_first = sorted(groups.values(), key=_seconds, reverse=True)
+    return [Launches(group, _seconds(group), _seconds(group) / total) for group in slowest_first]
+
+
+def _seconds(work: Sequence[KernelSummary | Fallback]) -> float:
+    return sum(each.seconds or 0 for each in work)
+
+
+def summarize(compilation: Compilation, timings: Timings | None = None) -> GraphSummary:
+    seconds = timings.steps if timings else {}
+    kernels = [step for step in compilation.steps if isinstance(step, Kernel)]
     calls = [step for step in compilation.steps if isinstance(step, Call)]
-    fallbacks = [Fallback(call.origin.operator, call.reason, call.origin.line) for call in calls if call.reason]
-    plan = compilation.plan
-    return GraphSummary(compilation.role, compilation.passes, kernels, fallbacks, len(plan.stretches), plan.arena_bytes)
+    return GraphSummary(
+        role=compilation.role,
+        passes=compilation.history.passes,
+        joint_passes=compilation.joint.passes if compilation.joint and compilation.role == "forward" else [],
+        kernels=[_summarize_kernel(kernel, compilation, seconds.get(kernel)) for kernel in kernels],
+        fallbacks=[
+            Fallback(call.origin.operator, call.reason, call.origin.line, call.origin.node, seconds.get(call))
+            for call in calls
+            if call.reason
+        ],
+        native_calls=len(compilation.plan.stretches),
+        arena_bytes=compilation.plan.arena_bytes,
+        seconds=timings.whole if timings else None,
+        before=nodes_before(compilation),
+        after=nodes_after(compilation),
+    )
 
 
-def _summarize_kernel(kernel: Kernel, compilation: Compilation) -> KernelSummary:
+def _summarize_kernel(kernel: Kernel, compilation: Compilation, seconds: float | None) -> KernelSummary:
     source = compilation.sources[kernel]
-    operators = list({origin.node: origin.operator for origin in kernel.origins}.values())
-    lines = list(dict.fromkeys(origin.line for origin in kernel.origins if origin.line))
-    results = list(map(_describe, kernel.writes))
-    return KernelSummary(source.name, _kind(kernel), operators, results, lines, format_kernel(kernel), source.text)
+    return KernelSummary(
+        name=source.name,
+        kind=_kind(kernel),
+        operators=operators_of(kernel),
+        results=list(map(type_of, kernel.writes)),
+        lines=list(dict.fromkeys(origin.line for origin in kernel.origins if origin.line)),
+        loops=format_kernel(kernel),
+        source=source.text,
+        nodes=list(dict.fromkeys(origin.node for origin in kernel.origins)),
+        seconds=seconds,
+    )
 
 
 def _kind(kernel: Kernel) -> str:
@@ -62,7 +134,3 @@ def _kind(kernel: Kernel) -> str:
     if any(isinstance(statement, Loop) and statement.accumulators for statement in flatten(kernel.body)):
         return "reduction"
     return "scatter" if kernel.overwrites else "elementwise"
-
-
-def _describe(buffer: Buffer) -> str:
-    return f"{name_of(buffer.dtype)}[{', '.join(map(render, buffer.shape))}]"

@@ -1,53 +1,74 @@
 """A report as text."""
 
-import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from .summary import GraphSummary
+from ..graph.pipeline import PassRecord
+from ..probes.wording import counted, short_line, short_operators
+from .summary import GraphSummary, Launches, by_time
+
+NO_GRAPH = "No graph was compiled: no tensor operation that Dynamo can trace reached the kiln backend."
+_WIDEST = 110
 
 
 def format_report(graphs: Sequence[GraphSummary]) -> str:
     if not graphs:
-        return "Dynamo captured no graph: the call ran no tensor operation that it can trace."
+        return NO_GRAPH
     return "\n\n".join("\n".join(_graph_lines(graph, number)) for number, graph in enumerate(graphs, 1))
 
 
-def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count} {noun}{'' if count == 1 else plural}"
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.{1 if unit == 'us' else 2}f} {unit}"
+
+
+def arena_size(graph: GraphSummary) -> str:
+    return f"{graph.arena_bytes:,} bytes" if isinstance(graph.arena_bytes, int) else "sized at run time"
 
 
 def headline(graph: GraphSummary) -> str:
     distinct = len({kernel.name for kernel in graph.kernels})
-    arena = f"{graph.arena_bytes:,} bytes" if isinstance(graph.arena_bytes, int) else "sized at run time"
     return (
-        f"{counted(len(graph.kernels), 'launch', 'es')} of {counted(distinct, 'kernel')} in "
-        f"{counted(graph.native_calls, 'native call')}, {counted(len(graph.fallbacks), 'fallback')}, arena {arena}"
+        ("" if graph.seconds is None else f"{duration(graph.seconds)}, ")
+        + f"{counted(len(graph.kernels), 'launch', 'es')} of {counted(distinct, 'kernel')} in "
+        f"{counted(graph.native_calls, 'native call')}, {counted(len(graph.fallbacks), 'fallback')}, "
+        f"arena {arena_size(graph)}"
     )
-
-
-def short_operators(operators: Sequence[str]) -> str:
-    names = [operator.split(".")[1] if operator.startswith("aten.") else operator for operator in operators]
-    runs = ((name, len(list(run))) for name, run in itertools.groupby(names))
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
 
 
 def _graph_lines(graph: GraphSummary, number: int) -> Iterator[str]:
     yield f"Graph {number} ({graph.role}): {headline(graph)}"
-    yield "\nPasses (nodes before and after)"
-    for record in graph.passes:
-        rules = ", ".join(f"{rule} x{count}" for rule, count in record.rewrites.items()) or "nothing to do"
-        yield f"  {record.name:<17}{record.nodes_before:>5} ->{record.nodes_after:>5}  {rules}"
+    yield from _pass_lines("Passes on forward and backward together", graph.joint_passes)
+    yield from _pass_lines("Passes", graph.passes)
+    margin = " " * 26
     if graph.kernels:
-        yield "\nKernels"
-    launches = Counter(kernel.name for kernel in graph.kernels)
-    for kernel in graph.kernels:
-        if count := launches.pop(kernel.name, 0):
-            yield f"  {count:>3} x {kernel.kind:<11} {short_operators(kernel.operators)} -> {', '.join(kernel.results)}"
-            yield from (f"{'':20}{line}" for line in kernel.lines[:1])
+        yield "\nKernels" + ("" if graph.seconds is None else ", slowest first")
+    for launches in by_time(graph.kernels, graph):
+        kernel = launches.first
+        results = ", ".join(kernel.results) or "only checks its operands"
+        yield f"{_cost(launches)}{_clipped(short_operators(kernel.operators))} -> {_clipped(results)}"
+        yield margin + "  ".join([kernel.name, *(_clipped(short_line(line)) for line in kernel.lines[:1])])
     if graph.fallbacks:
         yield "\nLeft to ATen"
-    for fallback, count in Counter(graph.fallbacks).items():
-        yield f"  {count:>3} x {fallback.operator}: {fallback.reason}"
-        if fallback.line:
-            yield f"{'':8}{fallback.line}"
+    for calls in by_time(graph.fallbacks, graph):
+        yield f"{_cost(calls)}{calls.first.operator}: {calls.first.reason}"
+        if calls.first.line:
+            yield margin + _clipped(short_line(calls.first.line))
+
+
+def _pass_lines(title: str, passes: Sequence[PassRecord]) -> Iterator[str]:
+    if active := [record for record in passes if record.rewrites]:
+        yield f"\n{title} (nodes before and after)"
+    for record in active:
+        rules = ", ".join(f"{rule} x{count}" for rule, count in record.rewrites.items())
+        yield f"  {record.name:<17}{record.nodes_before:>5} ->{record.nodes_after:>5}  {rules}"
+
+
+def _cost(launches: Launches) -> str:
+    share = "" if launches.share is None else f"{launches.share:.1%}"
+    return f"{duration(launches.seconds):>11}{share:>7}{len(launches.all):>5} x "
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 3]}..."

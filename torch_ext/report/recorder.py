@@ -1,0 +1,46 @@
+"""A backend that compiles as kiln does, and sums up each graph on its first call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ..backend import compile_module
+from ..compiler import Compilation
+from ..launch.runner import Runner
+from ..options import parse_options
+from ..probes.timing import measure
+from .summary import GraphSummary, summarize
+
+
+class Recorder:
+    """`overrides` win over the options that `torch.compile` passes."""
+
+    def __init__(self, overrides: Mapping[str, Any] | None = None) -> None:
+        self.overrides = dict(overrides or {})
+        parse_options(self.overrides)  # Dynamo would bury the error in one of its own.
+        self.graphs: list[GraphSummary] = []
+
+    def backend(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        checked = parse_options({**(options or {}), **self.overrides}, mode)
+        return compile_module(module, inputs, replace(checked, keep_graphs=True), self._observe)
+
+    def _observe(self, compilation: Compilation) -> Runner:
+        is_first = True
+
+        def run(inputs: list[Any]) -> list[Any]:
+            nonlocal is_first
+            if is_first:
+                is_first = False
+                self.graphs.append(summarize(compilation, measure(compilation, inputs)))
+            return compilation.run(inputs)
+
+        return run
