@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 from ..compiler import Compilation
@@ -59,8 +59,8 @@ def measure(compilation: Compilation, inputs: Sequence[Any]) -> Timings | None:
     runs: list[list[float]] = []
     with rehearsing(inputs):
         run_both()  # It pays for page faults and for starting threads.
-        deadline = perf_counter() + _ENOUGH_SECONDS
-        while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and perf_counter() < deadline):
+        deadline = monotonic() + _ENOUGH_SECONDS
+        while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and monotonic() < deadline):
             runs.append(run_both())
     *parts, total = map(statistics.median, zip(*runs))
     return Timings(dict(zip((work for _, work in pairs if work), parts, strict=True)), total, len(runs))
