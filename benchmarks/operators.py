@@ -8,7 +8,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 # These allocate or relabel memory, though their schemas do not mark them as views.
-_BOOKKEEPING = {"_unsafe_view", "set_", "resize_", "as_strided_", "detach_", "result_type", "is_nonzero"}
+_BOOKKEEPING = {"_unsafe_view", "unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes"}
+_BOOKKEEPING |= {"set_", "resize_", "as_strided_", "detach_", "result_type", "is_nonzero"}
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 

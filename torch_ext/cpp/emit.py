@@ -9,7 +9,7 @@ from ..loops.ir import Kernel
 from .calls import locators, routine_call
 from .names import Names, Parameter
 from .statements import Statements, indented
-from .syntax import TYPES
+from .syntax import SPECIAL_NAMESPACE, TYPES
 from .values import TILE_COLUMN, TILE_ROW, Values
 
 _PLACEHOLDER = "KERNEL"
@@ -47,7 +47,9 @@ def emit_kernel(kernel: Kernel, vector_bytes: int) -> KernelSource:
 
 
 def translation_unit(kernels: Iterable[str]) -> str:
-    return "\n\n".join(['#include "kernel.h"\n\nnamespace kiln {', *kernels, "}  // namespace kiln\n"])
+    body = "\n\n".join(kernels)
+    rare = '#include "special.h"\n' if SPECIAL_NAMESPACE in body else ""
+    return f'#include "kernel.h"\n{rare}\nnamespace kiln {{\n\n{body}\n\n}}  // namespace kiln\n'
 
 
 def _function(signature: str, body: Sequence[str], names: Names) -> list[str]:

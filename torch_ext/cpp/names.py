@@ -20,30 +20,30 @@ class Names:
         self.parameters: dict[Parameter, int] = {}
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
-        self._needed: dict[Parameter, None] = {}
+        self._needed: dict[Buffer | Literal | Symbol, None] = {}
 
     def of(self, thing: Scalar | Axis | Buffer | Symbol, prefix: str) -> str:
-        if thing not in self._names:
-            self._names[thing] = f"{prefix}{self._counts[prefix]}"
+        if (thing, prefix) not in self._names:
+            self._names[thing, prefix] = f"{prefix}{self._counts[prefix]}"
             self._counts[prefix] += 1
-        return self._names[thing]
+        return self._names[thing, prefix]
 
     def argument(self, parameter: Parameter) -> str:
         return f"arguments[{self.parameters.setdefault(parameter, len(self.parameters))}]"
 
-    def parameter(self, parameter: Buffer | Symbol) -> str:
+    def parameter(self, parameter: Buffer | Literal | Symbol) -> str:
         self._needed[parameter] = None
-        return self.of(parameter, "b" if isinstance(parameter, Buffer) else "s")
+        return self.of(parameter, "s" if isinstance(parameter, Symbol) else "b")
 
     def declarations(self) -> list[str]:
         """For the function just written: unpacks the parameters that it used."""
         lines = []
         for parameter in self._needed:
-            if isinstance(parameter, Buffer):
+            if isinstance(parameter, Buffer | Literal):
                 pointer = pointer_type(parameter.dtype)
-                lines.append(f"{pointer} const {self._names[parameter]} = ({pointer}){self.argument(parameter)};")
+                lines.append(f"{pointer} const {self.of(parameter, 'b')} = ({pointer}){self.argument(parameter)};")
             else:
-                lines.append(f"const int64_t {self._names[parameter]} = {self.argument(parameter)};")
+                lines.append(f"const int64_t {self.of(parameter, 's')} = {self.argument(parameter)};")
         self._needed = {}
         return lines
 

@@ -8,7 +8,9 @@ import torch
 
 from ..ir.dtypes import BITS
 from ..ir.index import Axis
+from ..ir.operators import SPECIAL_FUNCTIONS
 
+SPECIAL_NAMESPACE = "special::"
 TYPES: Mapping[torch.dtype, str] = {
     torch.bool: "bool",
     torch.uint8: "uint8_t",
@@ -68,4 +70,6 @@ def operation(operator: str, operands: Sequence[str]) -> str:
     """Every operator but `cast`. The headers define the functions for scalars and vectors alike."""
     if operator in _INFIX:
         return f" {_INFIX[operator]} ".join(operands)
+    if operator in SPECIAL_FUNCTIONS:
+        return f"{SPECIAL_NAMESPACE}apply<{SPECIAL_NAMESPACE}{operator}>({', '.join(operands)})"
     return f"-{operands[0]}" if operator == "neg" else f"{operator}({', '.join(operands)})"

@@ -80,8 +80,8 @@ class Values:
                 return self.load(value, block)
             case Checked():
                 return operands[0]
-            case Literal():
-                return f"bit_cast<double>({self.names.argument(value)})"
+            case Literal():  # By address, as is a float that Dynamo has made a tensor of: one kernel serves both.
+                return f"load({self.names.parameter(value)})"
             case Position():
                 return self.position(value, block)
             case Within():

@@ -55,9 +55,19 @@ def threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Any:
     return torch.where(x <= threshold, 0, grad)
 
 
+def native_group_norm(x: Tensor, *rest: Any) -> Any:
+    """Eager keeps channels last, and the tracer does not know it. Both copies are fused away."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    if layout is None or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+        return NotImplemented
+    result, *statistics = aten.native_group_norm(x.contiguous(), *rest)
+    return result.contiguous(memory_format=layout), *statistics
+
+
 DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = {
     aten.native_dropout.default: native_dropout,
     aten.native_dropout_backward.default: native_dropout_backward,
+    aten.native_group_norm.default: native_group_norm,
     aten.bernoulli.p: bernoulli,
     aten.threshold_backward.default: threshold_backward,
 }

@@ -17,6 +17,16 @@ def _rows(names: str, cost: float, is_predicate: bool = False) -> dict[str, Oper
     return dict.fromkeys(names.split(), Operator(cost, is_predicate))
 
 
+BESSEL_FUNCTIONS = (
+    *("bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1"),
+    *("i0e", "i1e", "scaled_modified_bessel_k0", "scaled_modified_bessel_k1"),
+)
+POLYNOMIALS = (
+    *(f"chebyshev_polynomial_{kind}" for kind in "tuvw"),
+    *("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"),
+)
+SPECIAL_FUNCTIONS = (*BESSEL_FUNCTIONS, *POLYNOMIALS, "digamma", "polygamma", "zeta", "erfcx", "erfinv", "ndtri")
+
 OPERATORS: Mapping[str, Operator] = {
     **_rows("add sub mul neg abs fma select cast copysign floor ceil trunc round", 1),
     **_rows("bitwise_and bitwise_or bitwise_xor bitwise_not logical_not", 1),
@@ -26,6 +36,7 @@ OPERATORS: Mapping[str, Operator] = {
     **_rows("exp exp2 expm1 log log2 log10 log1p erf tanh sigmoid normal_cdf sin cos", 16),
     **_rows("remainder fmod div_floor div_trunc", 40),
     **_rows("pow erfc tan asin acos atan sinh cosh asinh acosh atanh lgamma atan2 hypot nextafter", 200),
+    **dict.fromkeys(SPECIAL_FUNCTIONS, Operator(1000)),
 }
 
 # Arithmetic on booleans saturates.

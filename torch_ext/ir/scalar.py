@@ -27,6 +27,7 @@ class Fault(IntEnum):
     OUT_OF_MEMORY = 1
     INDEX = 2
     DIVISION_BY_ZERO = 3
+    PROBABILITY = 4
 
 
 @dataclass(eq=False)
@@ -128,8 +129,8 @@ class Constant(Scalar):
 class Literal(Scalar):
     """A float from the user's program. It is a kernel argument, so another value needs no new build."""
 
-    def __init__(self, value: float, dtype: torch.dtype) -> None:
-        super().__init__(dtype)
+    def __init__(self, value: float) -> None:
+        super().__init__(torch.float64)
         self.value = value
 
     @property

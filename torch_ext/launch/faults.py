@@ -18,6 +18,7 @@ _EXCEPTIONS = {
     Fault.OUT_OF_MEMORY: (MemoryError, "no memory is left for a kernel's scratch space"),
     Fault.INDEX: (IndexOutOfRange, "index out of range"),
     Fault.DIVISION_BY_ZERO: (RuntimeError, "ZeroDivisionError: integer division by zero"),
+    Fault.PROBABILITY: (RuntimeError, "all elements of input and target should be between 0 and 1"),
 }
 
 

@@ -9,7 +9,7 @@ from ..planning.cost import WORTH_THREADS
 from .plan import Address, Launch, LaunchPlan, RoutineAddress, Size, SizeText, Stretch
 
 ZERO_SLOT, ARENA_SLOT, FIRST_TENSOR_SLOT = 0, 1, 2
-_WHOLE_TEAM = -1
+_WHOLE_TEAM = _BY_ADDRESS = -1
 
 
 def tensors_of(stretch: Stretch) -> list[str]:
@@ -62,7 +62,7 @@ class _Table:
                     case RoutineAddress(routine):
                         slot, value = ZERO_SLOT, addresses[routine]
                     case _:
-                        slot, [value] = ZERO_SLOT, struct.unpack("q", struct.pack("d", argument))
+                        slot, [value] = _BY_ADDRESS, struct.unpack("q", struct.pack("d", argument))
                 words.extend([slot, value if isinstance(value, int) else 0])
                 if isinstance(value, str):
                     self.blanks.append((len(words) - 1, reference(value)))

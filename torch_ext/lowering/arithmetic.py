@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..ir.dtypes import computed_as
 from ..ir.scalar import Constant, Fault, Scalar, apply, cast, select
 from ..ir.tensor import Tensor
 from .building import checked, converted, elementwise, filled
@@ -115,6 +116,31 @@ def clamp(x: Scalar, min: Scalar | None = None, max: Scalar | None = None) -> Sc
     return x if max is None else select((x > max) | is_nan(max), max, x)
 
 
+@pointwise(aten.fmax)
+def fmax(x: Scalar, other: Scalar) -> Scalar:
+    return select(is_nan(x) | (other > x), other, x)
+
+
+@pointwise(aten.fmin)
+def fmin(x: Scalar, other: Scalar) -> Scalar:
+    return select(is_nan(x) | (other < x), other, x)
+
+
+@pointwise(aten.angle)
+def angle(x: Scalar) -> Scalar:
+    return select(x < 0, math.pi, select(is_nan(x), x, 0))
+
+
+@lowers(aten.round.decimals)
+def round_to(x: Tensor, decimals: int) -> Tensor:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("eager refuses to round integers to decimals")
+    unit = Constant(10.0 ** abs(decimals), computed_as(x.dtype))
+    return elementwise(
+        lambda v: apply("round", v / unit) * unit if decimals < 0 else apply("round", v * unit) / unit, x
+    )
+
+
 @pointwise(aten.where.self)
 def where(condition: Scalar, x: Scalar, other: Scalar) -> Scalar:
     return select(cast(condition, torch.bool), x, other)
@@ -201,3 +227,10 @@ def power(x: Any, exponent: Any, out: Result) -> Tensor:
         if exponent in _MULTIPLIED_POWERS:
             return elementwise(lambda *factors: functools.reduce(Scalar.__mul__, factors), *[base] * int(exponent))
     return map_elements(_binary("pow"), out, out.dtype, {"x": x, "other": exponent})
+
+
+@lowers(aten.nextafter)
+def nextafter(x: Tensor, other: Tensor, out: Result) -> Tensor:
+    if computed_as(out.dtype) != out.dtype:
+        raise Unsupported("half precision is computed in float32, whose steps are finer")
+    return map_elements(_binary("nextafter"), out, out.dtype, {"x": x, "other": other})

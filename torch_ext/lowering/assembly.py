@@ -83,6 +83,18 @@ def select_scatter(x: Tensor, src: Tensor, dim: int, index: Index) -> Tensor:
     )
 
 
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(x: Tensor, src: Tensor, offset: Index, dim1: int, dim2: int) -> Tensor:
+    first, second, values = dim1 % x.rank, dim2 % x.rank, converted(src, x.dtype)
+
+    def at(indices: Indices) -> Scalar:
+        others = [index for dim, index in enumerate(indices) if dim not in (first, second)]
+        on_diagonal = within(indices[second] - indices[first] - offset, 1)
+        return read_where(on_diagonal, values.at([*others, indices[first] - maximum(-offset, 0)]), x.at(indices))
+
+    return Tensor(x.shape, x.dtype, at)
+
+
 @lowers(aten.slice_backward)
 def slice_backward(
     grad_output: Tensor, input_sizes: Indices, dim: int, start: Index, end: object, step: Index, out: Result

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..ir.dtypes import computed_as, name_of
+from ..ir.dtypes import computed_as, highest, name_of
 from ..ir.index import Expression, Index, Lookup, hint, product
 from ..ir.operators import ON_BOOLEANS, identity
 from ..ir.rewriting import masked
@@ -72,7 +72,8 @@ def number(value: Any, dtype: torch.dtype) -> Scalar:
         # Eager wraps, saturates or raises here, depending on the operator.
         if not (limits.min <= value <= limits.max or (dtype.is_floating_point and not math.isfinite(value))):
             raise Unsupported(f"{value} is outside the range of {name_of(dtype)}")
-    return Literal(value, compute) if isinstance(value, float) and dtype.is_floating_point else Constant(value, compute)
+    is_literal = isinstance(value, float) and dtype.is_floating_point
+    return cast(Literal(value), compute) if is_literal else Constant(value, compute)
 
 
 def filled(shape: Indices, value: Any, dtype: torch.dtype) -> Tensor:
@@ -89,13 +90,18 @@ def replaced(indices: Indices, dim: int, index: Index) -> list[Index]:
     return [index if d == dim else other for d, other in enumerate(indices)]
 
 
+def position_type(count: Index) -> torch.dtype:
+    """Narrow positions keep the vectors full."""
+    return torch.int32 if isinstance(count, int) and count < highest(torch.int32) else torch.int64
+
+
 def inside(indices: Indices, shape: Indices) -> Scalar | None:
     return functools.reduce(both, map(within, indices, shape), None)
 
 
 def read_where(mask: Scalar | None, value: Scalar, otherwise: Scalar | float) -> Scalar:
     """`value` where the mask holds. Elsewhere its indices may lie out of range."""
-    return value if mask is None else select(mask, masked(value, mask), otherwise)
+    return value if (mask := both(mask, None)) is None else select(mask, masked(value, mask), otherwise)
 
 
 def read_padded(tensor: Tensor, indices: Indices, padding: Scalar | float, dims: Sequence[int]) -> Scalar:

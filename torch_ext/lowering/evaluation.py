@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from ..ir.scalar import Scalar
 from ..ir.tensor import Tensor
 from ..torch_compat import FakeTensorMode, OpOverload
-from .building import converted, filled, store
+from .building import converted, elementwise, filled, store
 from .expansion import NOT_GENERATED, expand
 from .registry import Result, Unsupported, aten
 from .sizes import Sizes
@@ -17,14 +18,20 @@ from .table import LOWERINGS
 EMPTY = "it involves an empty tensor"
 
 # These get None for a result that nothing uses, so that they can skip it.
-_SKIPS_UNUSED = (aten.max_pool2d_with_indices, aten._scaled_dot_product_flash_attention_for_cpu)
+_SKIPS_UNUSED = (
+    aten.max_pool2d_with_indices,
+    aten.max_pool3d_with_indices,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+)
 # These are right for an empty operand too. Batch norm in evaluation mode hands its backward two that are not read.
 _TAKES_EMPTY = frozenset(
     {
         *(aten.cat, aten.sum, aten.prod, aten.mean, aten.any, aten.all, aten.dot, aten.native_batch_norm_backward),
+        *(aten.var, aten.std, aten.var_mean, aten.linalg_vector_norm, aten.vdot),
         *(aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided),
     }
 )
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
 
 class Evaluator:
@@ -45,6 +52,8 @@ class Evaluator:
         if all(part is None or 0 in part.shape for part in parts) and operator.namespace == "aten":
             nothing = [part and filled(part.shape, 0, part.dtype) for part in parts]
             return nothing if parts is out else nothing[0]
+        if operator in _PRODUCTS and 0 in operands[0][-1].shape:
+            return _without_terms(*operands, out)
         if operator not in LOWERINGS:
             return self.evaluate_expansion(operator, operands, fakes, out)
         if operator.overloadpacket not in _TAKES_EMPTY and any(0 in each.shape for each in _tensors_in(operands)):
@@ -84,6 +93,14 @@ class Evaluator:
             if wanted and not (isinstance(tensor, Tensor) and tensor.shape == wanted.shape):
                 raise Unsupported(NOT_GENERATED)
         return results[0] if isinstance(out, Result) else results
+
+
+def _without_terms(args: Any, kwargs: Any, out: Result) -> Tensor:
+    """A product of matrices with no depth: zeros, or the scaled bias."""
+    beta = kwargs.get("beta", 1) if len(args) == 3 else 0
+    if beta == 0:
+        return filled(out.shape, 0, out.dtype)
+    return elementwise(Scalar.__mul__, converted(args[0], out.dtype), filled(out.shape, beta, out.dtype))
 
 
 def _leaves(tree: Any) -> list[Any]:

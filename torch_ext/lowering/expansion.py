@@ -19,16 +19,14 @@ from .registry import Unsupported, aten
 from .table import LOWERINGS
 
 NOT_GENERATED = "no code is generated for this operator"
-_MOST_STEPS = 200
+_MOST_STEPS = 400
 
 _KEPT_WHOLE = frozenset(
     {
-        # Their decompositions leave out a check of the values that eager makes.
-        *(aten.binary_cross_entropy, aten.multi_margin_loss, aten.multilabel_margin_loss_forward),
         # They address memory, and not elements.
         *(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias),
         # Much more work than ATen does.
-        *(aten.isin, aten.bucketize, aten.mkldnn_rnn_layer, aten._euclidean_dist),
+        *(aten.isin, aten.mkldnn_rnn_layer, aten._euclidean_dist),
     }
 )
 # Where the operator on one tensor has another name or signature than the operator on lists.

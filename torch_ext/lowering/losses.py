@@ -1,11 +1,24 @@
-"""The negative log-likelihood, which with log-softmax makes cross-entropy."""
+"""Losses that torch's decompositions would make slow, or leave unchecked."""
 
 import torch
 
 from ..ir.index import Index
-from ..ir.scalar import Position, Scalar, apply, cast, select
+from ..ir.scalar import Fault, Position, Scalar, apply, cast, select
 from ..ir.tensor import Indices, Tensor
-from .building import broadcast, converted, elementwise, filled, generate, lookup, number, reduce, store, widened
+from .building import (
+    broadcast,
+    checked,
+    converted,
+    elementwise,
+    filled,
+    generate,
+    lookup,
+    mean_of,
+    number,
+    reduce,
+    store,
+    widened,
+)
 from .registry import Result, Table, aten
 from .views import reshape
 
@@ -68,3 +81,19 @@ def nll_loss_backward(
         return select(apply("eq", Position(indices[targets.dim], torch.int32), chosen), shares.at(sample), 0)
 
     return generate(x.shape, at)
+
+
+@lowers(aten.binary_cross_entropy)
+def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    def loss(p: Scalar, wanted: Scalar) -> Scalar:
+        log_p, log_rest = (apply("maximum", each, -100) for each in (apply("log", p), apply("log1p", -p)))
+        return (wanted - 1) * log_rest - wanted * log_p
+
+    operands = (checked(each, lambda p: (p, (p >= 0) & (p <= 1)), Fault.PROBABILITY) for each in (x, target))
+    losses = elementwise(loss, *(reshape(operand, x.shape) for operand in operands))
+    if weight is not None:
+        losses = elementwise(Scalar.__mul__, losses, widened(weight, x.dtype))
+    if reduction == _NONE:
+        return losses
+    dims = range(losses.rank)
+    return reshape(mean_of(losses, dims) if reduction == _MEAN else reduce("add", losses, dims), ())

@@ -1,263 +1,178 @@
-"""Pooling. Each window is reduced one dimension at a time, the contiguous one last."""
+"""Pooling and its gradients. Each window is reduced one dimension at a time, the contiguous one last."""
 
-import itertools
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..graph.primitives import TAP_RADIX, kiln
-from ..ir.dtypes import lowest
-from ..ir.index import Index, ceil_divide, maximum, minimum, product
-from ..ir.scalar import Constant, Position, Scalar, apply, both, cast, select, within
-from ..ir.tensor import Indices, Tensor
+from ..ir.dtypes import highest, lowest
+from ..ir.index import Index, dot, product
+from ..ir.scalar import Position, Scalar, apply, both, cast, select, within
+from ..ir.tensor import Indices, Tensor, dense_strides
 from .arithmetic import is_nan
-from .building import filled, fold, generate, inside, number, read_padded, read_where, replaced, store
+from .building import elementwise, filled, fold, generate, number, position_type, read_where, replaced, store
 from .registry import Result, Table, Unsupported, aten
 from .scatter import scatter_add
 from .views import reshape
+from .windows import Window, slides, stretches
 
 lowers = Table()
+Setting = Sequence[int]
 _UNROLLED_WIDTH = 7
 _UNROLLED_AREA = 25
-_UNROLLED_OVERLAPS = 9
 
 
-class Slide(NamedTuple):
-    """How a window moves along one dimension."""
+def _pool(combine: str, x: Tensor, windows: Sequence[Window], shape: Indices, padding: float) -> Tensor:
+    def along(source: Tensor, window: Window) -> Tensor:
+        dim = window.dim % x.rank
 
-    dim: int
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
+        def term(at: Indices, tap: Indices) -> Scalar:
+            element = source.at(replaced(at, dim, window.source(at[dim], tap[0])))
+            return read_where(window.reads(at[dim], tap[0]), element, padding)
 
-    def source(self, output: Index, tap: Index) -> Index:
-        return output * self.stride + tap * self.dilation - self.padding
+        return fold(combine, replaced(source.shape, dim, shape[dim]), lambda _: [window.width], term, _UNROLLED_WIDTH)
 
-
-def slides(
-    rank: int, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int] = (1,)
-) -> list[Slide]:
-    settings = [[value] if isinstance(value, int) else value for value in (kernel, stride or kernel, padding, dilation)]
-    if not all(isinstance(value, int) for values in settings for value in values):
-        raise Unsupported("its window has a symbolic size")
-    return [Slide(rank - 2 + i, *(values[i % len(values)] for values in settings)) for i in range(2)]
+    return functools.reduce(along, windows, x)
 
 
-def _pool_along(combine: str, x: Tensor, slide: Slide, size: Index, padding: float) -> Tensor:
-    def term(at: Indices, tap: Indices) -> Scalar:
-        return read_padded(x, replaced(at, slide.dim, slide.source(at[slide.dim], tap[0])), padding, [slide.dim])
+def _winner(x: Tensor, best: Tensor, windows: Sequence[Window], label: Callable[[Indices, Indices], Index]) -> Tensor:
+    """The label of the element that eager picks: the last NaN, or else the first maximum. Labels must rise."""
+    dtype = position_type(product(window.size * TAP_RADIX for window in windows))
 
-    return fold(combine, replaced(x.shape, slide.dim, size), lambda _: [slide.kernel], term, _UNROLLED_WIDTH)
+    def key(at: Indices, taps: Indices) -> Scalar:
+        places = [window.source(at[window.dim], tap) for window, tap in zip(windows, taps)]
+        value, name = x.at([*at[: -len(windows)], *places]), Position(label(taps, places), dtype)
+        rank = select(is_nan(value), -1 - name, select(apply("eq", value, best.at(at)), name, highest(dtype)))
+        mask = functools.reduce(both, (window.reads(at[window.dim], tap) for window, tap in zip(windows, taps)), None)
+        return read_where(mask, rank, highest(dtype))
 
-
-def _pool(combine: str, x: Tensor, window: Sequence[Slide], shape: Indices, padding: float) -> Tensor:
-    for slide in window:
-        x = _pool_along(combine, x, slide, shape[slide.dim], padding)
-    return x
-
-
-def winning_tap(x: Tensor, best: Tensor, window: Sequence[Slide], radix: int) -> Tensor:
-    """As `y * radix + x`, which element of each window eager picks: the last NaN, or else the first maximum."""
-    rows, columns = window
-    if rows.kernel * columns.kernel > _UNROLLED_AREA:
-        raise Unsupported("it needs the indices of a large window")
-
-    def tap(at: Indices) -> Scalar:
-        winner: Scalar = Constant(-1, torch.int32)
-        for i, j in itertools.product(range(rows.kernel), range(columns.kernel)):
-            source = [*at[:-2], rows.source(at[-2], i), columns.source(at[-1], j)]
-            value = read_padded(x, source, 0, [-2, -1])
-            wins = both(
-                inside(source[-2:], x.shape[-2:]), is_nan(value) | apply("eq", value, best.at(at)) & (winner < 0)
-            )
-            assert wins is not None
-            winner = select(wins, i * radix + j, winner)
-        return winner
-
-    return store(generate(best.shape, tap))
+    least = fold("minimum", best.shape, lambda _: [window.width for window in windows], key, _UNROLLED_AREA)
+    return elementwise(lambda rank: select(rank < 0, -1 - rank, rank), least)
 
 
-@lowers(aten.max_pool2d_with_indices)
-def max_pool(
-    x: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    ceil_mode: bool,
-    out: Sequence[Result | None],
-) -> list[Tensor]:
-    rows, columns = window = slides(x.rank, kernel_size, stride, padding, dilation)
-    shape = next(result.shape for result in out if result)
-    best = _pool("maximum", x, window, shape, lowest(x.dtype))
-    if out[1] is None:
-        return [best]
-    taps = winning_tap(x, best, window, columns.kernel)
+def _maxima(x: Tensor, windows: Sequence[Window], out: Sequence[Result | None]) -> list[Tensor]:
+    assert out[0] is not None
+    best = _pool("maximum", x, windows, out[0].shape, lowest(x.dtype))
+    strides = dense_strides([window.size for window in windows])
+    return [best] if out[1] is None else [best, _winner(x, best, windows, lambda _, places: dot(places, strides))]
 
-    def position(at: Indices) -> Scalar:
-        tap = cast(taps.at(at), torch.int64)
-        row: Scalar = Constant(0, torch.int64)
-        for i in range(1, rows.kernel):
-            row = row + cast(tap >= i * columns.kernel, torch.int64)
-        corner = Position(rows.source(at[-2], 0) * x.shape[-1] + columns.source(at[-1], 0))
-        return corner + row * Position(rows.dilation * x.shape[-1]) + (tap - row * columns.kernel) * columns.dilation
 
-    return [best, generate(shape, position)]
+def _counts(pooled: Result | Tensor, windows: Sequence[Window], with_padding: bool, override: Any) -> Tensor:
+    if not pooled.dtype.is_floating_point:
+        raise Unsupported("it averages integers")
+
+    def count(at: Indices) -> Scalar:
+        return number(override or product(w.count(i, with_padding) for w, i in zip(windows, at)), pooled.dtype)
+
+    return store(generate(pooled.shape[-len(windows) :], count))
+
+
+def _means(
+    x: Tensor, windows: Sequence[Window], out: Result, with_padding: bool = False, override: Any = None
+) -> Tensor:
+    counts = _counts(out, windows, with_padding, override)
+    return elementwise(Scalar.__truediv__, _pool("add", x, windows, out.shape, 0), counts)
+
+
+def _from_windows(
+    shape: Indices, grad: Tensor, windows: Sequence[Window], passes: Callable[[Indices, Indices], Scalar]
+) -> Tensor:
+    """Each element sums the gradients of the windows for which `passes(the window's indices, its tap there)` holds."""
+
+    def term(at: Indices, back: Indices) -> Scalar:
+        outputs = [window.last_holding(at[window.dim]) - steps for window, steps in zip(windows, back)]
+        taps = [at[window.dim] - window.source(output, 0) for window, output in zip(windows, outputs)]
+        source = [*at[: -len(windows)], *outputs]
+        exists = functools.reduce(both, map(within, outputs, grad.shape[-len(windows) :]), None)
+        return read_where(exists, select(passes(source, taps), grad.at(source), 0), 0)
+
+    return fold("add", shape, lambda _: [window.overlaps for window in windows], term, _UNROLLED_AREA)
+
+
+def _spread_evenly(
+    grad: Tensor, x: Tensor, windows: Sequence[Window], with_padding: bool = False, override: Any = None
+) -> Tensor:
+    def passes(source: Indices, taps: Indices) -> Scalar:
+        masks = (within(tap, w.width) & w.reads(source[w.dim], tap) for w, tap in zip(windows, taps))
+        return functools.reduce(Scalar.__and__, masks)
+
+    shares = store(elementwise(Scalar.__truediv__, grad, _counts(grad, windows, with_padding, override)))
+    return _from_windows(x.shape, shares, windows, passes)
+
+
+def _register(rank: int) -> None:
+    def operator(pattern: str) -> Any:
+        return getattr(aten, pattern.format(f"{rank}d")).default
+
+    @lowers(operator("max_pool{}_with_indices"))
+    def max_pool(
+        x: Tensor, kernel_size: Setting, stride: Setting, padding: Setting, dilation: Setting, ceil_mode: bool, out: Any
+    ) -> list[Tensor]:
+        return _maxima(x, slides(x.shape[-rank:], kernel_size, stride, padding, dilation), out)
+
+    @lowers(operator("adaptive_max_pool{}"))
+    def adaptive_max_pool(x: Tensor, output_size: object, out: Any) -> list[Tensor]:
+        return _maxima(x, stretches(x.shape[-rank:], out[0].shape), out)
+
+    @lowers(operator("max_pool{}_with_indices_backward"), operator("adaptive_max_pool{}_backward"))
+    def max_pool_backward(grad_output: Tensor, x: Tensor, indices: Tensor, **window: object) -> Tensor:
+        def planes(tensor: Tensor) -> Tensor:
+            return reshape(tensor, (*tensor.shape[:-rank], product(tensor.shape[-rank:])))
+
+        zeros = planes(filled(x.shape, 0, x.dtype))
+        return reshape(scatter_add(zeros, -1, planes(indices), planes(grad_output)), x.shape)
+
+    @lowers(operator("avg_pool{}"), operator("avg_pool{}_backward"))
+    def average_pool(
+        x: Tensor,
+        kernel_size: Setting,
+        stride: Setting,
+        padding: Setting,
+        ceil_mode: bool,
+        count_include_pad: bool,
+        divisor_override: Any,
+        out: Result,
+        grad_output: Tensor | None = None,
+    ) -> Tensor:
+        windows = slides(x.shape[-rank:], kernel_size, stride, padding)
+        if grad_output is None:
+            return _means(x, windows, out, count_include_pad, divisor_override)
+        return _spread_evenly(grad_output, x, windows, count_include_pad, divisor_override)
+
+    @lowers(operator("_adaptive_avg_pool{}"))
+    def adaptive_average_pool(x: Tensor, output_size: object, out: Result) -> Tensor:
+        return _means(x, stretches(x.shape[-rank:], out.shape), out)
+
+    @lowers(operator("_adaptive_avg_pool{}_backward"))
+    def adaptive_average_pool_backward(grad_output: Tensor, x: Tensor) -> Tensor:
+        return _spread_evenly(grad_output, x, stretches(x.shape[-rank:], grad_output.shape))
+
+
+_register(2)
+_register(3)
 
 
 @lowers(kiln.max_pool_taps)
 def max_pool_taps(
-    x: Tensor,
-    pooled: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
+    x: Tensor, pooled: Tensor, kernel_size: Setting, stride: Setting, padding: Setting, ceil_mode: bool
 ) -> Tensor:
-    return winning_tap(x, pooled, slides(x.rank, kernel_size, stride, padding), TAP_RADIX)
-
-
-def _from_windows(
-    shape: Indices, grad: Tensor, window: Sequence[Slide], passes: Callable[[Indices, Indices], Scalar]
-) -> Tensor:
-    """Each element sums the gradients of the windows for which `passes(window's indices, tap in it)` holds."""
-
-    def term(at: Indices, back: Indices) -> Scalar:
-        outputs = [(at[slide.dim] + slide.padding) // slide.stride - steps for slide, steps in zip(window, back)]
-        taps = [at[slide.dim] - slide.source(output, 0) for slide, output in zip(window, outputs)]
-        source = [*at[:-2], *outputs]
-        return read_where(inside(outputs, grad.shape[-2:]), select(passes(source, taps), grad.at(source), 0), 0)
-
-    overlaps = [ceil_divide(slide.kernel, slide.stride) for slide in window]
-    return fold("add", shape, lambda _: overlaps, term, _UNROLLED_OVERLAPS)
+    windows = slides(x.shape[-2:], kernel_size, stride, padding)
+    return _winner(x, pooled, windows, lambda taps, _: dot(taps, (TAP_RADIX, 1)))
 
 
 @lowers(kiln.max_pool_backward)
-def max_pool_backward(
+def max_pool_backward_by_taps(
     grad: Tensor,
     taps: Tensor,
     channels_last: bool,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
+    kernel_size: Setting,
+    stride: Setting,
+    padding: Setting,
     out: Result,
 ) -> Tensor:
     def passes(source: Indices, tap: Indices) -> Scalar:
-        return apply("eq", cast(taps.at(source), torch.int32), Position(tap[0] * TAP_RADIX + tap[1], torch.int32))
+        return apply("eq", cast(taps.at(source), torch.int32), Position(dot(tap, (TAP_RADIX, 1)), torch.int32))
 
-    return _from_windows(out.shape, grad, slides(grad.rank, kernel_size, stride, padding), passes)
-
-
-@lowers(aten.max_pool2d_with_indices_backward)
-def max_pool_backward_by_indices(
-    grad_output: Tensor,
-    x: Tensor,
-    indices: Tensor,
-    kernel_size: object,
-    stride: object,
-    padding: object,
-    dilation: object,
-    ceil_mode: object,
-) -> Tensor:
-    def planes(tensor: Tensor) -> Tensor:
-        return reshape(tensor, (*tensor.shape[:-2], product(tensor.shape[-2:])))
-
-    zeros = planes(filled(x.shape, 0, x.dtype))
-    return reshape(scatter_add(zeros, -1, planes(indices), planes(grad_output)), x.shape)
-
-
-def _divided(totals: Tensor, counts: Tensor) -> Tensor:
-    """Divides by counts that depend on the last two indices alone."""
-    counts = store(counts)
-    return generate(totals.shape, lambda at: totals.at(at) / counts.at(at[-2:]))
-
-
-def _window_sizes(
-    shape: Indices, pooled: Result | Tensor, window: Sequence[Slide], count_include_pad: bool, divisor_override: Any
-) -> Tensor:
-    def span(slide: Slide, output: Index) -> Index:
-        margin = slide.padding if count_include_pad else 0
-        end = minimum(slide.source(output, slide.kernel), shape[slide.dim] + margin)
-        return end - maximum(slide.source(output, 0), -margin)
-
-    def count(at: Indices) -> Scalar:
-        return number(divisor_override or product(map(span, window, at)), pooled.dtype)
-
-    return generate(pooled.shape[-2:], count)
-
-
-@lowers(aten.avg_pool2d)
-def average_pool(
-    x: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: Any,
-    out: Result,
-) -> Tensor:
-    if not x.dtype.is_floating_point:
-        raise Unsupported("it averages integers")
-    window = slides(x.rank, kernel_size, stride, padding)
-
-    counts = _window_sizes(x.shape, out, window, count_include_pad, divisor_override)
-    return _divided(_pool("add", x, window, out.shape, 0), counts)
-
-
-@lowers(aten.avg_pool2d_backward)
-def average_pool_backward(
-    grad_output: Tensor,
-    x: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: Any,
-) -> Tensor:
-    def passes(source: Indices, tap: Indices) -> Scalar:
-        return within(tap[0], window[0].kernel) & within(tap[1], window[1].kernel)
-
-    window = slides(x.rank, kernel_size, stride, padding)
-    counts = _window_sizes(x.shape, grad_output, window, count_include_pad, divisor_override)
-    return _from_windows(x.shape, store(_divided(grad_output, counts)), window, passes)
-
-
-def _stretch(index: Index, size: Index, count: Index) -> tuple[Index, Index]:
-    """Where part `index` of `count` starts among `size` elements, and how many it touches."""
-    start = index * size // count
-    return start, ceil_divide((index + 1) * size, count) - start
-
-
-def _stretch_sums(x: Tensor, shape: Indices) -> Tensor:
-    def along(source: Tensor, dim: int) -> Tensor:
-        def part(at: Indices) -> tuple[Index, Index]:
-            return _stretch(at[dim], source.shape[dim], shape[dim])
-
-        def term(at: Indices, tap: Indices) -> Scalar:
-            return source.at(replaced(at, dim, part(at)[0] + tap[0]))
-
-        return fold("add", replaced(source.shape, dim, shape[dim]), lambda at: [part(at)[1]], term)
-
-    return along(along(x, x.rank - 2), x.rank - 1)
-
-
-def _stretch_sizes(shape: Indices, pooled: Result | Tensor) -> Tensor:
-    def count(at: Indices) -> Scalar:
-        return number(product(_stretch(at[dim], shape[dim], pooled.shape[dim])[1] for dim in (-2, -1)), pooled.dtype)
-
-    return generate(pooled.shape[-2:], count)
-
-
-@lowers(aten._adaptive_avg_pool2d)
-def adaptive_average_pool(x: Tensor, output_size: object, out: Result) -> Tensor:
-    return _divided(_stretch_sums(x, out.shape), _stretch_sizes(x.shape, out))
-
-
-@lowers(aten._adaptive_avg_pool2d_backward)
-def adaptive_average_pool_backward(grad_output: Tensor, x: Tensor) -> Tensor:
-    """The windows that touch an element are found as the elements that a window touches are."""
-    return _stretch_sums(store(_divided(grad_output, _stretch_sizes(x.shape, grad_output))), x.shape)
+    return _from_windows(out.shape, grad, slides(out.shape[-2:], kernel_size, stride, padding), passes)

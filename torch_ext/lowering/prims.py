@@ -1,7 +1,6 @@
 """The primitives that torch's decompositions end in."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -23,16 +22,7 @@ def convert(a: Tensor, out: Result) -> Tensor:
 
 
 @lowers(prims.view_of, prims.collapse_view, prims.collapse, prims.split_dim, prims.squeeze, prims.reshape)
-def reshape(
-    a: Tensor,
-    out: Result,
-    start: Any = None,
-    end: Any = None,
-    dim: Any = None,
-    outer_length: Any = None,
-    dimensions: Any = None,
-    shape: Any = None,
-) -> Tensor:
+def reshape(a: Tensor, out: Result, **dimensions: object) -> Tensor:
     return views.reshape(a, out.shape)
 
 
@@ -75,6 +65,13 @@ def var(inp: Tensor, dims: Sequence[int], correction: float, output_dtype: objec
 @lowers.pointwise(prims.where)
 def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     return arithmetic.where(condition, a, b)
+
+
+if hasattr(prims, "fma"):  # Dynamo writes `addcmul_` with it.
+
+    @lowers.pointwise(prims.fma)
+    def fma(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
+        return apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c
 
 
 def _binary(operator: str) -> Callable[[Scalar, Scalar], Scalar]:

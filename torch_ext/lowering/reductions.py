@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..ir.dtypes import computed_as, highest
-from ..ir.index import Axis, dot, product
+from ..ir.index import Axis, Lookup, dot, product
 from ..ir.scalar import Position, Scalar, apply, cast, select
 from ..ir.tensor import Buffer, Indices, Mode, Tensor, dense_strides, stage_of
 from .arithmetic import is_nan, power
@@ -16,12 +16,15 @@ from .building import (
     converted,
     count_of,
     elementwise,
+    filled,
     generate,
     mean_of,
     normalize_dim,
     number,
+    position_type,
     reduce,
     reduced_dims,
+    replaced,
     store,
     widened,
 )
@@ -80,10 +83,7 @@ def _extreme(combine: str, x: Tensor, dim: int | None, shape: Indices) -> list[T
     """The extreme, and the first position in logical order that holds it."""
     dims = reduced_dims(dim, x.rank)
     sizes = [x.shape[d] for d in dims]
-    count = product(sizes)
-    # Narrow positions keep the vectors full.
-    dtype = torch.int32 if isinstance(count, int) and count < highest(torch.int32) else torch.int64
-    # Both passes must see the very same elements.
+    dtype = position_type(product(sizes))
     best = reduce(combine, x, dims)
     spread = broadcast(best, x.shape)
 
@@ -168,7 +168,7 @@ def _scan(combine: str, x: Tensor, dim: int, out: Result) -> Tensor:
     if isinstance(along, Axis):
         stage.axes, stage.inner = tuple(axis for axis in stage.axes if axis is not along), (along,)
         stage.mode, stage.combine = Mode.SCAN, combine
-        if out.dtype == torch.float32:
+        if out.dtype == torch.float32 and combine in ("add", "mul"):
             stage.value = cast(stage.value, torch.float64)  # As eager does.
     return Buffer(out.shape, out.dtype, [stage]).read()
 
@@ -181,3 +181,33 @@ def cumsum(x: Tensor, dim: int, out: Result) -> Tensor:
 @lowers(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, out: Result) -> Tensor:
     return _scan("mul", x, dim, out)
+
+
+def _running_extreme(combine: str, x: Tensor, dim: int) -> list[Tensor]:
+    """The last element that equals the running extreme, or is NaN, is the one that eager names."""
+    if not x.rank:
+        return [x, filled((), 0, torch.int64)]
+    dim %= x.rank
+    best = _scan(combine, x, dim, Result(x.shape, x.dtype))
+
+    def candidate(at: Indices) -> Scalar:
+        return select(apply("eq", x.at(at), best.at(at)) | is_nan(x.at(at)), Position(at[dim]), 0)
+
+    places = _scan("maximum", generate(x.shape, candidate), dim, Result(x.shape, torch.int64))
+    return [generate(x.shape, lambda at: x.at(replaced(at, dim, Lookup(places.at(at), x.shape[dim])))), places]
+
+
+@lowers(aten.cummax.default)
+def cummax(x: Tensor, dim: int) -> list[Tensor]:
+    return _running_extreme("maximum", x, dim)
+
+
+@lowers(aten.cummin.default)
+def cummin(x: Tensor, dim: int) -> list[Tensor]:
+    return _running_extreme("minimum", x, dim)
+
+
+@lowers(aten._cdist_forward)
+def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None, out: Result) -> Tensor:
+    left, right = reshape(x1, (*x1.shape[:-1], 1, x1.shape[-1])), reshape(x2, (*x2.shape[:-2], 1, *x2.shape[-2:]))
+    return vector_norm(elementwise(Scalar.__sub__, left, right), p, -1, out)

@@ -33,6 +33,7 @@ class Lowering:
 
     function: Callable[..., Any]
     parameters: frozenset[str]
+    takes_rest: bool  # It has `**` to show that its other arguments make no difference.
 
     def __call__(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
         bound = {"out": out} if "out" in self.parameters else {}
@@ -41,7 +42,7 @@ class Lowering:
             name = _RENAMED.get(argument.name, argument.name)
             if name in self.parameters:
                 bound[name] = value
-            elif name not in _IMPLIED and value != argument.default_value:
+            elif not self.takes_rest and name not in _IMPLIED and value != argument.default_value:
                 raise Unsupported(f"its argument `{argument.name}` is not handled")
         return self.function(**bound)
 
@@ -50,8 +51,10 @@ class Table(dict[OpOverload, Lowering]):
     def add(self, operators: Sequence[Any], function: Callable[..., Any], like: Callable[..., Any]) -> None:
         """Registers `function` with the parameters of `like`. A packet stands for its only, default overload."""
         names = frozenset(inspect.signature(like).parameters) | frozenset(inspect.signature(function).parameters)
+        takes_rest = inspect.getfullargspec(like).varkw is not None
         for operator in operators:
-            self[operator.default if isinstance(operator, OpOverloadPacket) else operator] = Lowering(function, names)
+            overload = operator.default if isinstance(operator, OpOverloadPacket) else operator
+            self[overload] = Lowering(function, names, takes_rest)
 
     def __call__(self, *operators: Any) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from ..ir.dtypes import HALVES
-from ..ir.index import Axis, Index
-from ..ir.operators import ON_BOOLEANS
+from ..ir.index import Axis, Index, product
+from ..ir.operators import ON_BOOLEANS, identity
 from ..ir.scalar import apply, select
 from ..ir.tensor import Buffer, Indices, Mode, Stage, Tensor, domain, stage_of
-from .building import broadcast, converted, elementwise, filled, lookup, normalize_dim, number, replaced
+from .building import broadcast, converted, elementwise, filled, generate, lookup, normalize_dim, number, replaced
 from .indexing import advanced_indexing, at_least_1d
+from .reductions import cumsum
 from .registry import Result, Table, Unsupported, aten
 from .views import reshape
 
 lowers = Table()
+Write = Callable[[Tensor, Tensor, str], Tensor]  # Into a base: values, and how they combine with it.
 _COMBINES = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "maximum", "amin": "minimum"}
 
 
@@ -39,14 +41,17 @@ def scattered(
     return Buffer(base.shape, base.dtype, [stage_of(base), stage]).read()
 
 
+def _elementwise(x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
+    base, index, dim = at_least_1d(x), at_least_1d(index), normalize_dim(dim, x.rank)
+    position = lookup(index, base.shape[dim])
+    updates = Tensor(index.shape, source.dtype, at_least_1d(source).at)
+    return reshape(scattered(base, updates, [dim], lambda at: replaced(at, dim, position(at)), combine), x.shape)
+
+
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def scatter(x: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: str = "") -> Tensor:
-    base, index, dim = at_least_1d(x), at_least_1d(index), normalize_dim(dim, x.rank)
-    source = filled(index.shape, value, x.dtype) if src is None else at_least_1d(src)
-    position = lookup(index, base.shape[dim])
-    updates = Tensor(index.shape, source.dtype, source.at)
-    combine = _COMBINES[reduce] if reduce else ""
-    return reshape(scattered(base, updates, [dim], lambda at: replaced(at, dim, position(at)), combine), x.shape)
+    source = filled(index.shape, value, x.dtype) if src is None else src
+    return _elementwise(x, dim, index, source, _COMBINES[reduce] if reduce else "")
 
 
 @lowers(aten.scatter_add.default)
@@ -54,11 +59,23 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter(x, dim, index, src, reduce="add")
 
 
+def _reduced(x: Tensor, source: Tensor, reduce: str, include_self: bool, write: Write) -> Tensor:
+    combine = _COMBINES["sum" if reduce == "mean" else reduce]
+    if reduce == "mean" and not x.dtype.is_floating_point:
+        raise Unsupported("it averages integers")
+    if not include_self:
+        start = identity(ON_BOOLEANS[combine] if x.dtype == torch.bool else combine, x.dtype)
+        x = write(x, filled(source.shape, start, x.dtype), "")
+    result = write(x, source, combine)
+    if reduce != "mean":
+        return result
+    counts = write(filled(x.shape, int(include_self), x.dtype), filled(source.shape, 1, x.dtype), "add")
+    return elementwise(lambda total, count: total / apply("maximum", count, 1), result, counts)
+
+
 @lowers(aten.scatter_reduce.two)
-def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str) -> Tensor:
-    if reduce not in _COMBINES:
-        raise Unsupported(f"it reduces by `{reduce}`")
-    return scatter(x, dim, index, src, reduce=reduce)
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool) -> Tensor:
+    return _reduced(x, src, reduce, include_self, lambda base, values, how: _elementwise(base, dim, index, values, how))
 
 
 def _along(x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
@@ -72,6 +89,28 @@ def _along(x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> 
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
     factor = number(alpha, x.dtype)
     return _along(x, dim, index, elementwise(lambda value: value * factor, source), "add")
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+    return _reduced(x, source, reduce, include_self, lambda base, values, how: _along(base, dim, index, values, how))
+
+
+@lowers(aten.put.default)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat, positions, values = (reshape(each, [each.elements]) for each in (x, index, source))
+    return reshape(index_put(flat, [positions], values, accumulate), x.shape)
+
+
+@lowers(aten.masked_scatter)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, out: Result) -> Tensor:
+    old, chosen = (reshape(broadcast(each, out.shape), [product(out.shape)]) for each in (x, mask))
+    counts = cumsum(chosen, 0, Result(chosen.shape, torch.int64))
+    position = lookup(elementwise(lambda count: apply("maximum", count - 1, 0), counts), source.elements)
+    values = reshape(source, [source.elements])
+    return reshape(
+        generate(old.shape, lambda at: select(chosen.at(at), values.at([position(at)]), old.at(at))), out.shape
+    )
 
 
 @lowers(aten.index_copy.default)

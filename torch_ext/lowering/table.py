@@ -18,13 +18,15 @@ from . import (
     prims,
     reductions,
     scatter,
+    searching,
+    special,
     views,
 )
 from .registry import Lowering
 
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
-    *(losses, matmul, normalization, pooling, prims, reductions, scatter, views),
+    *(losses, matmul, normalization, pooling, prims, reductions, scatter, searching, special, views),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

@@ -83,7 +83,13 @@ def select_(x: Tensor, dim: int, index: Index) -> Tensor:
     return Tensor(x.shape[:dim] + x.shape[dim + 1 :], x.dtype, lambda at: x.at([*at[:dim], position, *at[dim:]]))
 
 
-@lowers(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split.Tensor, aten.split_with_sizes_copy)
+@lowers(
+    aten.split.Tensor,
+    aten.split_with_sizes,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes,
+    aten.split_with_sizes_copy,
+)
 def split(
     x: Tensor, dim: int, out: Sequence[Result], split_size: object = None, split_sizes: object = None
 ) -> list[Tensor]:

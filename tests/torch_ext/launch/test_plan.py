@@ -21,12 +21,12 @@ def block(x, w):
 
 
 def with_a_call(x, w):
-    return block(x, w).sort(dim=1, descending=True).values * 0.3
+    return block(x, w).topk(3, dim=1, largest=False).values * 0.3
 
 
 def test_a_plan_runs_from_json_without_dynamo():
     x, w = finite(9, 24), finite(24, 40)
-    [compilation] = check(with_a_call, x, w, fallbacks=["sort"]).compilations
+    [compilation] = check(with_a_call, x, w, fallbacks=["topk"]).compilations
     plan = from_json(to_json(compilation.plan))
     assert plan == compilation.plan
     run = make_runner(plan, {}, libraries.build(current_toolchain(), plan.kernels, plan.routines))

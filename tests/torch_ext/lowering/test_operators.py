@@ -92,6 +92,6 @@ def test_up_to_rounding(name):
 
 def test_other_operators_run_in_aten_between_generated_code():
     compiled = check(
-        lambda x: (x * 2).sort(1).values.exp()[:, ::2].cummax(0).values + 1, CUBE, fallbacks=["cummax", "sort"]
+        lambda x: (x * 2).topk(4, 1).values.exp()[:, ::2].median(0).values + 1, CUBE, fallbacks=["median", "topk"]
     )
     assert compiled.report.graphs[0].native_calls == 3

@@ -5,14 +5,17 @@ import traceback
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from benchmarks.operators import computing_operators
 
 from ..tensors import aliasing_of, duplicate, layout_of
 
-OPERATORS = {op.full_name: op for op in op_db}
+# The database seeds each random operator in a wrapper that Dynamo cannot trace. Here whole calls are seeded instead.
+database.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
+
+OPERATORS = {op.full_name: op for op in database.op_db if not op.name.startswith("jiterator")}  # Those need CUDA.
 MODES = {
     "float32": (torch.float32, False),
     "float32-backward": (torch.float32, True),

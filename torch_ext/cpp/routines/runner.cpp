@@ -12,7 +12,9 @@ constexpr int out_of_memory = 1, fault_bits = 8;
 constexpr int64_t whole_team = -1, no_fault = INT64_MAX;
 
 struct Argument {
-  int64_t slot, offset;  // The value is slots[slot] + offset; slot 0 holds zero.
+  int64_t slot, offset;
+  // Slot 0 holds zero. With no slot, the offset holds a number that the kernel takes by address.
+  int64_t value(const int64_t* slots) const { return slot < 0 ? int64_t(&offset) : slots[slot] + offset; }
 };
 
 struct Launch {
@@ -79,7 +81,7 @@ void work(const Table& table, const int64_t* slots, int rank, int size, int64_t*
     const bool is_shared = launch->owner == whole_team;
     if (!is_shared && (launch->owner % size != rank || worker.failed_launch() < worker.launch)) continue;
     const Argument* arguments = launch->arguments();
-    for (int64_t i = 0; i < launch->count; ++i) values[i] = slots[arguments[i].slot] + arguments[i].offset;
+    for (int64_t i = 0; i < launch->count; ++i) values[i] = arguments[i].value(slots);
     launch->kernel(is_shared ? everyone : alone, values);
   }
 }
