@@ -10,7 +10,7 @@ from ..toolchain.isa import multiplies_natively
 from .building import converted
 from .registry import Unsupported
 
-_NATIVE_WORK = 1 << 24  # Multiply-adds from which half-precision instructions make up for a call to ATen.
+_NATIVE_WORK = 1 << 21  # Multiply-adds from which half-precision instructions make up for a call to ATen.
 
 
 def require_floats(work: Index, *operands: Tensor | None) -> None:

@@ -18,7 +18,7 @@ from .views import narrow, permute, reshape
 
 lowers = Table()
 _MOST_PHASES = 16  # Each is a kernel to build.
-_MOST_PARTS = 16
+_MOST_PARTS = 16  # Of all groups together.
 _PART_PIXELS = 512  # Fewer would not pay for adding the part's sums to the others.
 _PARTIAL_SUMS = 1 << 18  # Elements. A larger result gives threads enough to share without being cut into parts.
 
@@ -134,7 +134,7 @@ def weight_gradient(x: Tensor, gradient: Tensor, height: Window, width: Window, 
     affordable = min(
         hint(images * height.output * width.output) // _PART_PIXELS, _PARTIAL_SUMS // hint(filters * patch)
     )
-    parts = min(1 << max(affordable.bit_length() - 1, 0), _MOST_PARTS)
+    parts = 1 << max(min(affordable, _MOST_PARTS // hint(groups)).bit_length() - 1, 0)
     operands = operands_of(input=as_planes(x), gradient=as_planes(gradient))
     sums = result_of(WeightGradient(parts, filters, patch, operands, images, groups, channels, height, width)).read()
     return sums if parts == 1 else reduce("add", sums, [0])

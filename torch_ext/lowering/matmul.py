@@ -5,18 +5,21 @@ from typing import Any
 import torch
 
 from ..ir.contraction import Matmul
-from ..ir.dtypes import computed_as
-from ..ir.index import hint
+from ..ir.dtypes import HALVES, computed_as
+from ..ir.index import Index, divide_exactly, hint
 from ..ir.scalar import Scalar
 from ..ir.tensor import Indices, Tensor
 from .arithmetic import scaled
 from .building import elementwise, fold, number, reduce, widened
 from .contractions import operands_of, require_floats, result_of
 from .registry import Table, Unsupported, aten
-from .views import permute, reshape
+from .views import narrow, permute, reshape, transpose
 
 lowers = Table()
 _PLAIN_WORK = 1 << 15  # Multiply-adds up to which plain loops beat a call to ATen.
+_THIN = 4  # Rows or columns.
+_SMALL_RESULT = 64 * 64
+_PART_DEPTH = 1024
 
 
 @lowers(aten.bmm.default)
@@ -28,13 +31,47 @@ def bmm(x: Tensor, mat2: Tensor) -> Tensor:
         return elementwise(lambda left, right: left * right + 0, widened(x, x.dtype), widened(mat2, x.dtype))
     work = batches * rows * columns * depth
     if computed_as(x.dtype) != torch.float32 and hint(work) <= _PLAIN_WORK:
-
-        def term(at: Indices, k: Indices) -> Scalar:
-            return x.at([at[0], at[1], k[0]]) * mat2.at([at[0], k[0], at[2]])
-
-        return fold("add", (batches, rows, columns), lambda _: [depth], term)
+        return _multiply_plainly(x, mat2)
     require_floats(work, x)
-    return result_of(Matmul(batches, rows, columns, operands_of(left=x, right=mat2), depth)).read()
+    if x.dtype in HALVES and min(hint(rows), hint(columns)) <= _THIN and hint(work) > _THIN * _PLAIN_WORK:
+        raise Unsupported("widening its operands to float32 would take longer than the product")
+    parts = _depth_parts(batches * rows * columns, depth)
+    return _multiply(x, mat2) if parts == 1 else _multiply_in_parts(x, mat2, parts)
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    (batches, rows, depth), columns = left.shape, right.shape[2]
+    return result_of(Matmul(batches, rows, columns, operands_of(left=left, right=right), depth)).read()
+
+
+def _depth_parts(results: Index, depth: Index) -> int:
+    """Threads that share a small result would each read whole operands, so they share the depth instead."""
+    for parts in (16, 8, 4) if hint(results) <= _SMALL_RESULT else ():
+        if hint(depth) >= parts * _PART_DEPTH and (isinstance(depth, int) or divide_exactly(depth, parts)):
+            return parts
+    return 1
+
+
+def _multiply_in_parts(left: Tensor, right: Tensor, parts: int) -> Tensor:
+    (batches, rows, depth), columns = left.shape, right.shape[2]
+    size = depth // parts
+
+    def cut(matrices: Tensor) -> Tensor:
+        return reshape(narrow(matrices, 1, 0, parts * size), (batches * parts, size, matrices.shape[2]))
+
+    sums = _multiply(transpose(cut(transpose(left, 1, 2)), 1, 2), cut(right))
+    total = reshape(reduce("add", reshape(sums, (batches, parts, rows, columns)), [1]), (batches, rows, columns))
+    if (rest := depth - parts * size) == 0:
+        return total
+    last = _multiply_plainly(narrow(left, 2, parts * size, rest), narrow(right, 1, parts * size, rest))
+    return elementwise(Scalar.__add__, total, last)
+
+
+def _multiply_plainly(left: Tensor, right: Tensor) -> Tensor:
+    def term(at: Indices, k: Indices) -> Scalar:
+        return left.at([at[0], at[1], k[0]]) * right.at([at[0], k[0], at[2]])
+
+    return fold("add", (*left.shape[:2], right.shape[2]), lambda _: left.shape[2:], term)
 
 
 @lowers(aten.mm.default)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..ir.contraction import Contraction
+from ..ir.contraction import Contraction, Matmul
 from ..ir.index import Axis, Index, dot, hint, is_size
 from ..ir.program import Call, Mutation, Program
 from ..ir.rewriting import Rewriter, masked
@@ -165,10 +165,12 @@ class _Inliner:
             operand = in_place(contraction, name, self.expander({}).scalar(stage.value), stage.indices)
             if operand is None:
                 shape = tuple(index.extent if isinstance(index, Axis) else 1 for index in stage.indices)
-                strides = dense_strides(shape)
+                # A matrix product takes any layout, so that copy follows its source.
+                strides = None if isinstance(contraction, Matmul) else dense_strides(shape)
                 copy = Buffer(shape, stage.value.dtype, strides=strides, origin=origin)
                 self.add_nest(copy, stage, origin)
-                operand = in_place(contraction, name, Load(copy, (dot(stage.indices, strides),)), stage.indices)
+                assert copy.strides is not None
+                operand = in_place(contraction, name, Load(copy, (dot(stage.indices, copy.strides),)), stage.indices)
                 assert operand is not None
             placed[name] = operand
 

@@ -11,7 +11,7 @@ namespace {
 
 // What the epilogue's `arguments` point to. test_routines.py declares the same.
 struct Call {
-  const void* const* matrices[4];  // For each operand, where each batch lies.
+  const void* const* matrices[7];  // For each operand, where each batch lies.
   float* result;                   // Dense [batch, rows, columns].
   int32_t* deliveries;             // Of each element.
   int64_t rows, columns;
@@ -63,7 +63,7 @@ void* work(void* state) {
 }  // namespace
 
 KILN_EXPORT const void* locator(int operand) {
-  const decltype(Matrices::locate) locators[] = {locate<0>, locate<1>, locate<2>, locate<3>};
+  const decltype(Matrices::locate) locators[] = {locate<0>, locate<1>, locate<2>, locate<3>, locate<4>, locate<5>, locate<6>};
   return reinterpret_cast<const void*>(locators[operand]);
 }
 

@@ -43,14 +43,17 @@ Window = structure(6)
 Matmul = structure(4, Matrices, Matrices)
 Convolution = structure(4, Window, Window, c_void_p, 2, c_void_p, 1)
 Attention = structure(5, Matrices, Matrices, Matrices, Matrices, 1, c_float, c_void_p)
-Call = structure(c_void_p * 4, c_void_p, c_void_p, 3)
+WeightGradient = structure(Convolution, c_void_p, 3)
+AttentionGradient = structure(Attention, Matrices, Matrices, Matrices, 1, c_void_p, c_void_p)
+Call = structure(c_void_p * 7, c_void_p, c_void_p, 3)
 
 
 class Routines:
     def __init__(self, folder, flags):
-        sources = {name: CPP / "routines" / f"{name}.cpp" for name in ("matmul", "convolution", "attention")}
+        sources = {path.stem: path for path in (CPP / "routines").glob("*.cpp") if path.stem != "runner"}
         sources["harness"] = HERE / "routines_harness.cpp"
         command = [*shlex.split(os.environ.get("CXX", "g++")), *FLAGS, *flags, "-I", CPP / "include"]
+        command += shlex.split(os.environ.get("KILN_CXXFLAGS", ""))
         builds = [subprocess.Popen([*command, source, "-o", folder / name]) for name, source in sources.items()]
         assert not any([build.wait() for build in builds])  # noqa: C419 (waits for them all)
         self.libraries = {name: ctypes.CDLL(str(folder / name)) for name in sources}
@@ -63,8 +66,8 @@ class Routines:
 
     def run(self, name, problem, operands, shape, threads):
         result, deliveries = torch.zeros(shape), torch.zeros(shape, dtype=torch.int32)
-        addresses = [torch.tensor([matrix.data_ptr() for matrix in each]) for each in operands if each is not None]
-        tables = (c_void_p * 4)(*(table.data_ptr() for table in addresses))
+        addresses = [torch.tensor([] if each is None else [matrix.data_ptr() for matrix in each]) for each in operands]
+        tables = (c_void_p * 7)(*(table.data_ptr() for table in addresses))
         call = Call(tables, result.data_ptr(), deliveries.data_ptr(), *shape[1:], self.out_of_memory)
         self.harness.run(self.libraries[name][f"kiln_{name}"], ctypes.byref(problem), ctypes.byref(call), threads)
         assert (deliveries == (0 if self.out_of_memory else 1)).all()
@@ -75,16 +78,28 @@ class Routines:
         problem = Matmul(*shape, left.shape[2], self.matrices(0, left), self.matrices(1, right))
         return self.run("matmul", problem, (left, right), shape, threads)
 
-    def convolution(self, image, weight, threads, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1):
+    def describe(self, image, weight, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1):
         windows, outputs = [], []
         for size, kernel, step, pad, gap in zip(image.shape[2:], weight.shape[2:], stride, padding, dilation):
             outputs.append((size + 2 * pad - gap * (kernel - 1) - 1) // step + 1)
             windows.append(Window(size, outputs[-1], kernel, step, pad, gap))
         sizes = (len(image), groups, image.shape[1], len(weight))
         operands = (image.data_ptr(), *image.stride()[:2], weight.data_ptr(), not weight.is_contiguous())
+        return Convolution(*sizes, *windows, *operands), outputs
+
+    def convolution(self, image, weight, threads, **options):
+        problem, outputs = self.describe(image, weight, **options)
         shape = (len(image), len(weight), math.prod(outputs))
-        result = self.run("convolution", Convolution(*sizes, *windows, *operands), (), shape, threads)
-        return result.unflatten(2, outputs)
+        return self.run("convolution", problem, (), shape, threads).unflatten(2, outputs)
+
+    def weight_gradient(self, image, gradient, like, parts, threads, **options):
+        convolution, _ = self.describe(image, torch.empty(like.shape), **options)
+        problem = WeightGradient(convolution, gradient.data_ptr(), *gradient.stride()[:2], parts)
+        return (
+            self.run("weight_gradient", problem, (), (parts, len(like), like[0].numel()), threads)
+            .sum(0)
+            .view(like.shape)
+        )
 
     def attention(self, query, key, value, mask, causal, scale, threads):
         operands, logsumexp = (query, key, value, mask), torch.empty(query.shape[:2])
@@ -92,6 +107,15 @@ class Routines:
         matrices = [self.matrices(*each) for each in enumerate(operands)]
         problem = Attention(*sizes, *matrices, causal, scale, logsumexp.data_ptr())
         return self.run("attention", problem, operands, (*query.shape[:2], value.shape[2]), threads), logsumexp
+
+    def attention_gradient(self, operands, causal, scale, threads):
+        """Operands: query, key, value, mask, output, its gradient and the logsumexp. All batches are heads."""
+        query, key, *_ = operands
+        matrices = [self.matrices(*each) for each in enumerate(operands)]
+        attention = Attention(*query.shape[:2], *key.shape[1:], key.shape[2], *matrices[:4], causal, scale)
+        sides = [guarded(key.shape, (key.shape[2], len(key) * key.shape[2], 1)) for _ in range(2)]
+        problem = AttentionGradient(attention, *matrices[4:], len(key), *(side.data_ptr() for side in sides))
+        return self.run("attention_gradient", problem, operands, query.shape, threads), *sides
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -179,16 +203,28 @@ def test_matmul_spreads_nan_and_infinity_no_further_than_torch(routines):
         assert_close(routines.matmul(left, right, 2), expected, 1e-5)
 
 
+def random_images(images, channels, height, width):
+    plane = height * width + random.choice((0, 0, 3))
+    return guarded((images, channels, height, width), (channels * plane + 5, plane, width, 1))
+
+
 def check_convolution(routines, images, groups, inputs, outputs, size, kernel, **options):
-    plane = math.prod(size) + random.choice((0, 0, 3))
-    image = guarded((images, groups * inputs, *size), (groups * inputs * plane + 5, plane, size[1], 1))
+    image = random_images(images, groups * inputs, *size)
     layout = random.choice((torch.contiguous_format, torch.channels_last))
     weight = torch.empty(groups * outputs, inputs, *kernel, memory_format=layout)
     weight = guarded(weight.shape, weight.stride())
     if random.random() < 0.2:
         image[-1, -1, -1, -1] = NAN
-    expected = F.conv2d(image.double(), weight.double(), groups=groups, **options)
+    # Padding by hand, since it may be negative.
+    padded = F.pad(image.double(), [pad for pad in options["padding"][::-1] for _ in range(2)])
+    precise = weight.double().requires_grad_()
+    expected = F.conv2d(padded, precise, groups=groups, **options | {"padding": 0})
     assert_close(routines.convolution(image, weight, random.choice(TEAMS), groups=groups, **options), expected)
+
+    gradient = random_images(*expected.shape)
+    parts, threads = random.choice((1, 2, 16)), random.choice(TEAMS)
+    actual = routines.weight_gradient(image, gradient, weight, parts, threads, groups=groups, **options)
+    assert_close(actual, *torch.autograd.grad(expected, precise, gradient.double()), 1e-5)
 
 
 def random_window(largest):
@@ -197,8 +233,10 @@ def random_window(largest):
         random.choice((1, 1, 1, 2, 3)),
         random.randrange(4),
     )
+    stride = random.choice((1, 1, 1, 2, 2, 3))
+    padding -= stride == 1 and random.random() < 0.3
     size = max(random_size(largest), dilation * (kernel - 1) + 1 - 2 * padding)
-    return size, kernel, random.choice((1, 1, 1, 2, 2, 3)), padding, dilation
+    return size, kernel, stride, padding, dilation
 
 
 @pytest.mark.parametrize("depthwise", [False, True])
@@ -219,6 +257,7 @@ def test_convolution_of_random_windows(routines, depthwise):
         (3, 1, 1100, 14, (7, 7), 1, 1),
         (1, 1, 70, 26, (7, 7), 3, 1),
         (1, 1, 200, 50, (1, 1), 1, 1),
+        (7, 1, 5, 270, (7, 7), 1, 1),
         (9, 2, 40, 9, (1, 1), 1, 1),
         (2, 1, 16, 8, (40, 40), 1, 1),
         (1, 1, 3, 8, (61, 64), 7, 2),
@@ -248,6 +287,20 @@ def check_attention(routines, query, key, value, mask=None, causal=False, scale=
         torch.testing.assert_close(actual, wanted[0], rtol=2e-5, atol=2e-5, equal_nan=True)
 
 
+def check_attention_gradient(routines, query, key, value, mask, causal):
+    operands = [each[None].contiguous() for each in (query, key, value)]
+    settings = {"attn_mask": None if mask is None else mask[None].contiguous(), "scale": 0.2}
+    saved = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, causal, **settings)
+    gradient = random_matrices(*query.shape, ["rows"])
+    expected = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient[None].contiguous(), *operands, *saved, 0.0, causal, **settings
+    )
+    output = guarded(query.shape, (query[0].numel(), query.shape[2], 1)).copy_(saved[0][0])
+    operands = (query, key, value, mask, output, gradient, saved[1][0, :, :, None])
+    for actual, wanted in zip(routines.attention_gradient(operands, causal, 0.2, random.choice(TEAMS)), expected):
+        assert_close(actual, wanted[0], 1e-5)
+
+
 def random_heads(batches, queries, keys, depth):
     return [random_matrices(batches, positions, depth, ["rows"]) for positions in (queries, keys, keys)]
 
@@ -258,6 +311,14 @@ def test_attention_of_random_sizes(routines):
         mask = random_matrices(batches, queries, keys, ["rows", "same rows", "same columns"])
         heads = random_heads(batches, queries, keys, random_size(70))
         check_attention(routines, *heads, random.choice((mask, None)), causal=random.random() < 0.4)
+
+
+def test_attention_gradient_of_random_sizes(routines):
+    for _ in range(100):
+        batches, queries, keys = random_size(4), random_size(200), random_size(300)
+        mask = random_matrices(batches, queries, keys, ["rows", "same rows", "same columns"])
+        heads = random_heads(batches, queries, keys, random_size(70))
+        check_attention_gradient(routines, *heads, random.choice((mask, None)), causal=random.random() < 0.5)
 
 
 def test_attention_with_values_of_another_depth(routines):
@@ -274,6 +335,7 @@ def test_attention_with_masked_keys_and_rows(routines, queries, hidden):
     mask = torch.zeros(3, queries, 300)
     mask[0, -1], mask[1, :, :280], mask[2, :, 20:] = hidden, hidden, hidden
     check_attention(routines, *random_heads(3, queries, 300, 16), mask)
+    check_attention_gradient(routines, *random_heads(3, queries, 300, 16), mask, causal=False)
 
 
 @pytest.mark.parametrize("queries", [1, 37])
@@ -296,5 +358,8 @@ def test_routines_deliver_nothing_without_scratch(routines, monkeypatch):
     for rows in (1, 20):
         routines.matmul(torch.ones(1, rows, 9), torch.ones(1, 9, 20), 2)
         routines.attention(*random_heads(2, rows, 9, 8), None, False, 1.0, 2)
-    for groups in (1, 4):
-        routines.convolution(torch.ones(1, 4, 9, 9), torch.ones(4, 4 // groups, 3, 3), 2, groups=groups)
+    routines.attention_gradient([torch.ones(2, 9, 9)] * 7, False, 1.0, 2)
+    for groups in (1, 8):
+        image, weight = torch.ones(1, 8, 9, 9), torch.ones(8, 8 // groups, 3, 3)
+        routines.convolution(image, weight, 2, groups=groups)
+        routines.weight_gradient(image, torch.ones(1, 8, 7, 7), weight, 1, 2, groups=groups)

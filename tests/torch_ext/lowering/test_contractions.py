@@ -103,5 +103,12 @@ def test_small_products_of_any_type(dtype):
     check(products, *((9 * torch.randn(shape)).to(dtype) for shape in ((5, 7), (3, 5, 9), (3, 9, 7))))
 
 
+def test_deep_products_with_a_small_result():
+    def products(left, right):
+        return left.mT @ right, left[0, :4096].T @ right[1, 4:4100]
+
+    check(products, torch.randn(2, 8203, 5), torch.randn(2, 8203, 7))
+
+
 def test_large_float64_products_stay_in_aten():
     check(torch.mm, *torch.randn(2, 64, 64, dtype=torch.float64), fallbacks=["mm"])

@@ -1,22 +1,15 @@
 // Convolutions in which each output channel reads one input channel. There is no product of matrices to be had.
-//
-// A thread copies a piece of the input into its first-level cache, with the padding written out and each row dealt
-// into one phase for each step of the stride. Every tap is then a plain vector load, whatever the window.
 #pragma once
-#include "patches.h"
+#include "staging.h"
 
 namespace kiln {
 
-class Depthwise {
+class Depthwise : Staging {
  public:
   explicit Depthwise(const Convolution& convolution)
-      : convolution(convolution),
-        height(convolution.height),
-        width(convolution.width),
+      : Staging(convolution),
+        convolution(convolution),
         multiplier(convolution.output_channels / convolution.groups),
-        phase_pitch(round_up(width.output, width_lanes) +
-                    round_up((width.kernel - 1) * width.dilation / width.stride, width_lanes)),
-        row_pitch(phase_pitch * width.stride),
         // Whichever leaves fewer rows unused.
         tile_rows(round_up(height.output, 7) < round_up(height.output, 8) ? 7 : 8),
         flat(height.output < 4) {}
@@ -50,10 +43,7 @@ class Depthwise {
       for (int64_t i = 0; i < count; ++i) {
         const float* input = convolution.input + image * convolution.image_stride +
                              (channel + i) / multiplier * convolution.channel_stride;
-        const auto copy = width.stride == 1   ? &Depthwise::copy_padded<1>
-                          : width.stride == 2 ? &Depthwise::copy_padded<2>
-                                              : &Depthwise::copy_padded<0>;
-        (this->*copy)(input, top, flat ? rows : round_up(rows, tile_rows), buffers[stage] + i * stage_stride);
+        copy(input, top, flat ? rows : round_up(rows, tile_rows), buffers[stage] + i * stage_stride);
       }
       for (int64_t i = 0; i < count; ++i) {
         filter(buffers[stage] + i * stage_stride, convolution.weight + (channel + i) * height.kernel * width.kernel,
@@ -65,38 +55,7 @@ class Depthwise {
   }
 
  private:
-  // Wider vectors would leave lanes idle on small maps, and straddle two lines at nearly every tap.
-  static constexpr int width_lanes = lesser(lane_count, 8);
-  using Pixels = Vec<float, width_lanes>;
-
-  static constexpr int64_t stage_budget = 12 * 1024 / sizeof(float);
   static constexpr int64_t largest_stage = 1024 * 1024 / sizeof(float);
-
-  int64_t input_rows(int64_t rows) const { return (rows - 1) * height.stride + (height.kernel - 1) * height.dilation + 1; }
-  int64_t staged_floats(int64_t rows) const { return input_rows(rows) * row_pitch; }
-
-  // Stages what `rows` output rows from `top` read. Element j of a phase is input column j * stride + phase - padding.
-  template <int Stride>
-  void copy_padded(const float* input, int64_t top, int64_t rows, float* stage) const {
-    const int64_t stride = Stride ? Stride : width.stride, input_pitch = width.input, pitch = row_pitch;
-    const int64_t first_row = top * height.stride - height.padding, count = input_rows(rows);
-    const Range inside = {clamped(-first_row, 0, count), clamped(height.input - first_row, 0, count)};
-    for (int64_t phase = 0; phase < stride; ++phase) {
-      const int64_t shift = width.padding - phase;
-      const Range live = {divide_up(shift, stride), divide_up(shift + width.input, stride)};
-      for (int64_t j = 0; j < phase_pitch; j += width_lanes) {
-        const Mask<width_lanes> mask = lanes_between<width_lanes>(live.begin - j, live.end - j);
-        const float* from = input + (first_row + inside.begin) * input_pitch + j * stride - shift;
-        float* to = stage + phase * phase_pitch + j;
-        int64_t row = 0;
-        for (; row < inside.begin; ++row, to += pitch) store(to, Pixels{});
-        for (; row < inside.end; ++row, to += pitch, from += input_pitch) {
-          store(to, load_strided<Stride, width_lanes>(from, stride, mask));
-        }
-        for (; row < count; ++row, to += pitch) store(to, Pixels{});
-      }
-    }
-  }
 
   // Sums `Rows` vectors, `step` apart in the stage and `out_step` apart in `out`. Where those are consecutive rows
   // of the stage, each load serves up to `Taps` of them, which is then the window's height.
@@ -151,8 +110,7 @@ class Depthwise {
   }
 
   const Convolution& convolution;
-  const Window height, width;
-  const int64_t multiplier, phase_pitch, row_pitch, tile_rows;
+  const int64_t multiplier, tile_rows;
   const bool flat;  // Too few rows for a tile, which then lies along one row.
 };
 
