@@ -173,7 +173,7 @@ class _KernelChecker:
         others = [sources[other].name for other in result.kernels if other is not kernel]
         lines = dict.fromkeys(short_line(line) for line in map(source_line, reversed(result.nodes)) if line)
         facts = [
-            ("operators", [short_operators(operators_of(kernel))]),
+            ("operators", [short_operators(operators_of(self.compilation)[kernel])]),
             ("result", [f"{result.node.name}, the {type_of(result.buffer)} from {origin.operator}"]),
             ("error", [problem]),
             ("source", list(lines)),

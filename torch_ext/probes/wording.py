@@ -4,7 +4,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from operator import getitem
 
+from ..compiler import Compilation
 from ..ir.dtypes import name_of
 from ..ir.index import render
 from ..ir.tensor import Buffer
@@ -31,8 +33,20 @@ def short_line(line: str) -> str:
     return _INSTALLED.sub("", line).removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def operators_of(kernel: Kernel) -> list[str]:
-    return list({origin.node: origin.operator for origin in kernel.origins}.values())
+def operators_of(compilation: Compilation) -> dict[Kernel, list[str]]:
+    """An operator with several results counts once, and a contraction not for kernels that merely read it."""
+    nodes = compilation.module.graph.nodes
+    whole = {node.name: node.args[0].name for node in nodes if node.target is getitem}
+    kernels = [step for step in compilation.steps if isinstance(step, Kernel)]
+    steps = compilation.program.steps
+    contractions = {step.contraction: step.origin for step in steps if isinstance(step, Buffer) and step.contraction}
+    contracted = set(contractions.values())
+    result = {}
+    for kernel in kernels:
+        own = contractions.get(kernel.routine.contraction) if kernel.routine else None
+        origins = [each for each in kernel.origins if each == own or each not in contracted] or kernel.origins
+        result[kernel] = list({whole.get(each.node, each.node): each.operator for each in origins}.values())
+    return result
 
 
 def type_of(buffer: Buffer) -> str:

@@ -41,6 +41,7 @@ def nodes_before(compilation: Compilation) -> list[NodeSummary]:
     for node in reversed(graph.nodes):
         if node in forward:
             forward.update(node.all_input_nodes)
+    forward |= {node for node in graph.nodes if node.target is operator.getitem and node.args[0] in forward}
     if compilation.role == "forward":
         return _summarize(graph, forward)
     backward = {node for node in graph.nodes if node not in forward and node.op != "output"}

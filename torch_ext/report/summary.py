@@ -93,13 +93,15 @@ def _seconds(work: Sequence[KernelSummary | Fallback]) -> float:
 
 def summarize(compilation: Compilation, timings: Timings | None = None) -> GraphSummary:
     seconds = timings.steps if timings else {}
-    kernels = [step for step in compilation.steps if isinstance(step, Kernel)]
+    kernels = operators_of(compilation)
     calls = [step for step in compilation.steps if isinstance(step, Call)]
     return GraphSummary(
         role=compilation.role,
         passes=compilation.history.passes,
         joint_passes=compilation.joint.passes if compilation.joint and compilation.role == "forward" else [],
-        kernels=[_summarize_kernel(kernel, compilation, seconds.get(kernel)) for kernel in kernels],
+        kernels=[
+            _summarize_kernel(kernel, compilation, names, seconds.get(kernel)) for kernel, names in kernels.items()
+        ],
         fallbacks=[
             Fallback(call.origin.operator, call.reason, call.origin.line, call.origin.node, seconds.get(call))
             for call in calls
@@ -113,12 +115,14 @@ def summarize(compilation: Compilation, timings: Timings | None = None) -> Graph
     )
 
 
-def _summarize_kernel(kernel: Kernel, compilation: Compilation, seconds: float | None) -> KernelSummary:
+def _summarize_kernel(
+    kernel: Kernel, compilation: Compilation, operators: list[str], seconds: float | None
+) -> KernelSummary:
     source = compilation.sources[kernel]
     return KernelSummary(
         name=source.name,
         kind=_kind(kernel),
-        operators=operators_of(kernel),
+        operators=operators,
         results=list(map(type_of, kernel.writes)),
         lines=list(dict.fromkeys(origin.line for origin in kernel.origins if origin.line)),
         loops=format_kernel(kernel),

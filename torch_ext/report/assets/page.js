@@ -60,9 +60,8 @@ function highlight(pre) {
   for (const piece of pieces) pre.append(piece);
 }
 
-function setUpCanvas(canvas) {
-  // Fitted to the pane, but never so small that it cannot be read.
-  zoom(canvas, Math.min(1, Math.max(0.7, canvas.clientWidth / canvas.querySelector("svg").getAttribute("width"))));
+function setUpCanvas(canvas, scale) {
+  zoom(canvas, scale);
   canvas.scrollTop = 0;
   canvas.addEventListener("click", ({ target }) => {
     if (target.closest(".node")) select(target.closest(".node"), { move: false });
@@ -95,7 +94,9 @@ function setUpSearch(graphs) {
 
 function setUp(section) {
   const canvases = all(section, ".canvas");
-  canvases.forEach(setUpCanvas);
+  // Fitted to the panes, but never so small that it cannot be read.
+  const fits = canvases.map((canvas) => canvas.clientWidth / canvas.querySelector("svg").getAttribute("width"));
+  for (const canvas of canvases) setUpCanvas(canvas, Math.max(0.8, Math.min(1, ...fits)));
   setUpSearch(section.querySelector(".graphs"));
   for (const button of all(section, "[data-zoom]")) {
     button.addEventListener("click", () => canvases.forEach((canvas) => zoom(canvas, Number(button.dataset.zoom))));
