@@ -112,6 +112,8 @@ def _explain_factory(path: Path, function: str, options: Mapping[str, Any]) -> "
         inspect.signature(factory).bind()
     except TypeError:
         _fail(f"{function} must take no arguments, and return {_FACTORY_RESULT}.")
+    args: Any
+    kwargs: Mapping[str, Any]
     match factory():
         case (model, args) if callable(model):
             kwargs = {}
@@ -120,7 +122,8 @@ def _explain_factory(path: Path, function: str, options: Mapping[str, Any]) -> "
         case other:
             _fail(f"{function}() must return {_FACTORY_RESULT}, but returned a {type(other).__name__}.")
     if isinstance(args, Mapping):
-        args, kwargs = (), {**args, **kwargs}
+        kwargs = {**args, **kwargs}
+        args = ()
     return torch_ext.explain(
         model, *(args if isinstance(args, tuple | list) else [args]), kwargs=kwargs, options=options
     )

@@ -72,7 +72,7 @@ def test_an_installed_copy_compiles_a_model(package, tmp_path):
     run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
 
     for path in (source / "torch_ext").rglob("*"):
-        if path.suffix in (".py", ".h", ".cpp"):
+        if path.suffix in (".py", ".h", ".cpp", ".html", ".css", ".js"):
             assert (installed / "torchkiln" / path.relative_to(source)).exists()
     assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["torchkiln"]
     shutil.rmtree(source)

@@ -27,7 +27,7 @@ from .rehearsal import map_memory, rehearsing, written_nodes
 from .stepwise import single_steps
 from .wording import operators_of, short_line, short_operators, type_of
 
-_RUN = "0run"  # No node's name starts with a digit.
+_RUN, _UNUSED = "0run", "0unused"  # No node's name starts with a digit.
 
 
 @dataclass
@@ -112,7 +112,7 @@ class _KernelChecker:
         if not is_view(node):
             changed = [node, *map(base_of, written_by(node))]
             self.known.update(changed)
-            yield PythonCall("0", self.adopt, [Value(_RUN), {each.name: Value(each.name) for each in changed}], {})
+            yield PythonCall(_UNUSED, self.adopt, [Value(_RUN), {each.name: Value(each.name) for each in changed}], {})
 
     def after_kernel(self, kernel: Kernel, stretch: Stretch) -> Iterable[Step]:
         feeders = {other: None for buffer in kernel.reads for other in self.unchecked.get(buffer, ())}
@@ -125,10 +125,11 @@ class _KernelChecker:
             result = _Result(node, buffer, *self.trace_back(node), list(self.unchecked.pop(buffer)))
             self.known.add(node)
             self.last_use |= dict.fromkeys([node, *result.operands], result)
-            place = places[buffer]
-            tensor = [Value(buffer.tensor)] if buffer.tensor else []
-            check = functools.partial(self.check, kernel, result, *([] if tensor else [place]))
-            yield PythonCall("0", check, [*tensor, Value(_RUN)], {})
+            check = functools.partial(self.check, kernel, result)
+            if buffer.tensor:
+                yield PythonCall(_UNUSED, check, [Value(buffer.tensor), Value(_RUN)], {})
+            else:
+                yield PythonCall(_UNUSED, functools.partial(check, places[buffer]), [Value(_RUN)], {})
 
     def trace_back(self, node: Node) -> tuple[list[Node], list[Node]]:
         """The nodes to compute for this one, and the known ones that they start from."""

@@ -29,14 +29,15 @@ def check_passes(history: History, inputs: Sequence[Any], role: str) -> None:
         written = written_inputs(captured.graph)
         expected = functools.cache(lambda trial: _results(captured, inputs, written, trial))
 
+        def retry(name: str, trial: int) -> Any:
+            return expected(trial)[name][1]
+
         def problem_with(version: Version) -> str | None:
             actual = _results(version, inputs, written, None)
             for name, (node, value) in expected(None).items():
-                if problem := difference(actual[name][1], value, lambda trial, name=name: expected(trial)[name][1]):  # type: ignore[misc]
-                    line = source_line(node)
-                    return f"\n  result     {name} ({node.name})\n  error      {problem}" + (
-                        f"\n  source     {short_line(line)}" if line else ""
-                    )
+                if problem := difference(actual[name][1], value, functools.partial(retry, name)):
+                    source = f"\n  source     {short_line(line)}" if (line := source_line(node)) else ""
+                    return f"\n  result     {name} ({node.name})\n  error      {problem}{source}"
             return None
 
         if problem_with(rewritten[-1]):

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..compiler import Compilation
-from ..graph.nodes import is_view, source_line
+from ..graph.nodes import is_view, source_line, written_by
 from ..ir.dtypes import name_of
 
 
@@ -37,7 +37,7 @@ def nodes_before(compilation: Compilation) -> list[NodeSummary]:
     for node in graph.nodes:
         if node.name.startswith("tangents") or not needs_gradient.isdisjoint(node.all_input_nodes):
             needs_gradient.add(node)
-    forward = set(_outputs(graph)) - needs_gradient
+    forward = {*_outputs(graph), *filter(written_by, graph.nodes)} - needs_gradient
     for node in reversed(graph.nodes):
         if node in forward:
             forward.update(node.all_input_nodes)

@@ -69,8 +69,8 @@ def _section(name: str, graph: GraphSummary) -> _Section:
         id(work): (card, number) for card in (*kernels, *fallbacks) for number, work in enumerate(card.launches.all, 1)
     }
     owners: dict[str, Owner] = {}
-    work: KernelSummary | Fallback
-    for work in (*graph.kernels, *graph.fallbacks):  # A node that several kernels compute goes to the first.
+    in_order: list[KernelSummary | Fallback] = [*graph.kernels, *graph.fallbacks]
+    for work in in_order:  # A node that several kernels compute goes to the first.
         card, number = launches[id(work)]
         took = "" if work.seconds is None else f", {duration(work.seconds).replace('us', 'µs')}"
         owner = Owner(card.id, f"{number} of {len(card.launches.all)}{took}", card.hue)
