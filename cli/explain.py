@@ -130,13 +130,12 @@ def _explain_factory(path: Path, function: str, options: Mapping[str, Any]) -> "
 
 
 def _show(report: "Report", page: Path | None) -> None:
-    typer.echo(report)
-    if page:
+    if page:  # First, since a reader such as `head` may close the output early.
         try:
             report.save(page)
         except OSError as error:
             _fail(f"cannot write {page}: {error.strerror}.", status=1)
-        typer.echo(f"\nSaved {page}")
+    typer.echo(f"{report}\n\nSaved {page}" if page else report)
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:
