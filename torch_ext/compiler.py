@@ -21,6 +21,7 @@ from .loops.ir import Kernel
 from .loops.verify import verify_kernel
 from .lowering.lower import lower
 from .options import Options
+from .planning.coalescing import coalesce
 from .planning.fusion import fuse
 from .planning.inlining import inline
 from .toolchain import Toolchain, current_toolchain, missing_compiler_message
@@ -54,7 +55,7 @@ def compile_graph(
         }:
             libraries.start_routine(toolchain, name)
 
-    groups, private = fuse(inline(program), torch.get_num_threads())
+    groups, private = fuse(coalesce(inline(program)), torch.get_num_threads())
     steps = [group if isinstance(group, Call) else build_kernel(group, private) for group in groups]
     steps = [step for step in steps if isinstance(step, Call) or step.body or step.writes]
     sources = {}

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
-from ..ir.index import Index, ceil_divide, hint, product, total
+from ..ir.index import Index, Symbol, ceil_divide, hint, product, total
 from ..ir.scalar import Access, Apply
 from ..loops.ir import Accumulator, Kernel, Let, Loop, Span, Statement, Store, Update, flatten
 from ..planning.cost import operation_cost
@@ -30,6 +30,8 @@ class Statements:
     def __init__(self, kernel: Kernel, names: Names, vector_bytes: int) -> None:
         self.kernel, self.names, self.vector_bytes = kernel, names, vector_bytes
         self.values = Values(kernel, names)
+        loops = [each for each in flatten(kernel.body) if isinstance(each, Loop)]
+        self.is_flat = not kernel.routine and all(each in kernel.body and not each.accumulators for each in loops)
         self.divided: list[Loop] = []
         for loop in flatten(kernel.body):
             is_parallel = isinstance(loop, Loop) and loop.span is Span.PARALLEL
@@ -39,8 +41,13 @@ class Statements:
                 if not any(outer.lanes for outer in self.divided):
                     self.divided.append(loop)
 
+    def extent(self, loop: Loop) -> Index:
+        """A flat kernel takes its length as an argument, so that one build serves every parameter of an optimizer."""
+        extent = loop.axis.extent
+        return Symbol(str(extent), extent) if self.is_flat and loop.lanes and isinstance(extent, int) else extent
+
     def points(self, loops: Sequence[Loop]) -> Index:
-        return product(ceil_divide(loop.axis.extent, _GRAIN) if loop.lanes else loop.axis.extent for loop in loops)
+        return product(ceil_divide(self.extent(loop), _GRAIN) if loop.lanes else loop.axis.extent for loop in loops)
 
     def lines(self) -> Iterator[str]:
         if self.divided:
@@ -90,7 +97,7 @@ class Statements:
         return f"({operation(accumulator.combine, [self.combined(accumulator, half) for half in halves])})"
 
     def bounds(self, loop: Loop) -> Generator[str, None, tuple[str, str]]:
-        extent = self.names.index(loop.axis.extent)
+        extent = self.names.index(self.extent(loop))
         if loop.span is Span.TILE:
             assert self.kernel.routine is not None
             return _TILE_BOUNDS[self.kernel.routine.tile.index(loop.axis)]
@@ -134,7 +141,8 @@ class Statements:
         blocks = self.blocks(loop)
         axis, lanes = self.names.of(loop.axis, "i"), blocks[0].lanes
         # With a known extent, only the forms that will run are written.
-        left = loop.axis.extent if isinstance(loop.axis.extent, int) and loop.span is not Span.TILE else None
+        extent = self.extent(loop)
+        left = extent if isinstance(extent, int) and loop.span is not Span.TILE else None
         yield f"int64_t {axis} = {begin};"
         for step in (blocks, blocks[:1]) if len(blocks) > 1 else (blocks,):
             width = len(step) * lanes

@@ -27,6 +27,7 @@ class Arena:
 # Popping and appending are atomic, so threads need no lock. Keeping arenas spares each call its page faults.
 _idle: list[Arena] = []
 release = _idle.append
+drop_idle = _idle.clear
 
 
 def acquire(size: int) -> Arena:

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -27,6 +28,7 @@ def make_runner(plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCo
         namespace |= {"native": native.run, "tables_for": tables}
     exec(compile(writer.source, "<kiln launch plan>", "exec"), namespace)
     runner: Runner = namespace["run"]
+    weakref.finalize(runner, arena.drop_idle)  # They may have been sized for this plan alone.
     return runner
 
 

@@ -55,7 +55,7 @@ def plan_launches(
             planned.append(Stretch(list(map(_layout, fresh.values())), launches))
         for call in (step for step in run if isinstance(step, Call)):
             exists.add(call.name)
-            planned.append(PythonCall(call.name, call.target, _plain(call.args), _plain(call.kwargs)))
+            planned.append(PythonCall(call.name, call.target, _plain(list(call.args)), _plain(call.kwargs)))
             if call.result in read or call.result in viewed:
                 assert call.result is not None
                 planned.append(Conform(_layout(call.result)))

@@ -9,10 +9,10 @@ from ..ir.patterns import PERIOD, lane_offsets, within_one_vector
 from ..ir.scalar import Load, Position, Uniform, Within
 from ..planning.cost import operation_cost
 from ..planning.nest import upper_extent
-from .ir import Kernel, Let, Loop, Statement, Store, flatten, used_by
+from .ir import Kernel, Let, Loop, Statement, Store, Update, flatten, used_by
 
 _LANES = 8  # A typical width: the choice hardly depends on it.
-_BY_LANE = 2 * _LANES
+_BY_LANE = 3 * _LANES
 _LOOP_ENTRY = 4
 _ACROSS_LANES = 10
 
@@ -80,4 +80,6 @@ def _may_use_lanes(loop: Loop) -> bool:
             if stride is None or stride == 0 or axes_of(stride):
                 return False
     # A scan reads its running result, so its steps cannot run side by side.
-    return not any(value in loop.accumulators for statement in statements for value in used_by(statement))
+    running = {statement.accumulator for statement in statements if isinstance(statement, Update)}
+    running.difference_update(*(statement.accumulators for statement in statements if isinstance(statement, Loop)))
+    return not any(value in running for statement in statements for value in used_by(statement))

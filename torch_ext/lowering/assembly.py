@@ -6,11 +6,13 @@ from typing import Any
 from ..ir.index import Index, hint, maximum
 from ..ir.scalar import Scalar, both, cast, select, within
 from ..ir.tensor import Buffer, Indices, Tensor, stage_of
-from .building import broadcast, converted, filled, number, read_padded, read_where, replaced
+from .building import broadcast, converted, filled, keep, number, read_padded, read_where, replaced
 from .registry import Result, Table, aten
 from .views import narrow, reshape, slice_start
 
 lowers = Table()
+Place = tuple[Tensor, int, Index, Index]  # A part, and the dimension, start and step at which it goes.
+_SMALL_SHARE, _FEW_ELEMENTS = 4, 1024
 
 
 @lowers(aten.cat.default)
@@ -67,20 +69,33 @@ def _overlay(x: Tensor, part: Tensor, dim: int, start: Index, step: Index) -> Te
     return Tensor(x.shape, x.dtype, at)
 
 
+def _assigned(x: Tensor, part: Tensor, dim: int, start: Index, step: Index) -> Tensor:
+    """A small part is written over a copy, which the planner can often spare. Any other is fused as a choice."""
+    if hint(part.shape[dim]) * _SMALL_SHARE > hint(x.shape[dim]) or hint(x.elements) < _FEW_ELEMENTS:
+        return _overlay(x, part, dim, start, step)
+    stage = stage_of(keep(converted(part, x.dtype)))  # It may read the very elements that it replaces.
+    stage.indices, stage.overwrites = tuple(replaced(stage.indices, dim, start + stage.indices[dim] * step)), True
+    return Buffer(x.shape, x.dtype, [stage_of(x), stage]).read()
+
+
+def _slice_place(x: Tensor, src: Tensor, dim: int, start: Index | None, step: Index) -> Place:
+    dim %= x.rank
+    return broadcast(src, replaced(x.shape, dim, src.shape[dim])), dim, slice_start(start, x.shape[dim]), step
+
+
+def _select_place(x: Tensor, src: Tensor, dim: int, index: Index) -> Place:
+    dim %= x.rank
+    return reshape(src, replaced(x.shape, dim, 1)), dim, index + x.shape[dim] if hint(index) < 0 else index, 1
+
+
 @lowers(aten.slice_scatter)
 def slice_scatter(x: Tensor, src: Tensor, dim: int, start: Index | None, end: object, step: Index) -> Tensor:
-    dim %= x.rank
-    return _overlay(
-        x, broadcast(src, replaced(x.shape, dim, src.shape[dim])), dim, slice_start(start, x.shape[dim]), step
-    )
+    return _assigned(x, *_slice_place(x, src, dim, start, step))
 
 
 @lowers(aten.select_scatter)
 def select_scatter(x: Tensor, src: Tensor, dim: int, index: Index) -> Tensor:
-    dim %= x.rank
-    return _overlay(
-        x, reshape(src, replaced(x.shape, dim, 1)), dim, index + x.shape[dim] if hint(index) < 0 else index, 1
-    )
+    return _assigned(x, *_select_place(x, src, dim, index))
 
 
 @lowers(aten.diagonal_scatter)
@@ -99,12 +114,14 @@ def diagonal_scatter(x: Tensor, src: Tensor, offset: Index, dim1: int, dim2: int
 def slice_backward(
     grad_output: Tensor, input_sizes: Indices, dim: int, start: Index, end: object, step: Index, out: Result
 ) -> Tensor:
-    return slice_scatter(filled(out.shape, 0, out.dtype), grad_output, dim, start, end, step)
+    zeros = filled(out.shape, 0, out.dtype)
+    return _overlay(zeros, *_slice_place(zeros, grad_output, dim, start, step))
 
 
 @lowers(aten.select_backward)
 def select_backward(grad_output: Tensor, input_sizes: Indices, dim: int, index: Index, out: Result) -> Tensor:
-    return select_scatter(filled(out.shape, 0, out.dtype), grad_output, dim, index)
+    zeros = filled(out.shape, 0, out.dtype)
+    return _overlay(zeros, *_select_place(zeros, grad_output, dim, index))
 
 
 def _triangle(x: Tensor, side: int, diagonal: Index) -> Tensor:

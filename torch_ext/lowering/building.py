@@ -24,6 +24,11 @@ def store(tensor: Tensor) -> Tensor:
     return Buffer(tensor.shape, tensor.dtype, [stage_of(tensor)]).read()
 
 
+def keep(tensor: Tensor) -> Tensor:
+    """Gives the elements a buffer that is filled before any later one."""
+    return Buffer(tensor.shape, tensor.dtype, [stage_of(tensor)], must_store=True).read()
+
+
 def generate(shape: Indices, element: Callable[[Indices], Scalar]) -> Tensor:
     """A tensor of the type that `element` computes in."""
     return Tensor(tuple(shape), element([0] * len(shape)).dtype, element)

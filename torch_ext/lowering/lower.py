@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, cast
 
 import torch
@@ -18,7 +18,7 @@ from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
 from ..ir.tensor import Buffer, Origin, Tensor, dense_strides, stage_of
 from ..torch_compat import OpOverload, is_plain_tensor
-from .building import converted, store
+from .building import converted, keep
 from .evaluation import EMPTY, Evaluator
 from .expansion import NOT_GENERATED
 from .registry import Result, Unsupported, aten
@@ -215,9 +215,8 @@ class _GraphLowering:
         if destination not in self.inputs or 0 in (s for s, n in zip(target.whole.strides, target.shape) if n != 1):
             raise Unsupported("it writes through a view or to overlapping elements")
         # The new value is complete before any old element is lost. Fusion drops the copy where that is safe.
-        staged = store(copy(target, source))
+        staged = keep(copy(target, source))
         assert staged.whole is not None
-        staged.whole.must_store = True
         self.schedule(staged.whole, self.origin(node))
         self.mutations.append(Mutation(target.whole, stage_of(staged), self.origin(node)))
         self.values[node] = staged
@@ -244,9 +243,10 @@ class _GraphLowering:
 
     def append_call(self, node: Node, reason: str | None) -> Call:
         args, kwargs = map_arg((node.args, node.kwargs), self.handle)
-        reads = [self.buffers[source] for source in node.all_input_nodes if source in self.buffers]
+        sources = dict.fromkeys(each for source in node.all_input_nodes for each in _view_chain(source))
+        reads = [self.buffers[source] for source in sources if source in self.buffers]
         assert callable(node.target)
-        call = Call(node.name, node.target, args, kwargs, self.origin(node), reason, reads)
+        call = Call(node.name, node.target, args, kwargs, self.origin(node), reason, reads, is_view=is_view(node))
         self.program.steps.append(call)
         self.named.add(node)
         return call
@@ -256,7 +256,6 @@ class _GraphLowering:
         is_scalar = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
         is_bookkeeping = node.target is operator.getitem or is_view(node) or is_scalar
         call = self.append_call(node, None if is_bookkeeping else reason)
-        call.is_view = is_view(node)
         for target in written_by(node):
             if written := self.buffers.get(base_of(target)):
                 call.writes.append(written)
@@ -265,3 +264,10 @@ class _GraphLowering:
                         step.must_store = True
         self.adopt(node, None if isinstance(value, int | float) else value)
         call.result = self.buffers.get(node)
+
+
+def _view_chain(node: Node) -> Iterator[Node]:
+    """The node, and all whose memory it shows."""
+    yield node
+    if is_view(node):
+        yield from _view_chain(first_input(node))

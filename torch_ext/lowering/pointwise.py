@@ -33,7 +33,9 @@ def map_elements(function: Callable[..., Scalar], out: Result, dtype: torch.dtyp
 
     def reader(name: str, value: Any) -> Callable[[Indices], Any]:
         if isinstance(value, Tensor):
-            return broadcast(value if name in _MASKS else converted(value, dtype), out.shape).at
+            # Beside half precision, a rank-0 operand keeps its range, as a Python number does.
+            operand = value if name in _MASKS else converted(value, dtype if value.rank else computed_as(dtype))
+            return broadcast(operand, out.shape).at
         is_flag = isinstance(value, bool) and name not in ("x", "other", "value", "alpha", "min", "max")
         if value is None or isinstance(value, str) or is_flag:
             return lambda _: value

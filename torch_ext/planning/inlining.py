@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..ir.contraction import Contraction, Matmul
-from ..ir.index import Axis, Index, dot, hint, is_size
+from ..ir.index import Axis, Index, Operation, atoms_of, dot, hint, is_size
 from ..ir.program import Call, Mutation, Program
 from ..ir.rewriting import Rewriter, masked
 from ..ir.scalar import Load, Read, Scalar
@@ -17,6 +17,7 @@ from .splitting import split_reduction
 
 # Inlining recurses, and a stored link in a long chain is forwarded in registers anyway.
 MAX_DEPTH = 24
+MAX_INDEX_SIZE = 150  # Indices with divisions or clamps multiply in size as one is put into another.
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Inlined:
     depth: int
     is_copy: bool
     drains_routine: bool  # It is the only reader of a routine's result, so storing it instead costs nothing.
+    index_size: int = 1
 
 
 @dataclass
@@ -102,7 +104,7 @@ class _Inliner:
             write = 0 if summary.drains_routine else size
             stored = elements * (summary.cost + write) + demand.evaluations * size
             worthwhile = demand.evaluations * summary.cost <= stored
-        if worthwhile and summary.depth <= MAX_DEPTH:
+        if worthwhile and summary.depth <= MAX_DEPTH and summary.index_size <= MAX_INDEX_SIZE:
             summary.drains_routine &= demand.reads == 1
             self.inlined[buffer] = summary
         return buffer in self.inlined
@@ -112,7 +114,10 @@ class _Inliner:
         reads = {(node.buffer, node.indices): node for node in nodes if isinstance(node, Read)}.values()
         summary = Inlined(sum(map(operation_cost, nodes)), 1, len(nodes) == len(reads) == 1, False)
         for read in reads:
-            if below := self.inlined.get(read.buffer):
+            below = self.inlined.get(read.buffer)
+            operations = sum(isinstance(atom, Operation) for index in read.indices for atom in atoms_of(index))
+            summary.index_size = max(summary.index_size, (1 + operations) * (below.index_size if below else 1))
+            if below:
                 summary.cost += below.cost
                 summary.depth = max(summary.depth, below.depth + 1)
                 summary.is_copy &= below.is_copy

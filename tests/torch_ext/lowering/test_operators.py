@@ -18,6 +18,7 @@ def each(*names):
 
 EXACT = {
     "arithmetic": (each("add", "sub", "mul", "div"), X, Y),
+    "half_and_rank_0": (lambda x, s: (x * s, x / s), (CUBE * 1e-3).half(), torch.tensor(1e5)),
     "signs": (torch.copysign, X, X.flip(0)),
     "rounding": (each("neg", "abs", "floor", "ceil", "trunc", "round", "sign", "relu"), X * 3),
     "comparison": (each("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_xor"), X, Y),
@@ -34,6 +35,18 @@ EXACT = {
     "lookups": (lambda x, i: (F.embedding(i, x), x[i], x[:, i], x.gather(0, i), x.index_select(1, i[0])), X, IDS),
     "negative_indices": (lambda x, i: x[i - 7, i[0] * 2], X, IDS),
     "scatters": (lambda x, i: (x.scatter(0, i[:1], 2.0), x.index_put((i[0],), x[:3] * 2)), X, IDS),
+    "running_extremes": (lambda x: (*x.cummax(1), *x.round().cummin(0), x.fmax(x.flip(0)), x.fmin(-x[0])), X),
+    "sorts": (lambda x: (*x.round().sort(stable=True), *x.round().sort(dim=0, descending=True, stable=True)), X),
+    "searches": (
+        lambda x, s: (torch.bucketize(x, s), torch.searchsorted(s, x, right=True), torch.isin(x.round(), s)),
+        X,
+        torch.arange(-2.0, 3),
+    ),
+    "masked_writes": (lambda x, y: (x.masked_scatter(y > 0, y), x.diagonal_scatter(y[0, :6], -1)), X, Y),
+    "other_max_pools": (
+        lambda x: (*F.adaptive_max_pool2d(x, (5, 4), True), *F.max_pool3d(x.round() + 0, 3, 2, 1, return_indices=True)),
+        IMAGES,
+    ),
     "extremes": (lambda x: (x.amax(0), x.min(), *x.max(1), x.argmin(0), x.argmax(), (x > 1).any(1)), X),
     "max_pool": (
         lambda x: (F.max_pool2d(x, 3, 2, 1), *F.max_pool2d(x, 2, ceil_mode=True, return_indices=True)),

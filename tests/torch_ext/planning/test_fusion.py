@@ -79,3 +79,12 @@ def test_repeated_layers_share_their_kernels_and_their_memory():
     assert {kernel.name for kernel in deep.kernels} == {kernel.name for kernel in shallow.kernels}
     assert deep.graphs[0].arena_bytes == shallow.graphs[0].arena_bytes
     assert deep.graphs[0].native_calls == 1
+
+
+def test_long_chains_of_index_arithmetic_are_cut():
+    def program(x):
+        for _ in range(8):
+            x = F.pad(x, (2, 1), "reflect")[:, 3:].reshape(6, 10, 14).transpose(0, 2).reshape(35, 24).t() + 1
+        return x
+
+    check(program, finite(24, 35))
