@@ -126,7 +126,7 @@ def test_writes_draws_and_calls_left_to_aten_pass():
     def busy(x, y, z):
         old = x.exp()
         x.mul_(2)
-        y[1:, ::2].add_(old[1:, ::2].sort().values)
+        y[1:, ::2].add_(old[1:, ::2].svd().U)
         noise = torch.rand_like(z) + torch.empty_like(z).fill_(1)
         return old + x + y, torch.cat([z.t(), noise.t()]).reshape(-1), F.dropout(z, 0.5), z.add_(1)
 

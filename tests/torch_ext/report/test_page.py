@@ -17,7 +17,7 @@ MARKUP = "</script></pre></svg><img src=x onerror='document.title=1'>&amp;{{ 7 *
 MODEL = f"""
 def model(x):
     y = (x * 1).exp()  # "{MARKUP}
-    return y.sort().values  # "{MARKUP}
+    return y.svd().S  # "{MARKUP}
 """
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
 
@@ -91,9 +91,8 @@ def test_a_link_opens_a_kernel_of_the_backward_graph(page, browse):
 def test_the_page_has_every_part_and_needs_no_other_file(page):
     text = page.read_text(encoding="utf-8")
     document = Document(text)
-    for fact in "KILN_EXPORT", "aten.sort.default", "eliminate_noops", "µs":
+    for fact in "KILN_EXPORT", "aten._linalg_svd.default", "no code is generated", "eliminate_noops", "µs":
         assert fact in text
-    assert document.of_class("card", "aten")[0][1]["data-title"].removeprefix("ATen: ")
     removed = [attributes["id"] for _, attributes, _ in document.of_class("node", "changed")]
     assert "g1-before-mul" in removed and "g1-before-exp" not in removed
     assert not any("src" in attributes for _, attributes, _ in document.elements)

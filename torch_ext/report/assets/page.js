@@ -127,5 +127,6 @@ function route() {
 }
 
 addEventListener("hashchange", route);
+addEventListener("load", route); // By then the browser has made its own jump to the address, which does not centre.
 document.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && route());
 route();
