@@ -81,12 +81,17 @@ def _order(stretches: Sequence[Sequence[Kernel]]) -> tuple[dict[Kernel, int], di
         phase += 1
         readers: dict[Buffer, list[int]] = defaultdict(list)
         writers: dict[Buffer, list[int]] = defaultdict(list)
+        checks: list[int] = []
         for position, kernel in enumerate(kernels):
             reads, writes = kernel.reads, kernel.writes
             needs = {earlier for buffer in reads for earlier in writers[buffer]}
             needs.update(earlier for buffer in writes for earlier in readers[buffer])
             if kernel.overwrites:
                 needs.update(range(position))
+            if kernel.writes_input:
+                needs.update(checks)
+            if kernel.may_fault:
+                checks.append(position)
             after[kernel] = sorted(needs)
             phase += any(phases[kernels[earlier]] == phase for earlier in needs)
             phases[kernel] = phase

@@ -22,6 +22,7 @@ def build_kernel(group: Group, private: Container[Buffer]) -> Kernel:
     origins = list(dict.fromkeys(origin for nest in group.nests for origin in nest.origins))
     line = next((nest for nest in group.nests if isinstance(nest.value, Checked)), group.nests[0]).origin.line
     kernel = Kernel(writer.body, origins, group.work, line, overwrites=group.nests[0].overwrites)
+    kernel.writes_input = any(nest.writes_input for nest in group.nests)
     if isinstance(group, RoutineGroup):
         kernel.routine = Routine(group.contraction, group.operands, group.nests[0].value.indices)
         _write_epilogue(writer, group)

@@ -14,7 +14,7 @@ import torch
 
 from ..ir.contraction import Contraction
 from ..ir.index import Axis, Index
-from ..ir.scalar import Load, Scalar
+from ..ir.scalar import Checked, Load, Scalar
 from ..ir.tensor import Buffer, Origin
 from ..planning.operands import Operands
 
@@ -87,6 +87,11 @@ class Kernel:
     overwrites: bool  # It replaces elements that earlier kernels wrote, or read under another name.
     routine: Routine | None = None
     locals: dict[Buffer, Index] = field(default_factory=dict)  # Each worker has this many elements to itself.
+    writes_input: bool = False
+
+    @property
+    def may_fault(self) -> bool:
+        return any(isinstance(s, Let) and isinstance(s.value, Checked) for s in flatten(self.body))
 
     @property
     def is_parallel(self) -> bool:

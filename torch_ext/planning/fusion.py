@@ -57,6 +57,7 @@ class _Fuser:
         self.readers: dict[Buffer, dict[Step, None]] = defaultdict(dict)
         self.awaited: set[Step] = set()
         self.viewed: set[Buffer] = set()  # Their memory is also read under another name.
+        self.may_raise: dict[Step, None] = {}  # Later writes to inputs wait for these, and so never store a stand-in.
 
     def put_last(self, step: Step) -> None:
         self.clock += 1
@@ -72,6 +73,9 @@ class _Fuser:
     def add_call(self, call: Call) -> None:
         needs = [step for buffer in call.reads for step in self.writers[buffer]]
         needs += [step for buffer in call.writes for step in self.readers[buffer]]
+        needs += self.may_raise if call.writes else ()
+        if call.reason:
+            self.may_raise[call] = None
         self.put_last(call)
         self.record(call, needs, call.reads, [*call.writes, *filter(None, [call.result])])
         if call.is_view:
@@ -87,11 +91,15 @@ class _Fuser:
             needs += self.place
         if nest.overwrites:
             needs += self.writers[nest.buffer]
+        if nest.writes_input:
+            needs += self.may_raise
         group = None if nest.contraction or nest.is_sequential else self.join(nest, needs, reads)
         if group is None:
             group = fresh
             self.put_last(group)
         self.record(group, needs, reads, fresh.writes)
+        if nest.buffer.may_fault:
+            self.may_raise[group] = None
 
     def new_group(self, nest: Nest) -> Group:
         if nest.contraction:
@@ -111,6 +119,8 @@ class _Fuser:
         for step in (*producers, *later[:_SIBLINGS_TRIED]):
             must_move = self.place[step] < ready
             if isinstance(step, Call) or (must_move and step in self.awaited):
+                continue
+            if nest.writes_input and step in self.may_raise:
                 continue
             if step.admit(nest, self.threads):
                 if must_move:

@@ -106,6 +106,10 @@ class Nest:
         return (*self.inlined, self.origin)
 
     @property
+    def writes_input(self) -> bool:
+        return self.buffer.tensor is not None and not self.buffer.stages
+
+    @property
     def is_sequential(self) -> bool:
         """Scatters and scans write as their inner axes run, so they keep a kernel to themselves."""
         return self.overwrites or self.mode is Mode.SCAN

@@ -82,7 +82,9 @@ class Trace:
             target, *sources = operands.values()
             require(not _overlaps_itself(target) and _memory(target) not in map(_memory, sources))
             operands = copy.deepcopy(operands)
-        wide = {name: x.to(torch.float64, copy=True) if x.is_floating_point() else x.clone() for name, x in operands.items()}
+        wide = {
+            name: x.to(torch.float64, copy=True) if x.is_floating_point() else x.clone() for name, x in operands.items()
+        }
         result = _evaluate(statement.expression, dict(operands))
         require(result.numel() <= MOST_ELEMENTS and result.dim() <= 5)
         if not result.is_floating_point():
@@ -99,13 +101,12 @@ class Trace:
         require(Trait.WRITES not in traits and size <= _LARGEST)
         error = _error_bound(traits, list(operands.values()), inherited, result)
         require(error <= 0.1 * max(size, 1))  # A looser comparison would prove nothing.
-        return Accuracy(error, False)
+        return Accuracy(error, signed_zeros=False)
 
     def run(self, statement, accuracy):
         result = self.values[statement.name] = _evaluate(statement.expression, dict(self.values))
-        if Trait.WRITES in statement.traits:
-            self._accuracies[_memory(result)] = accuracy
-        elif not any(_memory(result) == _memory(self.values[name]) for name in statement.operands):
+        is_view = any(_memory(result) == _memory(self.values[name]) for name in statement.operands)
+        if Trait.WRITES in statement.traits or not is_view:
             self._accuracies[_memory(result)] = accuracy
 
 

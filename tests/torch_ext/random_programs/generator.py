@@ -43,7 +43,7 @@ class _Draft:
             self.append(family, self.statements)
         read = {name for statement in self.statements for name in statement.operands}
         outputs = [each.name for each in self.statements if each.name not in read and Trait.WRITES not in each.traits]
-        outputs += rng.choices(list(self.values), k=rng.choice([0, 0, 1, 2]) or not outputs)
+        outputs += rng.choices(list(self.values), k=rng.choice([0, 1, 1, 2, 3]) or not outputs)
         return Program(self.seed, self.mode, *map(tuple, (self.inputs, self.aliases, self.statements, outputs)))
 
     def append(self, family, statements):
@@ -54,7 +54,12 @@ class _Draft:
                 expression = self.rng.choice(family.templates).format_map(fields)
                 statement = Statement(f"v{len(self.values)}", expression, family.traits)
                 if Trait.WRITES in family.traits and self.mode.gradients:  # Autograd refuses writes to its leaves.
-                    require(not any(fields.value.untyped_storage() is self.values[each.name].untyped_storage() for each in self.inputs))
+                    require(
+                        not any(
+                            fields.value.untyped_storage() is self.values[each.name].untyped_storage()
+                            for each in self.inputs
+                        )
+                    )
                 accuracies = [trace.assess(statement) for trace in self.traces]
             except Rejected:
                 while len(self.inputs) > known:
@@ -105,7 +110,7 @@ class _Fields(dict):
     def __init__(self, draft):
         self.draft, self.rng = draft, draft.rng
         names = list(draft.values)
-        self["x"] = names[-1] if self.rng.random() < 0.6 else self.rng.choice(names)
+        self["x"] = names[-1] if self.rng.random() < 0.7 else self.rng.choice(names)
         self.value = draft.values[self["x"]]
         self.shape, self.rank = list(self.value.shape), self.value.dim()
 
@@ -201,7 +206,9 @@ class _Fields(dict):
         return self.rng.random() < 0.5
 
     def draw_c(self):
-        return self.rng.choice([0, 1, 2, 3, -1, -2, 100, True, 0.0, -0.0, 1.0, 0.5, -1.5, *["-inf"] * self.draft.is_extreme])
+        return self.rng.choice(
+            [0, 1, 2, 3, -1, -2, 100, True, 0.0, -0.0, 1.0, 0.5, -1.5, *["-inf"] * self.draft.is_extreme]
+        )
 
     def draw_floating(self):
         return self.rng.choice(list(dict.fromkeys(self.draft.floats)))
