@@ -77,10 +77,10 @@ def is_contiguous(value: torch.Tensor) -> bool:
     return True
 
 
-def set_value(node: Node, value: torch.Tensor) -> None:
+def set_value(node: Node, value: torch.Tensor | torch.SymInt) -> None:
     node.meta["val"] = value
     # The partitioner reads this older description too.
-    if (summary := node.meta.get("tensor_meta")) is not None:
+    if (summary := node.meta.pop("tensor_meta", None)) is not None and isinstance(value, torch.Tensor):
         fields = {"shape": value.shape, "dtype": value.dtype, "stride": value.stride(), "memory_format": None}
         node.meta["tensor_meta"] = summary._replace(**fields)
 

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..graph.decompositions import SEED_RANGE, is_seed
+from ..graph.hazards import KEEPS_STORAGE, Hazards
 from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
 from ..graph.primitives import kiln
 from ..graph.values import fake_mode_of
@@ -47,6 +48,7 @@ class _GraphLowering:
         self.buffers: dict[Node, Buffer] = {}
         self.scheduled: set[Buffer] = set()
         self.seeds: dict[Node, Tensor] = {}
+        self.hazards = Hazards(module.graph)
         self.evaluator = Evaluator(self.sizes, fake_mode_of(module.graph))
 
     def run(self) -> Program:
@@ -145,6 +147,8 @@ class _GraphLowering:
             used = {cast(int, user.args[1]) for user in node.users}
         if value is None or not (is_pure(node) or target in LOWERINGS):
             raise Unsupported(NOT_GENERATED)
+        if target in KEEPS_STORAGE and self.hazards.is_pinned(node):
+            raise Unsupported("eager copies the memory around its operand too, and a later operator looks at memory")
         fakes = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
         result = self.evaluator.evaluate(target, self.operands((node.args, node.kwargs)), fakes, value, used)
         if isinstance(result, list):

@@ -36,7 +36,7 @@ def magnitude(x):
     return x.detach().double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
 
 
-def _memory(x):
+def memory_of(x):
     return x.untyped_storage()._cdata
 
 
@@ -64,7 +64,7 @@ class Trace:
         self._accuracies = {}  # By storage, so that a write reaches every view.
 
     def accuracy(self, name):
-        return self._accuracies.get(_memory(self.values[name]), Accuracy())
+        return self._accuracies.get(memory_of(self.values[name]), Accuracy())
 
     def add_input(self, spec):
         self.values[spec.name] = spec.make(self.growth)
@@ -80,7 +80,7 @@ class Trace:
         require(not inherited or not (Trait.JUMPS in traits or (Trait.KINKED in traits and self.mode.gradients)))
         if Trait.WRITES in traits:
             target, *sources = operands.values()
-            require(not _overlaps_itself(target) and _memory(target) not in map(_memory, sources))
+            require(not _overlaps_itself(target) and memory_of(target) not in map(memory_of, sources))
             operands = copy.deepcopy(operands)
         wide = {
             name: x.to(torch.float64, copy=True) if x.is_floating_point() else x.clone() for name, x in operands.items()
@@ -105,9 +105,9 @@ class Trace:
 
     def run(self, statement, accuracy):
         result = self.values[statement.name] = _evaluate(statement.expression, dict(self.values))
-        is_view = any(_memory(result) == _memory(self.values[name]) for name in statement.operands)
+        is_view = any(memory_of(result) == memory_of(self.values[name]) for name in statement.operands)
         if Trait.WRITES in statement.traits or not is_view:
-            self._accuracies[_memory(result)] = accuracy
+            self._accuracies[memory_of(result)] = accuracy
 
 
 def _same(a, b):

@@ -9,7 +9,7 @@ import torch
 from torchkiln.torch_ext.torch_compat import FakeTensorMode, enable_python_dispatcher
 
 from ..tensors import aliasing_of, layout_of
-from .accuracy import Accuracy, magnitude, trace_of
+from .accuracy import Accuracy, magnitude, memory_of, trace_of
 from .program import function_of
 
 GRADIENT_TOLERANCE = 2e-4  # Of the largest gradient in the program.
@@ -78,10 +78,19 @@ def _compare(program, actual, expected, growth):
             return Fault("gradients", f"number {position} at growth {growth}: {difference}")
     if aliasing_of(actual.values) != aliasing_of(expected.values):
         return Fault("aliasing", f"among {names}: {aliasing_of(actual.values)}, not {aliasing_of(expected.values)}")
-    for position, (name, mine, theirs) in enumerate(zip(names, actual.values, expected.values)):
-        if layout_of(mine) != layout_of(theirs) and layout_of(mine) != _traced_layouts(program, growth)[position]:
-            return Fault("strides", f"{name} at growth {growth}: {layout_of(mine)}, not {layout_of(theirs)}")
+    for position, (mine, theirs) in enumerate(zip(_layouts(actual.values), _layouts(expected.values))):
+        if mine != theirs and mine != _traced_layouts(program, growth)[position]:
+            return Fault("strides", f"{names[position]} at growth {growth}: {mine}, not {theirs}")
     return None
+
+
+def _layouts(tensors):
+    """Each one's strides, and how far it starts from the first that shares its memory."""
+    starts, layouts = {}, []
+    for x in tensors:
+        strides, offset = layout_of(x) or (None, None)
+        layouts.append(None if offset is None else (strides, offset - starts.setdefault(memory_of(x), offset)))
+    return layouts
 
 
 def _difference(actual, expected, accuracy):
@@ -100,4 +109,4 @@ def _traced_layouts(program, growth):
     with FakeTensorMode() as mode, enable_python_dispatcher(), torch.no_grad():
         fakes = list(map(mode.from_tensor, arguments))
         [outputs] = function_of([program])(*fakes)
-        return list(map(layout_of, [*outputs, *fakes]))
+        return _layouts([*outputs, *fakes])

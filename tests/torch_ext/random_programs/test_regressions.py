@@ -1,0 +1,18 @@
+"""The smallest form of each fault that random programs have found."""
+
+import torch
+import torch.nn.functional as F
+
+from ..harness import Compiled, check, trainable
+from ..tensors import finite
+
+
+def test_the_gradient_of_pooling_at_symbolic_sizes():
+    check(lambda x: F.max_pool2d(x, 3, 2), trainable(2, 3, 8, 9), dynamic=True)
+
+
+def test_a_scatter_into_a_view_keeps_the_memory_around_it():
+    def function(x, row):
+        return torch.select_scatter(x[:, 2:], row[2:], 0, 0).as_strided((9,), (2,), 1)
+
+    Compiled(function).check(finite(4, 5), finite(5), exact=True)
