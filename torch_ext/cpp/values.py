@@ -129,13 +129,14 @@ class Values:
 
     def within(self, value: Within, block: Block | None) -> str:
         index, extent = value.indices
-        limit = self.index(extent, None)
-        if block is not None and isinstance(stride := stride_of(index, block.axis), int) and stride > 0:
-            return f"lanes_within<{block.lanes}, {stride}>({self.index(index, block)}, {limit})"
-        offsets = lane_offsets(index, block.axis, block.lanes) if block and block.is_aligned else None
-        if block and offsets and max(map(abs, offsets)) < _FARTHEST_LANE:
-            return f"offsets_within(Mask<{block.lanes}>{{{_listed(offsets)}}}, {self.index(index, block)}, {limit})"
-        test = f"uint64_t({self.index(index, block, lane=True)}) < uint64_t({limit})"
+        if block is not None and block.axis not in axes_of(extent):
+            start, limit = self.index(index, block), self.index(extent, None)
+            if isinstance(stride := stride_of(index, block.axis), int) and stride > 0:
+                return f"lanes_within<{block.lanes}, {stride}>({start}, {limit})"
+            offsets = lane_offsets(index, block.axis, block.lanes) if block.is_aligned else None
+            if offsets and max(map(abs, offsets)) < _FARTHEST_LANE:
+                return f"offsets_within(Mask<{block.lanes}>{{{_listed(offsets)}}}, {start}, {limit})"
+        test = f"uint64_t({self.index(index, block, lane=True)}) < uint64_t({self.index(extent, block, lane=True)})"
         return test if block is None else f"by_lane<int32_t, {block.lanes}>([&](int lane) {{ return -({test}); }})"
 
     def uniform(self, value: Uniform, block: Block | None) -> str:

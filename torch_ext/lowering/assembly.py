@@ -1,12 +1,11 @@
-"""Tensors put together from parts: concatenation, padding, and writes through a view."""
+"""Tensors put together from parts: concatenation and writes through a view."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..ir.index import Index, hint, maximum
-from ..ir.scalar import Scalar, both, cast, select, within
+from ..ir.scalar import Scalar, both, select, within
 from ..ir.tensor import Buffer, Indices, Tensor, stage_of
-from .building import broadcast, converted, filled, keep, number, read_padded, read_where, replaced
+from .building import broadcast, converted, filled, keep, read_where, replaced
 from .registry import Result, Table, aten
 from .views import narrow, reshape, slice_start
 
@@ -45,17 +44,6 @@ def roll(x: Tensor, shifts: Sequence[Index], dims: Sequence[int], out: Result) -
         kept = x.shape[dim] - moved
         x = cat([narrow(x, dim, kept, moved), narrow(x, dim, 0, kept)], dim, out)
     return x
-
-
-@lowers(aten.constant_pad_nd)
-def constant_pad(x: Tensor, pad: Sequence[Index], value: Any, out: Result) -> Tensor:
-    before = dict(zip(reversed(range(x.rank)), pad[::2]))
-    padding = cast(number(value, x.dtype), x.dtype)
-
-    def at(indices: Indices) -> Scalar:
-        return read_padded(x, [index - before.get(dim, 0) for dim, index in enumerate(indices)], padding, list(before))
-
-    return Tensor(out.shape, x.dtype, at)
 
 
 def _overlay(x: Tensor, part: Tensor, dim: int, start: Index, step: Index) -> Tensor:

@@ -174,8 +174,10 @@ def checked(tensor: Tensor, check: Callable[[Scalar], tuple[Scalar, Scalar]], fa
     return Buffer(tensor.shape, stage.value.dtype, [stage], must_store=True).read()
 
 
-def lookup(index: Tensor, size: Index, negative_wraps: bool = False) -> Callable[[Indices], Index]:
-    """Turns a tensor of indices into safe index expressions."""
+def lookup(
+    index: Tensor, size: Index, negative_wraps: bool = False, is_trusted: bool = False
+) -> Callable[[Indices], Index]:
+    """Turns indices into safe index expressions. Trusted ones report no fault, so they need no pass of their own."""
     if index.dtype not in (torch.int32, torch.int64):
         raise Unsupported(f"its index is of type {name_of(index.dtype)}")
     limit = number(size, torch.int64)
@@ -187,5 +189,5 @@ def lookup(index: Tensor, size: Index, negative_wraps: bool = False) -> Callable
         valid = (position >= 0) & (position < limit)
         return select(valid, position, 0), valid
 
-    safe = checked(index, check, Fault.INDEX)
+    safe = store(elementwise(lambda i: check(i)[0], index)) if is_trusted else checked(index, check, Fault.INDEX)
     return lambda at: Lookup(safe.at(at), size)

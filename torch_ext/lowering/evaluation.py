@@ -52,13 +52,14 @@ class Evaluator:
         if all(part is None or 0 in part.shape for part in parts) and operator.namespace == "aten":
             nothing = [part and filled(part.shape, 0, part.dtype) for part in parts]
             return nothing if parts is out else nothing[0]
-        if operator in _PRODUCTS and 0 in operands[0][-1].shape:
-            return _without_terms(*operands, out)
+        args, kwargs = operands
+        if operator in _PRODUCTS and 0 in args[-1].shape:
+            return _without_terms(args, kwargs, out)
         if operator not in LOWERINGS:
             return self.evaluate_expansion(operator, operands, fakes, out)
         if operator.overloadpacket not in _TAKES_EMPTY and any(0 in each.shape for each in _tensors_in(operands)):
             raise Unsupported(EMPTY)
-        return LOWERINGS[operator](operator, *operands, out)
+        return LOWERINGS[operator](operator, args, kwargs, out)
 
     def evaluate_expansion(self, operator: OpOverload, operands: Any, fakes: Any, out: Any) -> Any:
         known: dict[int, Any] = {}
@@ -78,7 +79,7 @@ class Evaluator:
                 raise Unsupported(NOT_GENERATED)
             return filled(constant.shape, constant.item(), constant.dtype)
 
-        steps, result = expand(operator, *fakes, self.mode)
+        steps, result = expand(operator, fakes[0], fakes[1], self.mode)
         for step in steps:
             arguments = (step.args, step.kwargs)
             lowered = self.evaluate(step.operator, map_aggregate(arguments, operand_for), arguments, step.result)

@@ -49,7 +49,7 @@ class Step(NamedTuple):
 def expand(
     operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], mode: FakeTensorMode
 ) -> tuple[list[Step], Any]:
-    """Runs on fake tensors, and returns the steps and the result. A step in place has one tensor as operand and result."""
+    """The steps and the result, on fake tensors. A step in place has one tensor as both operand and result."""
     recorder = _Recorder()
     try:
         with mode, refusing_guards(mode), enable_python_dispatcher(), torch.no_grad():
@@ -67,7 +67,9 @@ def _for_each(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     count = max(len(each) for each in args if isinstance(each, list | tuple))
     # A vector holds a number for each tensor.
-    columns = [each if isinstance(each, list | tuple) or getattr(each, "ndim", 0) else [each] * count for each in args]
+    columns = [
+        each if isinstance(each, list | tuple) or getattr(each, "ndim", 0) > 0 else [each] * count for each in args
+    ]
     return [function(*(column[i] for column in columns), **kwargs) for i in range(count)]
 
 

@@ -39,11 +39,11 @@ def index_select(x: Tensor, dim: int, index: Tensor, out: Result) -> Tensor:
 
 
 def advanced_indexing(
-    shape: Shape, indices: Sequence[Tensor | None]
+    shape: Shape, indices: Sequence[Tensor | None], is_trusted: bool = False
 ) -> tuple[Shape, range, Callable[[Indices], list[Index]]]:
     """For `x[indices]`: its shape, the dimensions that the index tensors span, and where each element is in `x`."""
     tensors = {dim: index for dim, index in enumerate(indices) if index is not None}
-    positions = {dim: lookup(index, shape[dim], negative_wraps=True) for dim, index in tensors.items()}
+    positions = {dim: lookup(index, shape[dim], True, is_trusted) for dim, index in tensors.items()}
     block = common_shape(list(tensors.values()))
     adjacent = max(tensors) - min(tensors) + 1 == len(tensors)
     start = min(tensors) if adjacent else 0
@@ -62,7 +62,13 @@ def advanced_indexing(
     return (*others[:start], *block, *others[start:]), range(start, end), source
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    shape, _, source = advanced_indexing(x.shape, indices)
+@lowers(aten.index.Tensor)
+def index(x: Tensor, indices: Sequence[Tensor | None], is_trusted: bool = False) -> Tensor:
+    shape, _, source = advanced_indexing(x.shape, indices, is_trusted)
     return Tensor(shape, x.dtype, lambda at: x.at(source(at)))
+
+
+@lowers(aten._unsafe_index.Tensor)
+def trusted_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """Torch's decompositions use this for indices of their own making."""
+    return index(x, indices, is_trusted=True)

@@ -64,7 +64,7 @@ def _counts(pooled: Result | Tensor, windows: Sequence[Window], with_padding: bo
         raise Unsupported("it averages integers")
 
     def count(at: Indices) -> Scalar:
-        return number(override or product(w.count(i, with_padding) for w, i in zip(windows, at)), pooled.dtype)
+        return number(override or product(w.span(i, with_padding) for w, i in zip(windows, at)), pooled.dtype)
 
     return store(generate(pooled.shape[-len(windows) :], count))
 

@@ -14,6 +14,7 @@ from . import (
     losses,
     matmul,
     normalization,
+    padding,
     pooling,
     prims,
     reductions,
@@ -26,7 +27,7 @@ from .registry import Lowering
 
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
-    *(losses, matmul, normalization, pooling, prims, reductions, scatter, searching, special, views),
+    *(losses, matmul, normalization, padding, pooling, prims, reductions, scatter, searching, special, views),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

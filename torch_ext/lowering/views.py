@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from ..ir.index import Index, dot, hint, maximum, minimum
+from ..ir.index import Index, dot, hint, maximum
 from ..ir.scalar import Scalar
 from ..ir.tensor import Indices, Tensor, dense_strides, unflatten
 from .building import broadcast, converted, normalize_dim, replaced
@@ -147,27 +147,3 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 @lowers(aten.repeat)
 def repeat(x: Tensor, repeats: object, out: Result) -> Tensor:
     return Tensor(out.shape, x.dtype, lambda at: x.at([i % n for i, n in zip(at[len(at) - x.rank :], x.shape)]))
-
-
-def _padded(x: Tensor, padding: Sequence[Index], out: Result, reflect: bool) -> Tensor:
-    before = dict(zip(reversed(range(x.rank)), padding[::2]))
-
-    def source(index: Index, last: Index) -> Index:
-        if reflect:
-            return minimum(maximum(index, -index), 2 * last - index)
-        return minimum(maximum(index, 0), last)
-
-    def at(indices: Indices) -> Scalar:
-        return x.at([source(i - before[d], x.shape[d] - 1) if d in before else i for d, i in enumerate(indices)])
-
-    return Tensor(out.shape, x.dtype, at)
-
-
-@lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
-def reflection_pad(x: Tensor, padding: Sequence[Index], out: Result) -> Tensor:
-    return _padded(x, padding, out, reflect=True)
-
-
-@lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
-def replication_pad(x: Tensor, padding: Sequence[Index], out: Result) -> Tensor:
-    return _padded(x, padding, out, reflect=False)

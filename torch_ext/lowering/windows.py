@@ -23,7 +23,7 @@ class Slide(NamedTuple):
     def reads(self, output: Index, tap: Index) -> Scalar:
         return within(self.source(output, tap), self.size)
 
-    def count(self, output: Index, with_padding: bool) -> Index:
+    def span(self, output: Index, with_padding: bool) -> Index:
         margin = self.padding if with_padding else 0
         return minimum(self.source(output, self.width), self.size + margin) - maximum(self.source(output, 0), -margin)
 
@@ -49,9 +49,9 @@ class Stretch(NamedTuple):
         return output * self.size // self.outputs + tap
 
     def reads(self, output: Index, tap: Index) -> Scalar:
-        return within(tap, self.count(output, False))
+        return within(tap, self.span(output, False))
 
-    def count(self, output: Index, with_padding: bool) -> Index:
+    def span(self, output: Index, with_padding: bool) -> Index:
         return ceil_divide((output + 1) * self.size, self.outputs) - self.source(output, 0)
 
     @property

@@ -21,7 +21,9 @@ def coalesce(schedule: Schedule) -> Schedule:
     if not updated:
         return schedule
     uses = _positions_of_uses(schedule)
-    copies = {position: pair for position, step in enumerate(schedule.steps) if (pair := _as_copy(step))}
+    copies: dict[float, tuple[Buffer, Buffer]] = {
+        position: pair for position, step in enumerate(schedule.steps) if (pair := _as_copy(step))
+    }
     successors: dict[Buffer, Buffer] = {}
 
     def final(buffer: Buffer) -> Buffer:

@@ -140,7 +140,8 @@ def refine(position: Axis, indices: Iterable[Index], addresses: Sequence[Index] 
         for atom in atoms_of(index)
         if isinstance(atom, Operation) and atom.kind == "//" and stride_of(atom.left, position) == 1
     )
-    extents, remaining = [], position.extent
+    extents: list[Index] = []
+    remaining = position.extent
     for divisor in sorted(divisors, key=hint, reverse=True):
         if addresses and divisor in (2, PERIOD) and _is_served_by_shuffles(position, extents, remaining, addresses):
             break

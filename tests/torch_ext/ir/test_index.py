@@ -26,7 +26,8 @@ N, M = Symbol("n", 4, minimum=1), Symbol("m", 6, minimum=1)
 def random_expression(rng, leaves, depth):
     """As a function, so that it can run on atoms and on integers."""
     if depth == 0:
-        return rng.choice([*(lambda at, k=k: at[k] for k in range(leaves)), lambda at, c=rng.randint(-7, 12): c])
+        leaf, number = rng.randrange(leaves + 1), rng.randint(-7, 12)
+        return lambda at: (*at, number)[leaf]
     left, right = (random_expression(rng, leaves, rng.randrange(depth)) for _ in range(2))
     constant = rng.choice([2, 3, 4, 6, 12])
     divisor = rng.choice([lambda at: constant, lambda at: at[0], lambda at: at[0] * constant])

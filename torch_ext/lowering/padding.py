@@ -1,0 +1,49 @@
+"""Padding with a constant, a reflection or the edge, and the gradients of the last two."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..ir.index import Index, maximum, minimum
+from ..ir.scalar import Scalar, cast
+from ..ir.tensor import Indices, Tensor
+from .building import filled, number, read_padded
+from .registry import Result, Table, aten
+from .scatter import scattered
+
+lowers = Table()
+
+
+@lowers(aten.constant_pad_nd)
+def constant_pad(x: Tensor, pad: Sequence[Index], value: Any, out: Result) -> Tensor:
+    before = dict(zip(reversed(range(x.rank)), pad[::2]))
+    padding = cast(number(value, x.dtype), x.dtype)
+
+    def at(indices: Indices) -> Scalar:
+        return read_padded(x, [index - before.get(dim, 0) for dim, index in enumerate(indices)], padding, list(before))
+
+    return Tensor(out.shape, x.dtype, at)
+
+
+def _reflected(index: Index, last: Index) -> Index:
+    return minimum(maximum(index, -index), 2 * last - index)
+
+
+def _clamped(index: Index, last: Index) -> Index:
+    return minimum(maximum(index, 0), last)
+
+
+def _register(kind: str, fold_back: Callable[[Index, Index], Index]) -> None:
+    @lowers(*(getattr(aten, f"{kind}_pad{rank}d{suffix}") for rank in (1, 2, 3) for suffix in ("", "_backward")))
+    def pad(x: Tensor, padding: Sequence[Index], out: Result, grad_output: Tensor | None = None) -> Tensor:
+        before = dict(zip(reversed(range(x.rank)), padding[::2]))
+
+        def source(at: Indices) -> Indices:
+            return [fold_back(i - before[dim], x.shape[dim] - 1) if dim in before else i for dim, i in enumerate(at)]
+
+        if grad_output is None:
+            return Tensor(out.shape, x.dtype, lambda at: x.at(source(at)))
+        return scattered(filled(x.shape, 0, x.dtype), grad_output, before, source, "add")
+
+
+_register("reflection", _reflected)
+_register("replication", _clamped)
