@@ -31,7 +31,7 @@ struct MatrixProduct {
   Panels<float> pack(int64_t batch, Range depth, Range columns, float* buffer) const {
     const View<Right> block = source(batch, depth, columns);
     const bool compact = block.rows * block.row_stride <= 4096;
-    return compact && is_panels(block) ? as_panels(block) : pack_panels(block, buffer);
+    return (compact || shape(1, false).streams()) && is_panels(block) ? as_panels(block) : pack_panels(block, buffer);
   }
 
   void deliver(const Tile& tile) const { epilogue.apply(team, epilogue.arguments, tile); }

@@ -24,6 +24,9 @@ struct Shape {
   bool transposed;     // The result is wanted with rows and columns exchanged.
   bool long_rows;      // The right operand is contiguous along its columns, so wide blocks read it best.
 
+  // So few rows would not repay packing, during which nothing is fetched. The right operand is read where it lies.
+  bool streams() const { return long_rows && rows <= panel_vectors * strip_rows && depth <= deepest_block; }
+
   // Threads split rows at whole vectors where the epilogue will see them as columns.
   int64_t row_unit() const { return transposed ? greater(lane_count, 8) : 2; }
 };
@@ -65,9 +68,10 @@ struct BlockSizes {
 inline BlockSizes choose_block_sizes(const Shape& shape, int64_t rows, int64_t columns) {
   // Each block of columns reads the left operand again, and each block of depth the partial sums.
   const int64_t wanted_columns = lesser(round_up(columns, lane_count), shape.long_rows ? 256 : 128);
-  const int64_t depth = even_piece(shape.depth, lesser(packed_budget / wanted_columns, deepest_block), 1);
+  const int64_t budget = shape.streams() ? packed_budget / 3 : packed_budget;
+  const int64_t depth = even_piece(shape.depth, lesser(budget / wanted_columns, deepest_block), 1);
   const int64_t aligned_depth = depth < shape.depth ? round_up(depth, step_depth) : depth;
-  const int64_t fitting_columns = clamped(packed_budget / depth, wanted_columns, widest_block);
+  const int64_t fitting_columns = clamped(budget / depth, wanted_columns, widest_block);
   const int64_t block_columns = lesser(even_piece(columns, fitting_columns, panel_columns), round_up(columns, lane_count));
   if (depth == shape.depth) return {rows, depth, block_columns};
   return {even_piece(rows, partial_sums_budget / block_columns, 48), aligned_depth, block_columns};
