@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from torchkiln.torch_ext.lowering import contractions
+
 from ..harness import Compiled, check, trainable
 
 
@@ -84,10 +86,16 @@ def test_attention_gradients_of_changing_sizes():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(dtype):
-    def contractions(x, matrix, weight):
+    def layers(x, matrix, weight):
         return F.linear(x, matrix, matrix[0]), F.conv2d(x, weight), F.scaled_dot_product_attention(x, x, x)
 
-    check(contractions, *(trainable(*shape, dtype=dtype) for shape in ((2, 3, 9, 8), (8, 8), (5, 3, 3, 3))))
+    check(layers, *(trainable(*shape, dtype=dtype) for shape in ((2, 3, 9, 8), (8, 8), (5, 3, 3, 3))))
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_large_half_precision_products_stay_in_aten_where_it_has_instructions(monkeypatch, is_native):
+    monkeypatch.setattr(contractions, "multiplies_natively", lambda dtype: is_native)
+    check(lambda a, b: a @ b, *torch.randn(2, 128, 128).bfloat16(), fallbacks=["mm"] * is_native)
 
 
 def test_half_precision_products_round_once():

@@ -126,9 +126,11 @@ class AttentionGradients {
   // Turns scores into weights, and the gradients of the weights into those of the scores: the slopes.
   void weigh(const Head& head, Range queries, Range keys) const {
     const Floats scale = splat<lane_count>(attention.scale);
-    float *weights = buffers[weights_buffer], *slopes = buffers[slopes_buffer];
-    for (int64_t query = queries.begin; query < queries.end; ++query, weights += scores_stride, slopes += scores_stride) {
-      const Floats shift = splat<lane_count>(*logsumexp.at(query, 0)), mean = splat<lane_count>(buffers[means_buffer][query]);
+    for (int64_t query = queries.begin; query < queries.end; ++query) {
+      float* weights = buffers[weights_buffer] + (query - queries.begin) * scores_stride;
+      float* slopes = buffers[slopes_buffer] + (query - queries.begin) * scores_stride;
+      const Floats shift = splat<lane_count>(*logsumexp.at(query, 0));
+      const Floats mean = splat<lane_count>(buffers[means_buffer][query]);
       const int64_t seen = lesser(visible_keys(attention, query + 1), keys.end) - keys.begin;
       const float* addends = head.mask.data ? head.mask.at(query, keys.begin) : nullptr;
       for (int64_t j = 0; j < length(keys); j += lane_count) {

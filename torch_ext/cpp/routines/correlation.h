@@ -24,7 +24,8 @@ class Correlation : Staging {
     const int64_t piece_channels = clamped(stage_budget / (stage_stride + sums_stride), 1, convolution.input_channels);
     enum { stage, sums, result };
     float* buffers[3];
-    if (!reserve_buffers(team, {piece_channels * stage_stride, piece_channels * sums_stride, filters * taps}, buffers)) return;
+    const int64_t floats[] = {piece_channels * stage_stride, piece_channels * sums_stride, filters * taps};
+    if (!reserve_buffers(team, floats, buffers)) return;
 
     const Range items = team.share(problem.parts * convolution.input_channels);
     for (int64_t item = items.begin, count; item < items.end; item += count) {
@@ -48,15 +49,16 @@ class Correlation : Staging {
         for (int64_t i = 0; i < count; ++i) {
           const int64_t first_filter = (first + i) / channels * filters;
           for (int64_t filter = 0; filter < filters; ++filter) {
-            correlate(buffers[stage] + i * stage_stride, gradient + (first_filter + filter) * problem.channel_stride, rows,
-                      buffers[sums] + i * sums_stride + filter * padded_taps * width_lanes);
+            correlate(buffers[stage] + i * stage_stride, gradient + (first_filter + filter) * problem.channel_stride,
+                      rows, buffers[sums] + i * sums_stride + filter * padded_taps * width_lanes);
           }
         }
       }
       for (int64_t i = 0; i < count; ++i) {
         add_lanes(buffers[sums] + i * sums_stride, buffers[result]);
         const int64_t group = (first + i) / channels, channel = (first + i) % channels;
-        epilogue.apply(team, epilogue.arguments, {buffers[result], taps, part, group * filters, filters, channel * taps, taps});
+        epilogue.apply(team, epilogue.arguments,
+                       {buffers[result], taps, part, group * filters, filters, channel * taps, taps});
       }
     }
   }
@@ -88,7 +90,9 @@ class Correlation : Staging {
         const int64_t offset = y * height.stride * row_pitch;
         for (int64_t x = 0; x < whole; x += width_lanes) {
           const Pixels factors = load<width_lanes>(row + x);
-          KILN_UNROLL for (int t = 0; t < tile_taps; ++t) tile[t] = fma(load<width_lanes>(places[t] + offset + x), factors, tile[t]);
+          KILN_UNROLL for (int t = 0; t < tile_taps; ++t) {
+            tile[t] = fma(load<width_lanes>(places[t] + offset + x), factors, tile[t]);
+          }
         }
         if (whole == width.output) continue;
         const Pixels factors = load_masked(row + whole, rest);

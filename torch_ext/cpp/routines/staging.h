@@ -20,7 +20,9 @@ class Staging {
                     round_up((width.kernel - 1) * width.dilation / width.stride, width_lanes)),
         row_pitch(phase_pitch * width.stride) {}
 
-  int64_t input_rows(int64_t rows) const { return (rows - 1) * height.stride + (height.kernel - 1) * height.dilation + 1; }
+  int64_t input_rows(int64_t rows) const {
+    return (rows - 1) * height.stride + (height.kernel - 1) * height.dilation + 1;
+  }
   int64_t staged_floats(int64_t rows) const { return input_rows(rows) * row_pitch; }
 
   void copy(const float* input, int64_t top, int64_t rows, float* stage) const {

@@ -29,7 +29,8 @@ class PatchGradient {
     if (length(span) <= 0) return;
 
     const int64_t block_taps = even_piece(lesser(length(span), taps), most_taps, tap_unit);
-    band_taps = even_piece(block_taps, most_band_taps, 2 * tap_unit);  // Even, or spare rows would add to the next band.
+    // Even, or its spare rows would add to the next band.
+    band_taps = even_piece(block_taps, most_band_taps, 2 * tap_unit);
     sums_stride = round_up(block_filters, line_floats) | line_floats;
     result_stride = round_up(block_taps, line_floats) | line_floats;
     const int64_t floats[buffer_count] = {band_taps * chunk_stride, packed_floats(chunk_stride, block_filters),
@@ -37,9 +38,10 @@ class PatchGradient {
     if (!reserve_buffers(team, floats, buffers)) return;
 
     for (int64_t position = span.begin, count; position < span.end; position += count) {
-      const int64_t tap = position % taps, block = position / taps % blocks, filter = block % filter_blocks * block_filters;
+      const int64_t tap = position % taps, block = position / taps % blocks;
       count = lesser(block_taps, lesser(taps - tap, span.end - position));
       const int64_t group = block / filter_blocks, first = group * filters;
+      const int64_t filter = block % filter_blocks * block_filters;
       sum_block(position / taps / blocks,
                 {group, {tap, tap + count}, {first + filter, first + lesser(filter + block_filters, filters)}});
     }
@@ -67,10 +69,10 @@ class PatchGradient {
       add_chunk(block, {first, end}, {end, lesser(end + size, share.end)});
     }
     for (int64_t filter = block.filters.begin; filter < block.filters.end; filter += lane_count, sums += lane_count) {
-      const int64_t count = lesser(block.filters.end - filter, lane_count);
-      copy_matrix<float>({sums, count, length(block.taps), 1, sums_stride}, buffers[result_buffer], result_stride);
+      const int64_t count = lesser(block.filters.end - filter, lane_count), taps = length(block.taps);
+      copy_matrix<float>({sums, count, taps, 1, sums_stride}, buffers[result_buffer], result_stride);
       epilogue.apply(team, epilogue.arguments,
-                     {buffers[result_buffer], result_stride, part, filter, count, block.taps.begin, length(block.taps)});
+                     {buffers[result_buffer], result_stride, part, filter, count, block.taps.begin, taps});
     }
   }
 
@@ -84,7 +86,8 @@ class PatchGradient {
     }
     for (int64_t tap = block.taps.begin; tap < block.taps.end; tap += band_taps) {
       const View<float> band = pack_patches(block.group, {tap, lesser(tap + band_taps, block.taps.end)}, chunk);
-      multiply(band, 0, panels, {buffers[sums_buffer] + (tap - block.taps.begin) * sums_stride, sums_stride, true}, upcoming);
+      float* sums = buffers[sums_buffer] + (tap - block.taps.begin) * sums_stride;
+      multiply(band, 0, panels, {sums, sums_stride, true}, upcoming);
     }
   }
 
@@ -94,7 +97,8 @@ class PatchGradient {
       const View<float> piece = gradient(some_filters, {first, chunk.end}).transposed();
       float* out = buffers[gradient_buffer] + (first - chunk.begin) * panels.depth_stride;
       for (int64_t column = 0; column < piece.columns; column += panel_columns, out += panels.panel_stride) {
-        copy_matrix(piece.slice({0, piece.rows}, {column, lesser(column + panel_columns, piece.columns)}), out, panels.depth_stride);
+        const Range columns = {column, lesser(column + panel_columns, piece.columns)};
+        copy_matrix(piece.slice({0, piece.rows}, columns), out, panels.depth_stride);
       }
     }
     return panels;
