@@ -20,7 +20,7 @@ class _Entry(nn.Module):
         return self.model(*args)
 
 
-def prepare(model: nn.Module, backend: str | None) -> Callable[..., Tensor]:
+def prepare(model: nn.Module, backend: str | None, dynamic: bool | None = None) -> Callable[..., Tensor]:
     """`model` compiled with the backend's default options, or left eager.
 
     Dynamo keeps compiled graphs in a list on the entry function's code object, where two backends would search past
@@ -31,7 +31,7 @@ def prepare(model: nn.Module, backend: str | None) -> Callable[..., Tensor]:
     name = f"forward_{next(_serial_numbers)}"
     forward = types.FunctionType(_Entry.forward.__code__.replace(co_name=name), globals())
     entry = type("Entry", (_Entry,), {"forward": forward})
-    return torch.compile(entry(model), backend=backend)
+    return torch.compile(entry(model), backend=backend, dynamic=dynamic)
 
 
 def make_step(forward: Callable[..., Tensor], args: tuple[Tensor, ...], training: bool) -> Callable[[], object]:
