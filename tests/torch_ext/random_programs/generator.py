@@ -177,6 +177,9 @@ class _Fields(dict):
     def draw_order(self):
         return self.rng.sample(range(self.rank), self.rank)
 
+    def draw_backwards(self):
+        return list(reversed(range(self.rank)))
+
     def draw_slices(self):
         choices = [":", ":", ":", "1:", ":-1", "::2", "1::2", "2::3", "-3:", ":4", "1:-1", "0", "-1", "None", ":1"]
         return ", ".join(self.rng.choices(choices, k=self.rank)) or "None"

@@ -51,7 +51,7 @@ FAMILIES = [
     # One value read at two places, which is what makes a fusion unsafe.
     family(9, Trait.NONE, """
         {x} + {x}.flip({dims}); {x} - {x}.roll({k}, {d}); {x}.diff(dim={d}); {x} + {x}.transpose({d}, {e})
-        {x} - {x}.narrow({d}, 0, 1); {x} + {x}.reshape({x}.shape[::-1]).permute(*range({x}.dim())[::-1])
+        {x} - {x}.narrow({d}, 0, 1); {x} + {x}.reshape({x}.shape[::-1]).permute({backwards})
         {x}.unsqueeze({d}) - {x}.unsqueeze({e}); {x}[..., :-1:2] + {x}[..., 1::2]; {x} + {x}.flatten()[-1]
         torch.stack({x}.chunk(2, {d})[::-1], {e}); {x} + F.pad({x}, (1, -1)); {x} + {same}.flip({d})
         {x}.contiguous().flatten().clone().as_strided((2, {k}), ({j}, 1), 1)
