@@ -61,6 +61,8 @@ def _cost(statement: Statement, lanes: Axis | None) -> float:
             return min(moving(load.offset, (0, 1, 2)), repeating(load.offset, within_one_vector))
         case Let(TileElement() as element):
             return _BY_LANE if lanes is not None and lanes in element.indices[:-1] else 1
+        case Let(Within() as value) if lanes in axes_of(value.indices[1]):
+            return _BY_LANE
         case Let(Position() | Within() as value):
             return min(moving(value.indices[0], None), repeating(value.indices[0], lane_offsets))
         case Let(Uniform() as value):

@@ -16,3 +16,7 @@ def test_a_scatter_into_a_view_keeps_the_memory_around_it():
         return torch.select_scatter(x[:, 2:], row[2:], 0, 0).as_strided((9,), (2,), 1)
 
     Compiled(function).check(finite(4, 5), finite(5), exact=True)
+
+
+def test_a_bound_that_differs_between_lanes():
+    check(lambda x: [F.adaptive_avg_pool2d(x, size) for size in ((1, 3), (2, 37))], finite(2, 21, 7, 2))
