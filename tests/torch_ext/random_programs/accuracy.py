@@ -122,6 +122,8 @@ def _error_bound(traits, operands, inherited, result):
         gain = 2 * largest
     if Trait.SUMS in traits:
         terms = max(1, operands[0].numel() // max(result.numel(), 1), *(size for x in operands for size in x.shape))
+        if Trait.ROUNDS in traits:  # A norm sums over several dimensions, and keeps them all.
+            terms = max(terms, operands[0].numel())
     computed = torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
     rounding = (2 * torch.finfo(result.dtype).eps + 8 * computed) * max(magnitude(result), largest)
     return inherited * gain * terms + rounding + 2 * computed * gain * largest * math.sqrt(terms)
