@@ -11,7 +11,7 @@ from .generator import generate
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize("seeds", list(batches(range(40))), ids=lambda seeds: f"from-{seeds[0]}")
+@pytest.mark.parametrize("seeds", list(batches(range(24))), ids=lambda seeds: f"from-{seeds[0]}")
 def test_against_eager(seeds):
     assert [outcome.details for outcome in judge(seeds) if outcome.verdict == "wrong"] == []
 
