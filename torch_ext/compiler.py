@@ -24,6 +24,7 @@ from .options import Options
 from .planning.coalescing import coalesce
 from .planning.fusion import fuse
 from .planning.inlining import inline
+from .planning.transposing import tile_transposes
 from .toolchain import Toolchain, current_toolchain, missing_compiler_message
 from .torch_compat import disable_current_modes, unset_fake_temporarily
 
@@ -55,7 +56,7 @@ def compile_graph(
         }:
             libraries.start_routine(toolchain, name)
 
-    groups, private = fuse(coalesce(inline(program)), torch.get_num_threads())
+    groups, private = fuse(tile_transposes(coalesce(inline(program))), torch.get_num_threads())
     steps = [group if isinstance(group, Call) else build_kernel(group, private) for group in groups]
     steps = [step for step in steps if isinstance(step, Call) or step.body or step.writes]
     sources = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..ir.contraction import Attention, AttentionGradient, Convolution, Matmul, WeightGradient
+from ..ir.contraction import Attention, AttentionGradient, Convolution, Matmul, Transposition, WeightGradient
 from ..ir.index import Axis, Index
 from ..ir.scalar import Constant, walk
 from ..ir.tensor import Buffer
@@ -49,6 +49,8 @@ class _Fields:
             case Matmul():
                 sizes = self.sizes(problem.batches, problem.rows, problem.columns, problem.depth)
                 return [sizes, self.matrices("left"), self.matrices("right")]
+            case Transposition():
+                return [self.sizes(problem.batches, problem.rows, problem.columns), self.matrices("source")]
             case Convolution():
                 weight = [self.address("weight"), self.sizes(int(self.operands["weight"].channels_last))]
                 return [*self.patches(problem, problem.batches), *weight]

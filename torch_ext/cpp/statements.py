@@ -13,7 +13,6 @@ from .syntax import ACROSS_LANES, Block, operation, value_type
 from .values import TILE_COLUMN, TILE_ROW, Values
 
 _ENOUGH_SHARES = 512  # Once the outer loops have this many points, the inner ones are not divided.
-_GRAIN = 64  # A divided loop of lanes is cut at multiples of this, so that threads share no cache line.
 _SCALAR: Sequence[Block | None] = (None,)
 _TILE_BOUNDS = (
     ("tile.batch", "tile.batch + 1"),
@@ -24,6 +23,11 @@ _TILE_BOUNDS = (
 
 def indented(lines: Iterator[str] | Sequence[str]) -> Iterator[str]:
     return ("  " + line for line in lines)
+
+
+def _grain(loop: Loop) -> int:
+    """Threads cut a loop of lanes at whole vectors; one with little to do at each step, at whole cache lines."""
+    return 1 if not loop.lanes else 16 if any(isinstance(each, Loop) for each in loop.body) else 64
 
 
 class Statements:
@@ -47,7 +51,7 @@ class Statements:
         return Symbol(str(extent), extent) if self.is_flat and loop.lanes and isinstance(extent, int) else extent
 
     def points(self, loops: Sequence[Loop]) -> Index:
-        return product(ceil_divide(self.extent(loop), _GRAIN) if loop.lanes else loop.axis.extent for loop in loops)
+        return product(ceil_divide(self.extent(loop), _grain(loop)) for loop in loops)
 
     def lines(self) -> Iterator[str]:
         if self.divided:
@@ -108,7 +112,7 @@ class Statements:
         sizes = (first, self.points([loop]), self.points(self.divided[level + 1 :]))
         yield f"const Range part{level} = steps_in(share, {', '.join(map(self.names.index, sizes))});"
         if loop.lanes:
-            return f"part{level}.begin * {_GRAIN}", f"lesser(part{level}.end * {_GRAIN}, {extent})"
+            return f"part{level}.begin * {_grain(loop)}", f"lesser(part{level}.end * {_grain(loop)}, {extent})"
         return f"part{level}.begin", f"part{level}.end"
 
     def blocks_updating(self, loop: Loop, accumulator: Accumulator) -> list[Block]:

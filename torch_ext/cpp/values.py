@@ -165,6 +165,8 @@ class Values:
             value = f"{value_type(store.value.dtype, block)}({operation(store.combine, [old, value])})"
         if block is None or stride_of(store.offset, block.axis) == 1:
             return f"store({address}, {value}{', count' if block and block.is_tail else ''});"
+        if stride_of(store.offset, block.axis) == 2 and store.buffer.dtype != BITS:
+            return f"store_every_other({address}, {value}{', count' * block.is_tail});"
         target = f"{self.pointer(store.buffer)}, {self.by_lane(store.offset, block)}"
         return f"scatter({target}, {value}{', live' * block.is_tail});"
 

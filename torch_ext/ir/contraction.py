@@ -52,6 +52,17 @@ class Matmul(Contraction):
         return self.shared
 
 
+@dataclass(eq=False)
+class Transposition(Contraction):
+    """Its operand `source` [batch, row, column] as it is, but turned in registers where its columns are contiguous."""
+
+    routine = "transposition"
+
+    @property
+    def depth(self) -> Index:
+        return 1
+
+
 class Window(NamedTuple):
     input: Index
     output: Index

@@ -7,22 +7,23 @@ from ..ir.contraction import TileElement
 from ..ir.index import Axis, Index, axes_of, hint, stride_of
 from ..ir.patterns import PERIOD, lane_offsets, within_one_vector
 from ..ir.scalar import Load, Position, Uniform, Within
-from ..planning.cost import operation_cost
+from ..planning.cost import WORTH_THREADS, operation_cost
 from ..planning.nest import upper_extent
-from .ir import Kernel, Let, Loop, Statement, Store, Update, flatten, used_by
+from .ir import Kernel, Let, Loop, Span, Statement, Store, Update, flatten, used_by
 
 _LANES = 8  # A typical width: the choice hardly depends on it.
 _BY_LANE = 3 * _LANES
 _LOOP_ENTRY = 4
 _ACROSS_LANES = 10
+_THREADS_LOST = 4  # The outermost loop is then a single block, which one thread runs.
 
 
 def choose_lanes(kernel: Kernel) -> None:
-    for loop in _best(kernel.body)[1]:
+    for loop in _best(kernel.body, needs_threads=hint(kernel.work) >= WORTH_THREADS)[1]:
         loop.lanes = True
 
 
-def _best(body: Sequence[Statement]) -> tuple[float, list[Loop]]:
+def _best(body: Sequence[Statement], needs_threads: bool = False) -> tuple[float, list[Loop]]:
     """The least cost of running the statements once, and the loops to mark for it."""
     total, marked = 0.0, []
     for statement in body:
@@ -35,6 +36,8 @@ def _best(body: Sequence[Statement]) -> tuple[float, list[Loop]]:
         if _may_use_lanes(statement):
             blocks = math.ceil(trips / _LANES) * sum(_cost(each, statement.axis) for each in statement.body)
             blocks += _ACROSS_LANES * len(statement.accumulators)
+            if statement.span is Span.PARALLEL and needs_threads and trips <= 2 * _LANES:
+                blocks *= _THREADS_LOST
             if blocks < cost:
                 cost, chosen = blocks, [statement]
         total += cost + _LOOP_ENTRY
@@ -44,7 +47,9 @@ def _best(body: Sequence[Statement]) -> tuple[float, list[Loop]]:
 
 def _cost(statement: Statement, lanes: Axis | None) -> float:
     def moving(index: Index, cheap: Sequence[Index] | None) -> float:
-        stride = 0 if lanes is None else stride_of(index, lanes)
+        if lanes is None:
+            return 1
+        stride = stride_of(index, lanes)
         return 1 if stride is not None and (cheap is None or stride in cheap) else _BY_LANE
 
     def repeating(index: Index, find: Callable[[Index, Axis, int], list[int] | None]) -> float:
@@ -56,7 +61,7 @@ def _cost(statement: Statement, lanes: Axis | None) -> float:
             trips = max(hint(upper_extent(statement.axis)), 1)
             return _LOOP_ENTRY + trips * sum(_cost(each, lanes) for each in statement.body)
         case Store():
-            return moving(statement.offset, (1,))
+            return min(moving(statement.offset, (1,)), moving(statement.offset, (2,)) * _LANES)
         case Let(Load() as load):
             return min(moving(load.offset, (0, 1, 2)), repeating(load.offset, within_one_vector))
         case Let(TileElement() as element):

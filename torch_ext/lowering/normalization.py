@@ -128,9 +128,15 @@ def _optional_by_channel(vector: Tensor | None, like: Tensor) -> Tensor | None:
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, N: Index, C: Index, HxW: Index, group: int, eps: float
 ) -> list[Tensor]:
-    grouped = reshape(x, (N, group, C // group * HxW))
-    mean, squares = moments(grouped, [2])
-    scale = _inverse_deviation(grouped, squares, [2], eps)
+    grouped = reshape(x, (N, group, C // group, HxW))
+
+    def total(terms: Tensor) -> Tensor:
+        """Channel by channel first, which suits channels-last inputs too."""
+        return reduce("add", reduce("add", terms, [3]), [2])
+
+    mean = store(elementwise(lambda value: value / count_of(grouped, [2, 3]), total(grouped)))
+    squares = total(elementwise(lambda value, centre: (value - centre) * (value - centre), grouped, mean))
+    scale = _inverse_deviation(grouped, squares, [2, 3], eps)
     standardized = reshape(_standardized(grouped, mean, scale), x.shape)
     result = _affine(standardized, _optional_by_channel(weight, x), _optional_by_channel(bias, x))
     return [result, reshape(mean, (N, group)), reshape(scale, (N, group))]
@@ -168,10 +174,17 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    out: Results,
     running_mean: Tensor | None = None,
     running_var: Tensor | None = None,
 ) -> list[Tensor]:
     dims = [0, *range(2, x.rank)]
+    if not training and running_mean is not None and running_var is not None:
+        return [
+            *frozen_batch_norm(x, weight, bias, running_mean, running_var, momentum, eps, out[:3]),
+            running_mean,
+            running_var,
+        ]
     if not training or product(x.shape[dim] for dim in dims) == 1:
         raise Unsupported("it takes no statistics from the batch")
     mean, squares = moments(x, dims)

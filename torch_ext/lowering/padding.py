@@ -6,9 +6,11 @@ from typing import Any
 from ..ir.index import Index, maximum, minimum
 from ..ir.scalar import Scalar, cast
 from ..ir.tensor import Indices, Tensor
+from .assembly import cat
 from .building import filled, number, read_padded
 from .registry import Result, Table, aten
 from .scatter import scattered
+from .views import narrow
 
 lowers = Table()
 
@@ -40,9 +42,15 @@ def _register(kind: str, fold_back: Callable[[Index, Index], Index]) -> None:
         def source(at: Indices) -> Indices:
             return [fold_back(i - before[dim], x.shape[dim] - 1) if dim in before else i for dim, i in enumerate(at)]
 
-        if grad_output is None:
-            return Tensor(out.shape, x.dtype, lambda at: x.at(source(at)))
-        return scattered(filled(x.shape, 0, x.dtype), grad_output, before, source, "add")
+        if grad_output is not None:
+            return scattered(filled(x.shape, 0, x.dtype), grad_output, before, source, "add")
+        padded = Tensor(out.shape, x.dtype, lambda at: x.at(source(at)))
+        if not all(isinstance(margin, int) and margin >= 0 for margin in padding[:2]):
+            return padded
+        # Apart from its margins, a row is read in whole vectors.
+        left, right, last = *padding[:2], x.rank - 1
+        middle = Tensor((*out.shape[:-1], x.shape[-1]), x.dtype, lambda at: x.at([*source(at)[:-1], at[-1]]))
+        return cat([narrow(padded, last, 0, left), middle, narrow(padded, last, left + x.shape[-1], right)], last, out)
 
 
 _register("reflection", _reflected)

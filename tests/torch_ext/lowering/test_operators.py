@@ -56,6 +56,10 @@ EXACT = {
 
 ROUNDED = {
     "elementary": (each("exp", "expm1", "log", "log1p", "log2", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"), X),
+    "doubles": (
+        each("exp", "expm1", "log", "tanh", "sigmoid"),
+        torch.cat([X.double(), X.double() * 300, (CUBE.double()[0, :, 2:] * 300).exp()]),
+    ),
     "trigonometry": (each("sin", "cos", "tan", "atan", "sinh", "asinh"), CUBE),
     "powers": (lambda x: (x**2, x**5, x.abs() ** 1.7, 2**x, x**-2), CUBE),
     "activations": (lambda x: [f(x) for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.hardswish, F.relu6)], CUBE),

@@ -230,21 +230,17 @@ template <class V> KILN_INLINE V div_floor(V a, V b) {
   }
 }
 
-template <class V> KILN_INLINE V pow(V base, V exponent) {
+template <class V> KILN_INLINE V integer_power(V base, V exponent) {
   using T = Element<V>;
-  if constexpr (is_floating<V>) {
-    return detail::each_lane(KILN_LIBM(pow), base, exponent);
-  } else {
-    auto power = [](T factor, T count) -> T {
-      if constexpr (detail::is_signed<T>)
-        if (count < 0) return factor == -1 && count % 2 ? -1 : factor == 1 || factor == -1;
-      T product = 1;
-      for (; count; count >>= 1, factor *= factor)
-        if (count & 1) product *= factor;
-      return product;
-    };
-    return detail::each_lane(power, base, exponent);
-  }
+  auto power = [](T factor, T count) -> T {
+    if constexpr (detail::is_signed<T>)
+      if (count < 0) return factor == -1 && count % 2 ? -1 : factor == 1 || factor == -1;
+    T product = 1;
+    for (; count; count >>= 1, factor *= factor)
+      if (count & 1) product *= factor;
+    return product;
+  };
+  return detail::each_lane(power, base, exponent);
 }
 
 template <class V> KILN_INLINE V bitwise_not(V x) { return ~x; }

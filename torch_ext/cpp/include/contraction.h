@@ -30,6 +30,12 @@ struct Matmul {
 };
 
 // The padding comes before the input and may be negative. Whatever lies outside the input counts as zero.
+// result[batch] = source[batch], whose row stride is 1. No size is 0.
+struct Transposition {
+  int64_t batches, rows, columns;
+  Matrices source;
+};
+
 struct Window {
   int64_t input, output, kernel, stride, padding, dilation;
 };

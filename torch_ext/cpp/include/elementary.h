@@ -2,9 +2,9 @@
 //
 // Those that models spend time in are our own vector code for float, within 3 ulp (sigmoid: 3.5). Their polynomials
 // are minimax fits over the range noted beside each. Scalars run one lane of the same code, so a value never depends
-// on whether its loop was vectorized. Everything else calls libm for each lane.
+// on whether its loop was vectorized. doubles.h has the commonest ones for double; the rest call libm for each lane.
 #pragma once
-#include "arithmetic.h"
+#include "doubles.h"
 
 #define KILN_QUOTE(TEXT) #TEXT
 #define KILN_SYMBOL(PREFIX, NAME) asm(KILN_QUOTE(PREFIX) #NAME)
@@ -225,6 +225,28 @@ template <class V> KILN_INLINE V cos_floats(V x) { return sinusoid<true>(x); }
 
 }  // namespace detail
 
+#define KILN_OWN(NAME)                                                  \
+  template <class V> KILN_INLINE V NAME(V x) {                          \
+    if constexpr (is_scalar<V>) return NAME(splat<16 / sizeof x>(x))[0]; \
+    else if constexpr (is_float<V>) return detail::NAME##_floats(x);    \
+    else return detail::NAME##_doubles(x);                              \
+  }
+
+KILN_OWN(exp)
+KILN_OWN(expm1)
+KILN_OWN(log)
+KILN_OWN(tanh)
+KILN_OWN(sigmoid)
+#undef KILN_OWN
+
+template <class V> KILN_INLINE V pow(V base, V exponent) {
+  if constexpr (!is_floating<V>) return integer_power(base, exponent);
+  else if constexpr (!is_float<V>) return detail::each_lane(KILN_LIBM(pow), base, exponent);
+  else if constexpr (is_scalar<V>) return detail::pow_floats(splat<4>(base), splat<4>(exponent))[0];
+  else if constexpr (lanes<V> < 4) return V{pow(base[0], exponent[0]), pow(base[1], exponent[1])};
+  else return detail::pow_floats(base, exponent);
+}
+
 #define KILN_OWN_FOR_FLOATS(NAME, FOR_DOUBLE)                                      \
   template <class V> KILN_INLINE V NAME(V x) {                                     \
     if constexpr (!is_float<V>) return detail::each_lane(FOR_DOUBLE, x);           \
@@ -232,18 +254,13 @@ template <class V> KILN_INLINE V cos_floats(V x) { return sinusoid<true>(x); }
     else return detail::NAME##_floats(x);                                          \
   }
 
-KILN_OWN_FOR_FLOATS(exp, KILN_LIBM(exp))
 KILN_OWN_FOR_FLOATS(exp2, KILN_LIBM(exp2))
-KILN_OWN_FOR_FLOATS(expm1, KILN_LIBM(expm1))
-KILN_OWN_FOR_FLOATS(log, KILN_LIBM(log))
 KILN_OWN_FOR_FLOATS(log2, KILN_LIBM(log2))
 KILN_OWN_FOR_FLOATS(log10, KILN_LIBM(log10))
 KILN_OWN_FOR_FLOATS(log1p, KILN_LIBM(log1p))
 KILN_OWN_FOR_FLOATS(erf, KILN_LIBM(erf))
-KILN_OWN_FOR_FLOATS(tanh, KILN_LIBM(tanh))
 KILN_OWN_FOR_FLOATS(sin, KILN_LIBM(sin))
 KILN_OWN_FOR_FLOATS(cos, KILN_LIBM(cos))
-KILN_OWN_FOR_FLOATS(sigmoid, [](double lane) { return 1 / (1 + __builtin_exp(-lane)); })
 KILN_OWN_FOR_FLOATS(normal_cdf, [](double lane) { return 0.5 * (1 + __builtin_erf(lane * 0.70710678118654752)); })
 #undef KILN_OWN_FOR_FLOATS
 

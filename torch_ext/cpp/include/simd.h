@@ -113,6 +113,10 @@ template <int Side> struct SpreadMask {
   static constexpr int source(int i, int n) { return i % 2 == Side ? i / 2 + Side * n / 2 : n + i; }
 };
 
+struct UpperHalfDoubled {
+  static constexpr int source(int i, int n) { return (n + i) / 2; }
+};
+
 }  // namespace detail
 
 template <class S> KILN_INLINE auto load(const S* p) {
@@ -185,6 +189,20 @@ template <class S, class M> KILN_INLINE auto load_masked(const S* p, M mask) {
 // p[0], p[2], ... p[2N - 2]. Reads what lies between them, and nothing after.
 template <int N, class S> KILN_INLINE auto load_every_other(const S* p) {
   return detail::shuffle<detail::EveryOther>(load<N>(p), load<N>(p + N - 1));
+}
+
+// Touches nothing between its elements, which may be another thread's.
+template <class S, class V> KILN_INLINE void store_every_other(S* p, V x, int count = lanes<V>) {
+  using namespace detail;
+#if defined(KILN_AVX512)
+  if constexpr (hardware_masks<Like<Raw<S>, V>>) {
+    const auto raw = Storage<S>::encode(x);
+    const uint32_t wanted = 0x55555555 >> (32 - 2 * count);
+    write_masked(p, shuffle<SpreadMask<0>>(raw, raw), wanted & ((1 << lanes<V>) - 1));
+    return write_masked(p + lanes<V>, shuffle<UpperHalfDoubled>(raw, raw), wanted >> lanes<V>);
+  }
+#endif
+  scatter(p, [](int lane) { return 2 * lane; }, x, iota<int32_t, lanes<V>>() < count);
 }
 
 template <class S, class M> KILN_INLINE auto load_every_other(const S* p, M mask) {
