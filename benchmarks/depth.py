@@ -1,4 +1,4 @@
-"""How compile time grows with depth: transformers of 4 and 40 layers, in inference and in training."""
+"""How compile time grows with depth: transformers of 2 and 20 layers, in inference and in training."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ import time
 import torch
 from torch import nn
 
-DEPTHS = 4, 40
+DEPTHS = 2, 20
 
 
 def first_call_seconds(depth: int, training: bool) -> float:

@@ -119,7 +119,9 @@ class RowGroup(Group):
             if row.extent != 1 and not all(stays_in_row(*pair, row) for pair in conflicts(member, theirs, nest, mine)):
                 return None
             for buffer, offset in mine.loads:
-                if buffer is member.buffer or any(b is buffer and _alike(offset, o, row) for b, o in theirs.loads):
+                is_read_too = any(b is buffer and _alike(offset, o, row) for b, o in theirs.loads)
+                # One number in common, such as a learning rate, is no reason to build a longer kernel.
+                if buffer is member.buffer or (is_read_too and buffer.elements != 1):
                     shared.add(buffer)
             if member.buffer is nest.buffer:
                 shared.add(nest.buffer)
