@@ -87,7 +87,9 @@ class RowGroup(Group):
             yield self.rows, self.chunks
             return
         if nest.chunks and self.rows == nest.chunks[0] and divide_exactly(*nest.chunks) is None:
-            yield nest.position.extent, nest.chunks
+            # Only members with one point to a row can be cut into the same chunks.
+            if all(member.position.extent == self.rows for member in self.nests):
+                yield nest.position.extent, nest.chunks
             return
         counts: dict[Index, None] = {self.rows: None, 1: None}
         for member in (nest, *self.nests):

@@ -20,3 +20,12 @@ def test_a_scatter_into_a_view_keeps_the_memory_around_it():
 
 def test_a_bound_that_differs_between_lanes():
     check(lambda x: [F.adaptive_avg_pool2d(x, size) for size in ((1, 3), (2, 37))], finite(2, 21, 7, 2))
+
+
+def test_a_split_total_of_rows_that_hold_more_than_one_element():
+    def function(x):
+        totals = x.sum(1, keepdim=True)
+        return x - totals, totals.sum()
+
+    check(function, finite(9001, 3), dynamic=True)
+    check(lambda x: function(x), finite(9001, 3))
