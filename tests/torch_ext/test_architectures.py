@@ -24,8 +24,8 @@ IMAGE_MODELS = {
     "dm_nfnet_f0": {},
     "deit_tiny_distilled_patch16_224": SMALL_VIT,
     "swin_tiny_patch4_window7_224": {"img_size": 64, "window_size": 4, "depths": (2, 2), "num_heads": (3, 6)},
-    "mixer_s32_224": {"img_size": 64, "num_blocks": 2},
-    "poolformer_s12": {"depths": (1, 1, 1, 1)},
+    "mixer_s32_224": {"img_size": 64},
+    "poolformer_s12": {},
     "xcit_nano_12_p16_224": SMALL_VIT,
 }
 
