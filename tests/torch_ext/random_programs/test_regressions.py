@@ -24,8 +24,7 @@ def test_a_bound_that_differs_between_lanes():
 
 def test_a_split_total_of_rows_that_hold_more_than_one_element():
     def function(x):
-        totals = x.sum(1, keepdim=True)
-        return x - totals, totals.sum()
+        totals = x.sum(1)
+        return x * 2, totals.square().sum()
 
-    check(function, finite(9001, 3), dynamic=True)
-    check(lambda x: function(x), finite(9001, 3))
+    check(function, finite(32, 7), dynamic=True).check(finite(9001, 5))
