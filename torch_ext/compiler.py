@@ -66,7 +66,7 @@ def compile_graph(
             verify_kernel(kernel)
             sources[kernel] = emit_kernel(kernel, toolchain.isa.vector_bytes)
 
-    plan = plan_launches(program, steps, sources, check_inputs=role == "backward")
+    plan = plan_launches(program, steps, sources, is_backward=role == "backward")
     native = libraries.build(toolchain, plan.kernels, plan.routines) if toolchain and plan.kernels else None
     run = make_runner(plan, program.constants, native)
     return Compilation(role, history, joint, module, program, steps, sources, plan, native, run)

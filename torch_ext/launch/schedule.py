@@ -16,6 +16,7 @@ from ..ir.program import Call, Name, Program
 from ..ir.scalar import Literal
 from ..ir.tensor import Buffer, dense_strides
 from ..loops.ir import Kernel
+from .lifetimes import arena_lifetimes, split_to_free
 from .memory import MemoryPlan, plan_memory, size_text
 from .plan import (
     Address,
@@ -35,17 +36,22 @@ from .plan import (
 
 
 def plan_launches(
-    program: Program, steps: Sequence[Kernel | Call], sources: Mapping[Kernel, KernelSource], check_inputs: bool
+    program: Program, steps: Sequence[Kernel | Call], sources: Mapping[Kernel, KernelSource], is_backward: bool
 ) -> LaunchPlan:
-    """Dynamo guards a forward graph's inputs. Nothing guards what was saved for a backward graph: `check_inputs`."""
-    runs = [list(run) for _, run in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel))]
+    """Dynamo guards a forward graph's inputs. Nothing guards what was saved for a backward graph, so that is checked."""
+    runs: list[Sequence[Kernel | Call]] = []
+    for _, (*run,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel)):
+        kernels = [step for step in run if isinstance(step, Kernel)]
+        runs += split_to_free(kernels, set(program.inputs)) if kernels and is_backward else [run]
     phases, after = _order([[step for step in run if isinstance(step, Kernel)] for run in runs])
-    memory = plan_memory(_lifetimes(phases))
+    lifetimes, hosts = arena_lifetimes(phases)
+    memory = plan_memory(lifetimes)
+    memory.places.update({guest: memory.places[host] for guest, host in hosts.items()})
     read = dict.fromkeys(buffer for kernel in phases for buffer in kernel.reads)
     viewed = {buffer for step in steps if isinstance(step, Call) and step.is_view for buffer in step.reads}
     exists = {*program.inputs, *program.constants}
 
-    planned: list[Step] = [Conform(_layout(b)) for b in read if check_inputs and b.tensor in program.inputs]
+    planned: list[Step] = [Conform(_layout(b)) for b in read if is_backward and b.tensor in program.inputs]
     for run in runs:
         kernels = [step for step in run if isinstance(step, Kernel)]
         fresh = {b.tensor: b for kernel in kernels for b in kernel.writes if b.tensor and b.tensor not in exists}
@@ -100,15 +106,6 @@ def _order(stretches: Sequence[Sequence[Kernel]]) -> tuple[dict[Kernel, int], di
             for buffer in writes:
                 writers[buffer].append(position)
     return phases, after
-
-
-def _lifetimes(phases: Mapping[Kernel, int]) -> dict[Buffer, range]:
-    lifetimes: dict[Buffer, range] = {}
-    for kernel, phase in phases.items():
-        for buffer in (*kernel.writes, *kernel.reads):
-            if buffer.tensor is None:
-                lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else phase, phase + 1)
-    return lifetimes
 
 
 def _launch(kernel: Kernel, source: KernelSource, memory: MemoryPlan, after: list[int], phase: int) -> Launch:

@@ -100,12 +100,12 @@ class _Inliner:
         elements, size = hint(buffer.elements), buffer.dtype.itemsize
         if demand.by_routine:
             worthwhile = summary.is_copy and demand.reads == 1
+        elif summary.drains_routine:
+            worthwhile = demand.reads == 1 and demand.evaluations <= elements
         else:
-            write = 0 if summary.drains_routine else size
-            stored = elements * (summary.cost + write) + demand.evaluations * size
+            stored = elements * (summary.cost + size) + demand.evaluations * size
             worthwhile = demand.evaluations * summary.cost <= stored
         if worthwhile and summary.depth <= MAX_DEPTH and summary.index_size <= MAX_INDEX_SIZE:
-            summary.drains_routine &= demand.reads == 1
             self.inlined[buffer] = summary
         return buffer in self.inlined
 
@@ -124,7 +124,8 @@ class _Inliner:
                 summary.drains_routine |= below.drains_routine
             else:
                 summary.cost += access_cost(read, points)
-                summary.drains_routine |= bool(read.buffer.contraction) and self.demand[read.buffer].reads == 1
+                is_only_reader = self.demand[read.buffer].reads == 1 and not read.buffer.tensor
+                summary.drains_routine |= bool(read.buffer.contraction) and is_only_reader
         return summary
 
     def expander(self, expanded: dict[tuple[Buffer, tuple[Index, ...]], Scalar]) -> Rewriter:

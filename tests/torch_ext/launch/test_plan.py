@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from torchkiln.torch_ext.cpp import libraries
+from torchkiln.torch_ext.launch.plan import Release
 from torchkiln.torch_ext.launch.runner import make_runner
 from torchkiln.torch_ext.launch.serialization import from_json, to_json
 from torchkiln.torch_ext.toolchain import current_toolchain
@@ -79,3 +80,20 @@ def test_results_outlive_later_calls():
     kept = first.clone()
     compiled(torch.randn(9, 24), w)
     assert torch.equal(first, kept)
+
+
+def test_a_residual_stream_stays_in_one_place():
+    def stream(x, w):
+        x = x @ w
+        for _ in range(3):
+            x = x + (x[:, :8] * 0.1).tanh() @ w[:8]
+        return x.sum(0)
+
+    x = finite(100, 64)
+    assert check(stream, x, finite(64, 64) / 8).report.graphs[0].arena_bytes < 1.5 * x.nbytes
+
+
+def test_a_backward_graph_lets_saved_tensors_go_as_it_runs():
+    layers = (layer for _ in range(4) for layer in (torch.nn.Linear(400, 400), torch.nn.Tanh()))
+    _, backward = check(torch.nn.Sequential(*layers), finite(700, 400)).compilations
+    assert sum(isinstance(step, Release) for step in backward.plan.steps) >= 2
