@@ -87,7 +87,7 @@ def test_a_residual_stream_stays_in_one_place():
         x = x @ w
         for _ in range(3):
             x = x + (x[:, :8] * 0.1).tanh() @ w[:8]
-        return x.sum(0)
+        return x @ w
 
     x = finite(100, 64)
     assert check(stream, x, finite(64, 64) / 8).report.graphs[0].arena_bytes < 1.5 * x.nbytes
