@@ -24,7 +24,6 @@ def first_call_seconds(depth: int, training: bool) -> float:
 
 
 if __name__ == "__main__":
-    torch.backends.mha.set_fastpath_enabled(False)  # Or inference would trace one ATen call for each layer.
     first_call_seconds(1, training=True)  # Imports would flatter the ratio.
     for role in "inference", "training":
         shallow, deep = (first_call_seconds(depth, role == "training") for depth in DEPTHS)

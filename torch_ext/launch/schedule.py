@@ -38,7 +38,7 @@ from .plan import (
 def plan_launches(
     program: Program, steps: Sequence[Kernel | Call], sources: Mapping[Kernel, KernelSource], is_backward: bool
 ) -> LaunchPlan:
-    """Dynamo guards a forward graph's inputs. Nothing guards what was saved for a backward graph, so that is checked."""
+    """Dynamo guards a forward graph's inputs. Nothing guards a backward graph's, so those are checked."""
     runs: list[Sequence[Kernel | Call]] = []
     for _, (*run,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel)):
         kernels = [step for step in run if isinstance(step, Kernel)]

@@ -1,7 +1,7 @@
-"""Spells an operator that has no lowering in operators that have, through torch's own decompositions."""
+"""Spells an operator that has no lowering in operators that have, mostly through torch's own decompositions."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from ..torch_compat import (
     schema_of,
 )
 from .registry import Unsupported, aten
+from .spellings import FUSED_LAYERS, for_each
 from .table import LOWERINGS
 
 NOT_GENERATED = "no code is generated for this operator"
@@ -29,14 +30,6 @@ _KEPT_WHOLE = frozenset(
         *(aten.isin, aten.mkldnn_rnn_layer, aten._euclidean_dist),
     }
 )
-# Where the operator on one tensor has another name or signature than the operator on lists.
-_FOR_ONE: Mapping[str, Callable[..., Any]] = {
-    "addcmul": lambda x, a, b, value=1: x + a * value * b,
-    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
-    "maximum": torch.clamp_min,
-    "minimum": torch.clamp_max,
-    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
-}
 
 
 class Step(NamedTuple):
@@ -60,19 +53,6 @@ def expand(
     return recorder.steps, result
 
 
-def _for_each(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    name = str(operator).split(".")[1].removeprefix("_foreach_")
-    function = _FOR_ONE.get(name) or getattr(aten, name, None)
-    if function is None:
-        return NotImplemented
-    count = max(len(each) for each in args if isinstance(each, list | tuple))
-    # A vector holds a number for each tensor.
-    columns = [
-        each if isinstance(each, list | tuple) or getattr(each, "ndim", 0) > 0 else [each] * count for each in args
-    ]
-    return [function(*(column[i] for column in columns), **kwargs) for i in range(count)]
-
-
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -81,9 +61,9 @@ class _Recorder(TorchDispatchMode):
         self.unshared: set[int] = set()  # Results that no view shows, and that may therefore be written to.
 
     def decompose(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        decomposition = decomposition_of(operator)
+        decomposition = FUSED_LAYERS.get(operator) or decomposition_of(operator)
         if str(operator).startswith("aten._foreach_"):
-            decomposition = functools.partial(_for_each, operator)
+            decomposition = functools.partial(for_each, operator)
             self.steps_left *= len(args[1] if operator is aten._foreach_pow.ScalarAndTensor else args[0])
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if decomposition is None or is_random or operator.overloadpacket in _KEPT_WHOLE:

@@ -13,7 +13,7 @@ from ..graph.decompositions import SEED_RANGE, is_seed
 from ..graph.hazards import KEEPS_STORAGE, Hazards
 from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
 from ..graph.primitives import kiln
-from ..graph.values import fake_mode_of
+from ..graph.values import fake_mode_of, same_offset, same_strides, same_type, value_of
 from ..ir.dtypes import BITS
 from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
@@ -125,6 +125,8 @@ class _GraphLowering:
         elif node.target is operator.getitem:
             parts, position = self.operands(node.args)
             self.define(node, parts[position])
+        elif node.target is aten.as_strided.default and _changes_nothing(node):
+            self.define(node, self.operand(first_input(node)))
         elif node in self.seeds:
             self.define(node, self.seeds[node])
         elif node.target is aten.copy_.default:
@@ -275,3 +277,9 @@ def _view_chain(node: Node) -> Iterator[Node]:
     yield node
     if is_view(node):
         yield from _view_chain(first_input(node))
+
+
+def _changes_nothing(view: Node) -> bool:
+    """Channels-last pooling restates its result's strides along dimensions of size 1."""
+    before, after = value_of(first_input(view)), value_of(view)
+    return same_type(before, after) and same_strides(before, after) and same_offset(before, after)

@@ -112,3 +112,23 @@ def test_other_operators_run_in_aten_between_generated_code():
         lambda x: (x * 2).topk(4, 1).values.exp()[:, ::2].median(0).values + 1, CUBE, fallbacks=["median", "topk"]
     )
     assert compiled.report.graphs[0].native_calls == 3
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_torchs_fused_encoder_layer(norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = torch.nn.TransformerEncoderLayer(24, 4, 40, activation=activation, batch_first=True, norm_first=norm_first)
+    for weight in layer.eval().parameters():
+        weight += torch.randn_like(weight) * 0.1
+    future, padding = torch.ones(9, 9).triu(1) > 0, torch.arange(9) >= torch.tensor([[9], [4], [0]])
+
+    def with_each_mask(x):
+        return layer(x), layer(x, future), layer(x, None, padding), layer(x, future, padding)
+
+    check(with_each_mask, finite(3, 9, 24))
+
+
+def test_channels_last_pooling_stays_in_one_native_call():
+    images = IMAGES.contiguous(memory_format=torch.channels_last)
+    assert check(lambda x: x * F.adaptive_avg_pool2d(x, 1).sigmoid(), images).report.graphs[0].native_calls == 1
