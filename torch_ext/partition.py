@@ -54,7 +54,8 @@ def _rows_of_mask(node: Node) -> tuple[list[int], list[int]] | None:
         return None
     shape, strides = value_of(node).shape, value_of(node).stride()
     order = sorted(range(len(shape)), key=lambda dim: -hint_of(strides[dim]))
-    length, row_shape = 1, []
+    length = 1
+    row_shape: list[int] = []
     for dim in reversed(order):
         size = shape[dim]
         if not isinstance(size, int) or (size != 1 and hint_of(strides[dim]) != length):

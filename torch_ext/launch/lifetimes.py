@@ -62,7 +62,7 @@ def _loads(statements: Sequence[Statement]) -> Iterator[Load]:
 
 
 def split_to_free(kernels: Sequence[Kernel], inputs: Collection[str]) -> list[list[Kernel]]:
-    """Cuts a backward graph's kernels where saved tensors are done with, so that they go before later gradients come."""
+    """Cuts a backward graph's kernels where saved tensors are done with, to free them before later gradients come."""
     last_reader = {buffer: kernel for kernel in kernels for buffer in kernel.reads if buffer.tensor in inputs}
     done: dict[Kernel, int] = defaultdict(int)
     for buffer, kernel in last_reader.items():

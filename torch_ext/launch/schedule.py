@@ -40,9 +40,9 @@ def plan_launches(
 ) -> LaunchPlan:
     """Dynamo guards a forward graph's inputs. Nothing guards a backward graph's, so those are checked."""
     runs: list[Sequence[Kernel | Call]] = []
-    for _, (*run,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel)):
-        kernels = [step for step in run if isinstance(step, Kernel)]
-        runs += split_to_free(kernels, set(program.inputs)) if kernels and is_backward else [run]
+    for _, (*alike,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel)):
+        kernels = [step for step in alike if isinstance(step, Kernel)]
+        runs += split_to_free(kernels, set(program.inputs)) if kernels and is_backward else [alike]
     phases, after = _order([[step for step in run if isinstance(step, Kernel)] for run in runs])
     lifetimes, hosts = arena_lifetimes(phases)
     memory = plan_memory(lifetimes)
