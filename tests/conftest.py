@@ -25,3 +25,11 @@ def _fresh_start():
     np.random.seed(0)
     torch.manual_seed(0)
     torch._dynamo.reset()
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -25,14 +25,6 @@ def limits(dtype):
     return torch.tensor([info.min, info.min + 1, info.max, 1, 2, 7, 100, *[-1, -2, -7] * dtype.is_signed], dtype=dtype)
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 class TestFloats:
     def test_nan_infinity_and_the_sign_of_zero_survive(self):
         def function(x, y):

@@ -154,7 +154,9 @@ class Statements:
                 yield f"for (; {axis} + {width} <= {end}; {axis} += {width}) {{"
                 yield from indented(self.body(loop.body, step))
                 yield "}"
-                left = left and left % width
+                # A thread's share may end between two unrolled steps, whatever the extent.
+                if width == lanes or loop not in self.divided or _grain(loop) % width == 0:
+                    left = left and left % width
         if left != 0:
             yield f"if ({axis} < {end}) {{"
             yield f"  const int count = {left or f'{end} - {axis}'};"

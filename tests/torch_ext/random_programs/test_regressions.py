@@ -1,5 +1,6 @@
 """The smallest form of each fault that random programs have found."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -28,3 +29,9 @@ def test_a_split_total_of_rows_that_hold_more_than_one_element():
         return x * 2, totals.square().sum()
 
     check(function, finite(32, 7), dynamic=True).check(finite(9001, 5))
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_a_share_that_ends_between_two_unrolled_steps():
+    columns = [finite(7, 9024 + extra).round() for extra in (9, 64 + 9, 0)]
+    check(lambda *xs: [(x.sum(0), x.amax(0)) for x in xs], *columns, finite(7, 9001).round(), exact=True)
