@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchkiln.torch_ext.lowering.registry import Lowering
+from torchkiln.torch_ext.lowering.registry import Table
 from torchkiln.torch_ext.lowering.table import LOWERINGS
 
 from .harness import Compiled, check, trainable
@@ -347,7 +347,7 @@ class TestErrors:
 
 class TestFallbacks:
     def test_a_fallback_is_explained(self):
-        compiled = check(lambda x: (x + 1).sort().values * 2, finite(9), fallbacks=["sort"])
+        compiled = check(lambda x: torch.linalg.det(x + 1) * 2, finite(3, 3), fallbacks=["_linalg_det"])
         [fallback] = compiled.report.fallbacks
         assert fallback.reason and fallback.reason in str(compiled.report)
 
@@ -359,7 +359,9 @@ class TestFallbacks:
         def broken(x):
             raise fault("a broken lowering")
 
-        for operator in (torch.ops.aten.exp.default, torch.ops.prims.exp.default):
-            monkeypatch.setitem(LOWERINGS, operator, Lowering(broken, frozenset({"x"})))
+        table = Table()
+        table(torch.ops.aten.exp.default, torch.ops.prims.exp.default)(broken)
+        for operator in table:
+            monkeypatch.setitem(LOWERINGS, operator, table[operator])
         with pytest.raises(Exception, match="a broken lowering"):
             Compiled(function)(finite(9))

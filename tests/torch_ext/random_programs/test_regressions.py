@@ -33,5 +33,5 @@ def test_a_split_total_of_rows_that_hold_more_than_one_element():
 
 @pytest.mark.usefixtures("two_threads")
 def test_a_share_that_ends_between_two_unrolled_steps():
-    columns = [finite(7, 9024 + extra).round() for extra in (9, 64 + 9, 0)]
-    check(lambda *xs: [(x.sum(0), x.amax(0)) for x in xs], *columns, finite(7, 9001).round(), exact=True)
+    columns = [torch.randint(1, 9, (7, length)).float() for length in (9001, 9024, 9033, 9097)]
+    check(lambda *xs: [(x.sum(0), x.amax(0)) for x in xs], *columns, exact=True)
