@@ -1,0 +1,1 @@
+"""A hyperparameter tuner after Google Vizier (Golovin et al. 2017)."""

@@ -1,0 +1,106 @@
+"""What a study needs of the place where it is kept. All that passes is JSON, so a store can be served over HTTP."""
+
+from typing import Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..records import State
+
+MOST_ATTEMPTS = 3  # Parameters that have killed this many workers are not tried again.
+
+
+class UnknownStudy(LookupError):
+    pass
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class StudyRow(Message):
+    name: str
+    spec: dict[str, Any]
+    trials: int = Field(description="Lost ones are not counted.")
+    created: float
+
+
+class TrialRow(Message):
+    number: int
+    state: State
+    params: dict[str, Any]
+    value: float | dict[str, float] | None
+    note: str | None
+    worker: str | None
+    first_attempt: int | None
+    stop_requested: bool
+    started: float
+    ended: float | None
+
+
+class Measurement(Message):
+    number: int
+    step: int
+    value: float | dict[str, float]
+
+
+class Changes(Message):
+    revision: int = Field(description="Ask for what changed since this next time.")
+    spec: dict[str, Any]
+    trials: list[TrialRow]
+    measurements: list[Measurement]
+    queued: list[dict[str, Any]]
+    is_wanted: bool = Field(description="A worker is waiting for the playground to queue parameters.")
+
+
+class Claim(Message):
+    """A worker's request for a trial: its own running one, else a queued one, else one with `params`."""
+
+    worker: str | None = Field(None, max_length=200)
+    params: dict[str, Any] | None = None
+    seen: int | None = Field(None, description="`params` hold only if the study has just this many trials.")
+    limit: int | None = Field(None, description="No trial starts once this many have, apart from lost ones.")
+    lease: float | None = Field(None, gt=0, description="Seconds without an update after which the trial is lost.")
+
+
+class Grant(Message):
+    outcome: Literal["trial", "needs_params", "wait", "full"] = Field(
+        description="`wait`: a playground will queue parameters. `full`: the limit is reached."
+    )
+    number: int | None = None
+
+
+class Update(Message):
+    """To a running trial. Any update renews its lease."""
+
+    step: int | None = Field(None, description="Makes `value` a point of the learning curve.")
+    value: float | dict[str, float] | None = None
+    state: State | None = None
+    note: str | None = Field(None, max_length=100_000)
+    params: dict[str, Any] | None = None
+    request_stop: bool = False
+
+
+class Additions(Message):
+    params: list[dict[str, Any]] = Field(default_factory=list, max_length=10_000)
+    playground_lease: float | None = Field(
+        None, ge=0, description="For this many seconds, workers wait for the queue and suggest nothing themselves."
+    )
+
+
+class Store(Protocol):
+    """Each method is one transaction, and raises UnknownStudy if there is no study of that name."""
+
+    def studies(self) -> list[StudyRow]: ...
+
+    def define(self, name: str, spec: dict[str, Any]) -> None:
+        """Creates the study, or gives it a new space. Raises ValueError if its trials would no longer make sense."""
+
+    def changes(self, name: str, since: int) -> Changes: ...
+
+    def claim(self, name: str, claim: Claim) -> Grant:
+        """Trials whose leases have run out are first marked lost, and their parameters queued again."""
+
+    def update(self, name: str, number: int, update: Update) -> State:
+        """Returns the state that the trial had. Unless that is `running`, the state stays."""
+
+    def enqueue(self, name: str, additions: Additions) -> None: ...
