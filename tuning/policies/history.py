@@ -1,0 +1,94 @@
+"""A study's trials as arrays in the unit cube, and the choice of points that no trial has had."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from ..parameters import Choice, Int, Parameter
+from ..records import State, StudySpec, TrialRecord
+from ..space import Params, Space
+
+_RANDOM_DRAWS = 64  # Before a finite space is searched in order for a point that is left.
+
+
+class History:
+    """A row for each trial. A position is NaN where the trial lacks the parameter, and may lie outside [0, 1]."""
+
+    def __init__(self, spec: StudySpec, trials: Sequence[TrialRecord], space: Space | None = None) -> None:
+        space = space or spec.space
+        self.points = np.array([space.to_unit(trial.params) for trial in trials], float).reshape(-1, len(space))
+        blank = [np.nan] * len(spec.objectives)
+        losses = [spec.losses(trial.value) if trial.has_result else blank for trial in trials]
+        self.losses = np.array(losses, float).reshape(-1, len(blank))
+        self.scored = np.isfinite(self.losses).all(axis=1)
+        self.running = np.array([trial.state == State.RUNNING for trial in trials], bool)
+        # Parameters that raise an exception are as useless as those that give NaN.
+        self.barren = np.array([trial.state in (State.INFEASIBLE, State.FAILED) for trial in trials], bool)
+
+
+class Untried:
+    """Hands out each point of a space once, for as long as there are any."""
+
+    def __init__(self, space: Space, history: History) -> None:
+        self._space = space
+        self._taken = {point.tobytes() for point in history.points}
+
+    def claim(self, params: Params) -> bool:
+        key = np.array(self._space.to_unit(params), float).tobytes()
+        is_new = key not in self._taken
+        self._taken.add(key)
+        return is_new
+
+    def first(self, wishes: Iterable[Any], rng: Generator) -> Params:
+        """The first new one of these positions; else any new point; else the first wish again."""
+        space = self._space
+        draws = (rng.random(len(space)) for _ in range(_RANDOM_DRAWS))
+        wished = (space.from_unit(np.clip(point, 0, 1).tolist()) for point in itertools.chain(wishes, draws))
+        favourite = next(wished)
+        every = all_points(space, resolution=2)
+        return next(filter(self.claim, itertools.chain([favourite], wished, every)), favourite)
+
+
+def all_points(space: Space, resolution: int) -> Iterator[Params]:
+    """Lazily, with `resolution` values of each continuous parameter. The last parameter changes fastest."""
+    names = list(space)
+    stack: list[Iterator[Params]] = [iter([{}])]
+    while stack:
+        params = next(stack[-1], None)
+        if params is None:
+            stack.pop()
+        elif len(stack) > len(names):
+            yield params
+        else:
+            stack.append(_extensions(space, names[len(stack) - 1], params, resolution))
+
+
+def _extensions(space: Space, name: str, params: Mapping[str, Any], resolution: int) -> Iterator[Params]:
+    if not space.is_active(name, params):
+        return iter([dict(params)])
+    return ({**params, name: value} for value in _values(space[name], resolution))
+
+
+def _values(parameter: Parameter, resolution: int) -> Iterable[Any]:
+    if isinstance(parameter, Choice):
+        return parameter.values
+    if isinstance(parameter, Int):
+        return range(int(parameter.low), int(parameter.high) + 1)
+    return map(parameter.from_unit, np.linspace(0, 1, parameter.count or resolution).tolist())
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """In (0, 1), and equal for equal values."""
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / (2 * len(values))
+
+
+def scalarize(losses: np.ndarray, rng: Generator) -> np.ndarray:
+    """One loss for each row. Of several objectives it is a Chebyshev mix, at random so as to cover the front."""
+    if losses.shape[1] == 1 or not len(losses):
+        return losses[:, 0]
+    mixed = np.column_stack([ranks(column) for column in losses.T]) * rng.dirichlet(np.ones(losses.shape[1]))
+    return mixed.max(axis=1) + 0.05 * mixed.sum(axis=1)
