@@ -33,5 +33,9 @@ def test_generating_with_a_cache_gives_eagers_tokens_from_a_few_builds():
     compiled = Compiled(model.forward, dynamic=None, fullgraph=False)
     model.forward = compiled.compiled
     assert generate() == expected
-    assert len(compiled.compilations) <= 4  # The prompt and a step, each first at one size and then at any.
+    # The prompt and a step, each first at one size and then at any. Torch 2.11 breaks each into two graphs.
+    assert (built := len(compiled.compilations)) <= 8
+    prompts.append(torch.randint(1000, 20_000, (1, 30)))
+    generate()
+    assert len(compiled.compilations) == built
     assert not compiled.fallbacks

@@ -251,7 +251,7 @@ def test_pass_refuses(name, function, x):
     assert set(rewrites) <= {"delay_cheap_node"}
 
 
-@pytest.mark.parametrize("name", PASS_NAMES)
+@pytest.mark.parametrize("name", [name for name in PASS_NAMES if name != "shrink_saved"])  # That is in ../training.
 def test_every_rule_has_a_case(name):
     rules = getattr(importlib.import_module(f"torchkiln.torch_ext.graph.passes.{name}"), "RULES", ())
     assert {rule.name for rule in rules} <= {case[0] for case in FIRES[name]}

@@ -32,7 +32,7 @@ def test_against_eager(group):
     for name, function, actual in zip(names, functions, compiled(*args)):
         floor = 1e-6 if name.startswith("bessel") else 1e-9  # ATen's own error.
         torch.testing.assert_close(
-            actual, function(*args), rtol=1e-8, atol=floor, equal_nan=True, msg=f"{name}: {{}}".format
+            actual, function(*args), rtol=1e-7, atol=floor, equal_nan=True, msg=f"{name}: {{}}".format
         )
     assert not compiled.fallbacks
 

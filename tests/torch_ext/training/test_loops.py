@@ -37,7 +37,7 @@ def test_an_optimizer_step_is_a_few_kernels_in_one_call(name, foreach):
     mine = network()
     theirs = copy.deepcopy(mine)
     optimizer, reference = (OPTIMIZERS[name](model.parameters(), foreach=foreach) for model in (mine, theirs))
-    step = Compiled(optimizer.step, fullgraph=False)
+    step = Compiled(lambda: optimizer.step(), fullgraph=False)
     for _ in range(3):
         for weight, twin in zip(mine.parameters(), theirs.parameters()):
             weight.grad = torch.randn_like(weight)
@@ -103,11 +103,21 @@ def test_a_checkpointed_block_is_run_again_with_the_same_dropout():
     assert not compiled.fallbacks
 
 
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(20, 600), nn.Linear(600, 600), nn.Linear(600, 600)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = F.gelu(layer(x))
+        return x
+
+
 def train_on_a_rank(rank, rendezvous):
     distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    mine = nn.Sequential(nn.Linear(20, 600), nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 600), nn.LayerNorm(600))
-    x = finite(2, 16, 20)
+    mine, x = Wide(), finite(2, 16, 20)
     theirs = copy.deepcopy(mine)
     parallel = nn.parallel.DistributedDataParallel(mine, bucket_cap_mb=1)  # Dynamo cuts the graph at each bucket.
     compiled = Compiled(parallel, fullgraph=False)
@@ -115,7 +125,8 @@ def train_on_a_rank(rank, rendezvous):
         compiled(x[rank]).exp().mean().backward()
         theirs(x).exp().mean().backward()
     assert_same_gradients(mine, theirs)
-    assert len(compiled.compilations) > 2 and not compiled.fallbacks
+    assert len(compiled.compilations) > 2, len(compiled.compilations)
+    assert not compiled.fallbacks
     distributed.destroy_process_group()
 
 
