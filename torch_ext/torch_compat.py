@@ -53,6 +53,8 @@ def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
 def symbol_facts(symbol: torch.SymInt) -> tuple[int | None, int | None]:
     """A symbol's value when traced, and the least that guards allow. Either may be unknown."""
     node: Any = symbol.node
+    if not isinstance(node.hint, int) or node.expr not in node.shape_env.var_to_range:  # As with a ragged size.
+        return None, None
     least = node.shape_env.var_to_range[node.expr].lower
     return node.hint, int(least) if least.is_Integer else None
 

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch import nn
 
 from benchmarks import accuracy, workloads
 
@@ -39,3 +40,16 @@ def test_generating_with_a_cache_gives_eagers_tokens_from_a_few_builds():
     generate()
     assert len(compiled.compilations) == built
     assert not compiled.fallbacks
+
+
+def test_unpadded_convolutions_at_any_image_size():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.Conv2d(4, 4, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(4, 4, 3))
+    compiled = Compiled(model, dynamic=True)
+    for shape in (2, 3, 40, 38), (5, 3, 57, 30):
+        compiled.check(torch.randn(shape))
+    assert not compiled.fallbacks
+
+
+def test_a_jagged_tensor():
+    x = torch.nested.nested_tensor([torch.randn(3, 20), torch.randn(5, 20)], layout=torch.jagged)
+    assert torch.equal(Compiled(lambda x: x.relu() * 2)(x).values(), x.values().relu() * 2)

@@ -95,7 +95,7 @@ class _GraphLowering:
                 self.values[node] = value
             else:
                 shape, dtype = self.sizes.describe(value)
-                strides = self.sizes.shape(value.stride())
+                strides = self.sizes.strides(value)
                 buffer = Buffer(shape, dtype, strides=strides, tensor=node.name, origin=self.origin(node))
                 self.buffers[node], self.values[node] = buffer, buffer.read()
                 self.scheduled.add(buffer)
@@ -236,7 +236,7 @@ class _GraphLowering:
                 return map_arg(node.args[0], self.handle)
             if node in self.buffers:
                 buffer = self.buffers[node]
-                buffer.tensor, buffer.strides = node.name, self.sizes.shape(node.meta["val"].stride())
+                buffer.tensor, buffer.strides = node.name, self.sizes.strides(node.meta["val"])
                 self.named.add(node)
                 if 0 in buffer.shape:  # No kernel writes it, so none has it allocated.
                     layout, dtype = (list(buffer.shape), list(buffer.strides)), {"dtype": buffer.dtype}

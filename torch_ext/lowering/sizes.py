@@ -34,6 +34,17 @@ class Sizes:
     def shape(self, values: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
         return tuple(map(self.index, values))
 
+    def strides(self, tensor: torch.Tensor) -> tuple[Index, ...]:
+        """Torch multiplies by `max(1, size)`, which differs from the size only where there is no element to find."""
+
+        def simplified(stride: torch.SymInt) -> sympy.Expr:
+            return stride.node.expr.replace(
+                lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
+                lambda part: part.args[0] * part.args[1],
+            )
+
+        return tuple(each if isinstance(each, int) else self._convert(simplified(each)) for each in tensor.stride())
+
     def describe(self, value: Any) -> Result:
         if not is_plain_tensor(value):
             raise Unsupported("it involves a value that is not a plain dense tensor")
@@ -41,7 +52,7 @@ class Sizes:
             raise Unsupported(f"it involves a tensor on {value.device}")
         if value.dtype not in SUPPORTED:
             raise Unsupported(f"it involves a tensor of type {name_of(value.dtype)}")
-        self.shape(value.stride())
+        self.strides(value)
         return Result(self.shape(value.shape), value.dtype)
 
     def _convert(self, expression: sympy.Expr) -> Index:

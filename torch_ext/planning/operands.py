@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 
 from ..ir.contraction import Attention, Contraction, Convolution, WeightGradient
-from ..ir.index import Axis, Index, at_most, axes_of, is_size, stride_of
+from ..ir.index import Axis, Index, axes_of, hint, is_size, stride_of
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import Buffer, Indices, dense_strides
 
@@ -37,7 +37,7 @@ def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indice
     start = value.offset
     for index in walked:
         stride = stride_of(start, index) if isinstance(index, Axis) else 0
-        if stride is None or not is_size(stride) or not at_most(0, stride):
+        if stride is None or not is_size(stride) or hint(stride) < 0:
             return None
         strides.append(stride)
         start -= index * stride

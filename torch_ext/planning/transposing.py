@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ..ir.contraction import TileElement, Transposition
-from ..ir.index import Axis, Index, at_most, dot, hint, is_size, product, stride_of, substitute
+from ..ir.index import Axis, Index, dot, hint, is_size, product, stride_of, substitute
 from ..ir.rewriting import Rewriter
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import Buffer, dense_strides, domain
@@ -43,7 +43,7 @@ def _tiled(nest: Nest, schedule: Schedule) -> list[Nest] | None:
     [(source, offset)] = across
     step = stride_of(offset, column)
     row = next((axis for axis in axes if stride_of(offset, axis) == 1 and hint(axis.extent) >= _SHORTEST_SIDE), None)
-    if row is None or step is None or not is_size(step) or not at_most(0, step) or source.dtype != torch.float32:
+    if row is None or step is None or not is_size(step) or hint(step) < 0 or source.dtype != torch.float32:
         return None
     nest = nest.rewritten(spread(position, nest.axes), axes=axes)
     loads = [load for load in nest.loads if load.buffer is source and load.offset == offset]

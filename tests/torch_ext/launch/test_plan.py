@@ -63,7 +63,8 @@ def test_calls_from_several_threads_do_not_disturb_each_other():
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_any_number_of_threads(threads):
     def model(x, w):
-        return block(x, w), x.sum(), x.sum(0), F.scaled_dot_product_attention(*[x.view(1, 4, -1, 64)] * 3)
+        columns = [x.repeat(8, 12)[:rows, :width].sum(0) for rows, width in ((3001, 67), (4000, 128), (7, 768))]
+        return block(x, w), x.sum(), *columns, F.scaled_dot_product_attention(*[x.view(1, 4, -1, 64)] * 3)
 
     compiled, before = Compiled(model), torch.get_num_threads()
     compiled.check(finite(500, 64), finite(64, 96) / 8)
