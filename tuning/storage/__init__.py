@@ -1,11 +1,11 @@
 """Where studies are kept."""
 
+from .database import Database
 from .store import Store
 
 DEFAULT_STORAGE = "sqlite:///kiln-studies.db"
 
 
-def open_store(url: str) -> Store:
-    from .database import Database
-
-    return Database(url)
+def open_store(url: str, create: bool = True) -> Store:
+    """Without `create`, a mistyped file name is an error instead of a new, empty database."""
+    return Database(url, create)

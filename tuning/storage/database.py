@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Double, Row, bindparam, cast, delete, extract, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import OperationalError
 
 from ..records import State, StudySpec
-from .engine import open_engine, parse_url
+from .engine import StorageError, is_file, is_in_memory, open_engine, parse_url
 from .store import (
     MOST_ATTEMPTS,
     Additions,
@@ -19,6 +21,7 @@ from .store import (
     Claim,
     Grant,
     Measurement,
+    StoreUnreachable,
     StudyRow,
     TrialRow,
     UnknownStudy,
@@ -44,17 +47,24 @@ _CHANGED_TRIALS, _CHANGED_MEASUREMENTS = (
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, create: bool = True) -> None:
         self.url = parse_url(url)
+        if not create and is_file(self.url) and not Path(self.url.database or "").exists():
+            raise StorageError(f"There is no file {self.url.database}.")
         self._engine = open_engine(self.url)
         self._is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.address = None if is_in_memory(self.url) else self.url.render_as_string(hide_password=False)
+        self.folder = Path(self.url.database or "").parent if is_file(self.url) else Path.cwd()
         self._upsert = sqlite.insert if self._is_sqlite else postgresql.insert
         self._turn = threading.Lock()  # Threads share one connection.
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[Connection]:
-        with self._turn, self._engine.begin() as connection:
-            yield connection
+        try:
+            with self._turn, self._engine.begin() as connection:
+                yield connection
+        except OperationalError as error:
+            raise StoreUnreachable(f"The studies at {self.url} cannot be used: {error.orig}") from error
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator["_Write"]:
@@ -120,7 +130,9 @@ class Database:
                 added = self._upsert(MEASUREMENTS).values(
                     study=write.study.id, number=number, step=update.step, **point
                 )
-                write.connection.execute(added.on_conflict_do_update(list(MEASUREMENTS.primary_key), set_=point))
+                write.connection.execute(
+                    added.on_conflict_do_update(index_elements=list(MEASUREMENTS.primary_key), set_=point)
+                )
             write.update(trial, update)
             return State(trial.state)
 

@@ -21,6 +21,10 @@ def is_in_memory(url: URL) -> bool:
     return url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:")
 
 
+def is_file(url: URL) -> bool:
+    return url.get_backend_name() == "sqlite" and not is_in_memory(url)
+
+
 def parse_url(text: str) -> URL:
     """With an absolute path, so that it means the same after a change of folder."""
     try:
@@ -31,8 +35,7 @@ def parse_url(text: str) -> URL:
         raise ValueError(f"Studies are kept in SQLite or PostgreSQL, not {url.get_backend_name()}.")
     if url.drivername == "postgresql":
         return url.set(drivername="postgresql+psycopg")
-    is_file = url.get_backend_name() == "sqlite" and not is_in_memory(url)
-    return url.set(database=str(Path(url.database or "").expanduser().absolute())) if is_file else url
+    return url.set(database=str(Path(url.database or "").expanduser().absolute())) if is_file(url) else url
 
 
 def open_engine(url: URL) -> Engine:
@@ -63,7 +66,7 @@ def _open_sqlite(url: URL) -> Engine:
     def skip_syncs(connection: Any, _: object) -> None:
         connection.execute("PRAGMA synchronous = NORMAL")  # With a write-ahead log, a killed process loses nothing.
 
-    if url.database and not is_in_memory(url) and not Path(url.database).parent.is_dir():
+    if url.database and is_file(url) and not Path(url.database).parent.is_dir():
         raise StorageError(f"Cannot open the studies at {url}: there is no folder {Path(url.database).parent}.")
     with engine.connect() as connection:
         if is_in_memory(url):

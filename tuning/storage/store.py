@@ -1,5 +1,6 @@
 """What a study needs of the place where it is kept. All that passes is JSON, so a store can be served over HTTP."""
 
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,6 +12,10 @@ MOST_ATTEMPTS = 3  # Parameters that have killed this many workers are not tried
 
 class UnknownStudy(LookupError):
     pass
+
+
+class StoreUnreachable(ConnectionError):
+    """It may answer again later."""
 
 
 class Message(BaseModel):
@@ -89,6 +94,9 @@ class Additions(Message):
 
 class Store(Protocol):
     """Each method is one transaction, and raises UnknownStudy if there is no study of that name."""
+
+    address: str | None  # By which another process opens it, if one can.
+    folder: Path  # Where this machine keeps the trials' files.
 
     def studies(self) -> list[StudyRow]: ...
 

@@ -1,0 +1,157 @@
+"""A study: its trials, and the transactions by which any number of workers add to them."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .heartbeat import Heartbeat
+from .mirror import Mirror
+from .parameters import Parameter
+from .policies import make_policy
+from .policies.policy import Policy
+from .records import Goal, State, StudySpec, TrialRecord
+from .space import Params, Space
+from .stopping import make_stopping
+from .storage import DEFAULT_STORAGE, open_store
+from .storage.store import Additions, Claim, Store, UnknownStudy
+from .trial import Trial
+
+POLL_SECONDS = 0.05
+_LONGEST_NAME = 60
+_RETHINKS = 2  # With many workers and a slow policy, waiting for a quiet moment would never end.
+
+
+class SearchExhausted(LookupError):
+    """The policy has nothing else to try."""
+
+
+class Study:
+    """Creates the study of this name, or joins it. The space may differ from before in its ranges and choices.
+
+    `priors` are earlier studies to learn from, or their names in this storage. While a trial from `suggest` is running,
+    this process renews its lease every `heartbeat` seconds; with None, the trial is never taken for lost.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        space: Mapping[str, Parameter] | None,
+        goal: Goal = "minimize",
+        storage: str | Store | None = None,
+        seed: int | None = None,
+        *,
+        policy: Policy | str | None = None,
+        stopping: Any = None,
+        priors: Sequence[Study | str] = (),
+        heartbeat: float | None = 10,
+    ) -> None:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME):
+            raise ValueError(f"A study's name is printable text of 1 to {_LONGEST_NAME} bytes, not {name!r}.")
+        if heartbeat is not None and not heartbeat > 0:
+            raise ValueError(f"The heartbeat is a positive number of seconds, not {heartbeat!r}.")
+        wanted = (
+            None if space is None else StudySpec(Space(space), goal, secrets.randbits(32) if seed is None else seed)
+        )
+        self.name, self.stopping = name, make_stopping(stopping)
+        self.store = open_store(storage or DEFAULT_STORAGE) if isinstance(storage, str | None) else storage
+        earlier = [Mirror(self.store, each) if isinstance(each, str) else each.mirror for each in priors]
+        self.policy = make_policy(policy, [(mirror.spec, mirror.refresh()) for mirror in earlier])
+        if wanted:
+            self.store.define(name, wanted.to_json())
+        self.mirror = Mirror(self.store, name)
+        self.heartbeat = None if heartbeat is None else Heartbeat(self.store, name, heartbeat)
+        # A worker keeps to its own space and seed, whatever later ones bring.
+        self.spec = self.mirror.spec if wanted is None or seed is None else wanted
+
+    @classmethod
+    def load(cls, name: str, storage: str | Store | None = None, **settings: Any) -> Study:
+        """Joins a study as it is stored. The settings are those of the constructor."""
+        store = open_store(storage or DEFAULT_STORAGE, create=False) if isinstance(storage, str | None) else storage
+        try:
+            return cls(name, None, storage=store, **settings)
+        except UnknownStudy as error:
+            known = ", ".join(repr(row.name) for row in store.studies()[-20:]) or "none"
+            raise UnknownStudy(f"{error} The storage has: {known}.") from None
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [Trial(self, record.number) for record in self.mirror.refresh()]
+
+    @property
+    def best(self) -> Trial:
+        if len(self.spec.objectives) > 1:
+            raise ValueError("With several objectives no trial is the best; see study.pareto.")
+        results = [record for record in self.mirror.refresh() if record.has_result]
+        if not results:
+            raise ValueError(f"No trial of the study {self.name!r} has a result yet.")
+        return Trial(self, min(results, key=lambda record: self.spec.losses(record.value)).number)
+
+    @property
+    def pareto(self) -> list[Trial]:
+        return [Trial(self, record.number) for record in self.spec.pareto(self.mirror.refresh())]
+
+    def enqueue(self, params: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """These parameters run before any that the policy would suggest."""
+        self.store.enqueue(self.name, Additions(params=[self.spec.space.admit({**(params or {}), **named})]))
+
+    def suggest(self, worker: str | None = None) -> Trial:
+        """Starts a trial. Callers with the same `worker` handle get the same one for as long as it runs."""
+        trial = self.claim(worker)
+        assert trial is not None
+        return trial
+
+    def claim(self, worker: str | None = None, limit: int | None = None) -> Trial | None:
+        """As `suggest`, but gives None once `limit` trials have started."""
+        lease = self.heartbeat.lease if self.heartbeat else None
+        claim = Claim(worker=None if worker is None else str(worker), limit=limit, lease=lease)
+        attempt = 0
+        while (grant := self.store.claim(self.name, claim)).number is None:
+            if grant.outcome == "full":
+                return None
+            if grant.outcome == "wait":
+                time.sleep(POLL_SECONDS)
+                continue
+            # The policy thinks outside any transaction. If another trial starts meanwhile, it thinks again.
+            records = self.mirror.refresh()
+            claim.params = self.propose(self.policy, records, attempt)
+            claim.seen = len(records) if attempt < _RETHINKS or self._is_repeat(claim.params, records) else None
+            attempt += 1
+        if self.heartbeat:
+            self.heartbeat.add(grant.number)
+        self.mirror.refresh()
+        return Trial(self, grant.number)
+
+    def propose(self, policy: Policy, records: Sequence[TrialRecord], attempt: int = 0) -> Params:
+        # Workers that have collided must not go on drawing the same numbers.
+        rng = np.random.default_rng([self.spec.seed, len(records), attempt and secrets.randbits(32)])
+        if not (proposals := policy.suggest(self.spec, records, 1, rng)):
+            raise SearchExhausted(f"{type(policy).__name__} has nothing else to try in the study {self.name!r}.")
+        try:
+            return self.spec.space.admit(proposals[0])
+        except ValueError as error:
+            raise ValueError(f"{type(policy).__name__} suggested {proposals[0]}. {error}") from None
+
+    def _is_repeat(self, params: Params, seen: Sequence[TrialRecord]) -> bool:
+        return any(record.params == params for record in self.mirror.refresh()[len(seen) :])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process opens the storage for itself."""
+        if self.store.address is None:
+            raise TypeError("a study in memory cannot go to another process")
+        own = {name: vars(self)[name] for name in ("name", "spec", "policy", "stopping")}
+        return {**own, "address": self.store.address, "seconds": self.heartbeat and self.heartbeat.seconds}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.store, seconds = open_store(state.pop("address")), state.pop("seconds")
+        vars(self).update(state)
+        self.mirror = Mirror(self.store, self.name)
+        self.heartbeat = None if seconds is None else Heartbeat(self.store, self.name, seconds)
+
+    def __repr__(self) -> str:
+        counted = sum(record.state is not State.LOST for record in self.mirror.records)
+        return f"Study({self.name!r}, {counted} trials)"

@@ -1,0 +1,1 @@
+"""What runs the user's function: one trial, a loop of trials, and several processes of those."""

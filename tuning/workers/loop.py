@@ -1,0 +1,122 @@
+"""A worker: takes trials until the study has enough."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..records import State, TrialRecord
+from ..study import POLL_SECONDS, SearchExhausted, Study
+from ..trial import Trial
+from .ranks import Ranks
+from .running import Outcome, record, run_trial
+
+FAILURES_TOLERATED = 3  # At the start of a run. Then the fault is most likely not in the parameters.
+_TROUBLES = (State.FAILED, State.INFEASIBLE)
+
+
+@dataclass(frozen=True)
+class Task:
+    function: Callable[..., Any]
+    fixed: Mapping[str, Any]
+    trials: int | None  # The study's total.
+    deadline: float | None  # By time.time(). No trial starts after it.
+    first_number: int  # Earlier trials belong to earlier runs.
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline
+
+
+def failures_only(records: list[TrialRecord], task: Task) -> list[TrialRecord]:
+    """This run's ended trials, if all of them have failed."""
+    failed = []
+    for each in records[task.first_number :]:
+        if each.state is State.FAILED:
+            failed.append(each)
+        elif each.state not in (State.RUNNING, State.LOST):
+            return []
+    return failed
+
+
+@dataclass
+class Worker:
+    study: Study
+    task: Task
+    ranks: Ranks = field(default_factory=Ranks)
+    handle: str | None = None
+
+    def run(self) -> None:
+        while (trial := self._next_together()) is not None:
+            try:
+                self._run(trial)
+            except BaseException:
+                if self.ranks.rank == 0 and trial.state is State.RUNNING:
+                    trial.abandon("Its worker was interrupted.")
+                raise
+
+    def _next_together(self) -> Trial | None:
+        trial = self._next() if self.ranks.rank == 0 else None
+        number = self.ranks.announce(trial and trial.number)
+        if self.ranks.rank:
+            self.study.mirror.refresh()
+        return None if number is None else Trial(self.study, number)
+
+    def _next(self) -> Trial | None:
+        pause = POLL_SECONDS
+        while not self.task.is_late and len(failures_only(self.study.mirror.records, self.task)) < FAILURES_TOLERATED:
+            try:
+                if trial := self.study.claim(self.handle, self.task.trials):
+                    return trial
+            except SearchExhausted:
+                pass
+            self.study.mirror.refresh()
+            if not self._others_are_running() and not self._has_room():
+                break
+            # Another worker may yet die, and leave its trial to this one.
+            time.sleep(pause)
+            pause = min(pause * 1.5, 1)
+        return None
+
+    def _has_room(self) -> bool:
+        """A trial may have been lost since this worker was turned away."""
+        counted = sum(each.state is not State.LOST for each in self.study.mirror.records)
+        return bool(self.study.mirror.queued) and (self.task.trials is None or counted < self.task.trials)
+
+    def _others_are_running(self) -> bool:
+        return any(each.state is State.RUNNING for each in self.study.mirror.records)
+
+    def _run(self, trial: Trial) -> None:
+        reporter = _Reporter(trial, self.ranks)
+        outcome = run_trial(self.task.function, {**self.task.fixed, **trial.params}, reporter)
+        if reporter.endings is None:
+            reporter.endings = self.ranks.gather([outcome.state, outcome.note])
+        else:
+            reporter.endings[self.ranks.rank] = [outcome.state, outcome.note] if outcome.note else None
+        if self.ranks.rank == 0:
+            troubles = [Outcome(State(end[0]), end[1]) for end in reporter.endings if end and end[0] in _TROUBLES]
+            record(trial, troubles[0] if troubles else outcome)
+
+
+@dataclass
+class _Reporter:
+    """In each round a rank says either that it is reporting (None) or how its function has ended."""
+
+    trial: Trial
+    ranks: Ranks
+    endings: list[Any] | None = None  # Once some rank has ended.
+
+    def report(self, value: Any, step: int | None) -> bool:
+        if self.endings is not None:
+            return True
+        if any(said := self.ranks.gather(None)):
+            self.endings = said
+            return True
+        should_stop = True
+        try:
+            if self.ranks.rank == 0:
+                self.trial.report(value, step)
+                should_stop = self.trial.should_stop()
+        finally:
+            should_stop = self.ranks.announce(should_stop)
+        return should_stop
