@@ -72,7 +72,8 @@ class Space(Mapping[str, Parameter]):
         """Checks values that come from a user or a policy, and drops those of inactive parameters."""
         if unknown := [name for name in params if name not in self]:
             raise ValueError(f"There is no parameter {unknown[0]!r}. The space has {', '.join(map(repr, self))}.")
-        given, admitted = {**(defaults or {}), **params}, {}
+        given = {**(defaults or {}), **params}
+        admitted: Params = {}
         for name, parameter in self.items():
             if self.is_active(name, admitted):
                 if name not in given:

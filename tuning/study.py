@@ -63,7 +63,7 @@ class Study:
         self.policy = make_policy(policy, [(mirror.spec, mirror.refresh()) for mirror in earlier])
         if wanted:
             self.store.define(name, wanted.to_json())
-        self.mirror = Mirror(self.store, name)
+        self.mirror: Mirror = Mirror(self.store, name)
         self.heartbeat = None if heartbeat is None else Heartbeat(self.store, name, heartbeat)
         # A worker keeps to its own space and seed, whatever later ones bring.
         self.spec = self.mirror.spec if wanted is None or seed is None else wanted

@@ -102,14 +102,15 @@ def test_an_executor():
 
 
 UNGUARDED = """
-import time
+import signal, time
 from torchkiln.tuning import Float, current_trial, tune
 
 @tune(x=Float(0, 1))
 def train(x):
     open(f"started-{current_trial().number}", "w").close()
-    time.sleep(200)
+    time.sleep(60)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit "ignore".
 train.optimize(trials=2, workers=2, name="a", policy="random")
 """
 

@@ -60,11 +60,13 @@ class Changes(Message):
 class Claim(Message):
     """A worker's request for a trial: its own running one, else a queued one, else one with `params`."""
 
-    worker: str | None = Field(None, max_length=200)
+    worker: str | None = Field(default=None, max_length=200)
     params: dict[str, Any] | None = None
-    seen: int | None = Field(None, description="`params` hold only if the study has just this many trials.")
-    limit: int | None = Field(None, description="No trial starts once this many have, apart from lost ones.")
-    lease: float | None = Field(None, gt=0, description="Seconds without an update after which the trial is lost.")
+    seen: int | None = Field(default=None, description="`params` hold only if the study has just this many trials.")
+    limit: int | None = Field(default=None, description="No trial starts once this many have, apart from lost ones.")
+    lease: float | None = Field(
+        default=None, gt=0, description="Seconds without an update after which the trial is lost."
+    )
 
 
 class Grant(Message):
@@ -77,10 +79,10 @@ class Grant(Message):
 class Update(Message):
     """To a running trial. Any update renews its lease."""
 
-    step: int | None = Field(None, description="Makes `value` a point of the learning curve.")
+    step: int | None = Field(default=None, description="Makes `value` a point of the learning curve.")
     value: float | dict[str, float] | None = None
     state: State | None = None
-    note: str | None = Field(None, max_length=100_000)
+    note: str | None = Field(default=None, max_length=100_000)
     params: dict[str, Any] | None = None
     request_stop: bool = False
 
@@ -88,7 +90,9 @@ class Update(Message):
 class Additions(Message):
     params: list[dict[str, Any]] = Field(default_factory=list, max_length=10_000)
     playground_lease: float | None = Field(
-        None, ge=0, description="For this many seconds, workers wait for the queue and suggest nothing themselves."
+        default=None,
+        ge=0,
+        description="For this many seconds, workers wait for the queue and suggest nothing themselves.",
     )
 
 
