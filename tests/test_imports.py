@@ -35,5 +35,12 @@ def test_the_compilers_imports(stage):
         assert top != "torch" or "._" not in name or stage == "torch_compat", name
 
 
+def test_the_tuner_imports_no_other_part_and_torch_only_under_torchrun():
+    for path in (ROOT / "tuning").rglob("*.py"):
+        tops = {name.split(".")[0] for name in imports(path)}
+        assert tops.isdisjoint({"torchkiln", "torch_ext", "cli"}), path
+        assert "torch" not in tops or path.name == "ranks.py", path
+
+
 def test_every_part_of_the_compiler_has_a_place_in_the_order():
     assert {path.relative_to(COMPILER).parts[0].removesuffix(".py") for path in COMPILER.rglob("*.py")} == set(STAGES)
