@@ -23,7 +23,7 @@ from .trial import Trial
 
 POLL_SECONDS = 0.05
 _LONGEST_NAME = 60
-_RETHINKS = 2  # With many workers and a slow policy, waiting for a quiet moment would never end.
+_RETHINKS = 2  # Then only for a duplicate: with many workers and a slow policy, a quiet moment may never come.
 
 
 class SearchExhausted(LookupError):
@@ -118,9 +118,10 @@ class Study:
                 continue
             # The policy thinks outside any transaction. If another trial starts meanwhile, it thinks again.
             records = self.mirror.refresh()
-            claim.params = self.propose(self.policy, records, attempt)
-            claim.seen = len(records) if attempt < _RETHINKS or self._is_repeat(claim.params, records) else None
-            attempt += 1
+            if attempt <= _RETHINKS or any(record.params == claim.params for record in records[claim.seen :]):
+                claim.params = self.propose(self.policy, records, attempt)
+                attempt += 1
+            claim.seen = len(records)
         if self.heartbeat:
             self.heartbeat.add(grant.number)
         self.mirror.refresh()
@@ -135,9 +136,6 @@ class Study:
             return self.spec.space.admit(proposals[0])
         except ValueError as error:
             raise ValueError(f"{type(policy).__name__} suggested {proposals[0]}. {error}") from None
-
-    def _is_repeat(self, params: Params, seen: Sequence[TrialRecord]) -> bool:
-        return any(record.params == params for record in self.mirror.refresh()[len(seen) :])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process opens the storage for itself."""
