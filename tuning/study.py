@@ -18,12 +18,16 @@ from .records import Goal, State, StudySpec, TrialRecord
 from .space import Params, Space
 from .stopping import make_stopping
 from .storage import DEFAULT_STORAGE, open_store
-from .storage.store import Additions, Claim, Store, UnknownStudy
+from .storage.store import Additions, Claim, Store, UnknownStudy, checked_name
 from .trial import Trial
 
 POLL_SECONDS = 0.05
+<<<<<<< Updated upstream
 _LONGEST_NAME = 60
 _RETHINKS = 2  # Then only for a duplicate: with many workers and a slow policy, a quiet moment may never come.
+=======
+_RETHINKS = 2  # With many workers and a slow policy, waiting for a quiet moment would never end.
+>>>>>>> Stashed changes
 
 
 class SearchExhausted(LookupError):
@@ -50,8 +54,7 @@ class Study:
         priors: Sequence[Study | str] = (),
         heartbeat: float | None = 10,
     ) -> None:
-        if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME):
-            raise ValueError(f"A study's name is printable text of 1 to {_LONGEST_NAME} bytes, not {name!r}.")
+        checked_name(name)
         if heartbeat is not None and not heartbeat > 0:
             raise ValueError(f"The heartbeat is a positive number of seconds, not {heartbeat!r}.")
         wanted = (

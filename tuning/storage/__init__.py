@@ -8,4 +8,8 @@ DEFAULT_STORAGE = "sqlite:///kiln-studies.db"
 
 def open_store(url: str, create: bool = True) -> Store:
     """Without `create`, a mistyped file name is an error instead of a new, empty database."""
+    if url.lower().startswith(("http://", "https://")):
+        from .remote import Remote  # httpx is slow to import.
+
+        return Remote(url)
     return Database(url, create)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,9 @@ from .store import (
     UnknownStudy,
     Update,
 )
-from .tables import MEASUREMENTS, QUEUE, STUDIES, TRIALS
+from .tables import MEASUREMENTS, QUEUE, RECEIPTS, STUDIES, TRIALS
+
+_RECEIPT_SECONDS = 600
 
 # Made once: building a statement costs more than SQLite takes to run it.
 _NAMED = STUDIES.c.name == bindparam("study_name")
@@ -38,6 +40,8 @@ _READ_TRIAL, _WRITE_TRIAL = select(TRIALS).where(_THE_TRIAL), update(TRIALS).whe
 _RUNNING = select(TRIALS).where(TRIALS.c.study == bindparam("study_id"), TRIALS.c.state == State.RUNNING.value)
 _QUEUED = select(QUEUE).where(QUEUE.c.study == bindparam("study_id")).order_by(QUEUE.c.id)
 _NEXT_QUEUED = _QUEUED.limit(1)
+_READ_RECEIPT = select(RECEIPTS).where(RECEIPTS.c.study == bindparam("study_id"), RECEIPTS.c.key == bindparam("given"))
+_DROP_RECEIPTS = delete(RECEIPTS).where(RECEIPTS.c.study == bindparam("study_id"), RECEIPTS.c.made < bindparam("before"))
 _CHANGED_TRIALS, _CHANGED_MEASUREMENTS = (
     select(*(table.c[name] for name in row.model_fields)).where(
         table.c.study == bindparam("study_id"), table.c.revision > bindparam("since")
@@ -118,7 +122,7 @@ class Database:
 
     def claim(self, name: str, claim: Claim) -> Grant:
         with self._writing(name) as write:
-            return write.claim(claim)
+            return Grant(**write.once("claim", claim.key, lambda: write.claim(claim).model_dump()))
 
     def update(self, name: str, number: int, update: Update) -> State:
         with self._writing(name) as write:
@@ -133,17 +137,11 @@ class Database:
                 write.connection.execute(
                     added.on_conflict_do_update(index_elements=list(MEASUREMENTS.primary_key), set_=point)
                 )
-            write.update(trial, update)
-            return State(trial.state)
+            return State(write.once("update", update.key, lambda: write.update(trial, update)))
 
     def enqueue(self, name: str, additions: Additions) -> None:
         with self._writing(name) as write:
-            for params in additions.params:
-                write.queue(params)
-            if additions.params:
-                write.set_study(is_wanted=False)
-            if additions.playground_lease is not None:
-                write.set_study(playground_until=write.now + additions.playground_lease)
+            write.once("enqueue", additions.key, lambda: write.enqueue(additions))
 
 
 def _found(study: Row[Any] | None, name: str) -> Row[Any]:
@@ -174,12 +172,32 @@ class _Write:
         row = {"study": self.study.id, "params": params, "first_attempt": first_attempt, "deaths": deaths}
         self.connection.execute(insert(QUEUE), row)
 
-    def update(self, trial: Row[Any], update: Update) -> None:
+    def once(self, kind: str, key: str | None, act: Callable[[], Any]) -> Any:
+        """A client that heard no answer asks again. The receipt commits with the change, so it outlives a crash."""
+        if key is None:
+            return act()
+        study, key = self.study.id, f"{kind} {key}"
+        if receipt := self.connection.execute(_READ_RECEIPT, {"study_id": study, "given": key}).first():
+            return receipt.answer
+        answer = act()
+        self.connection.execute(_DROP_RECEIPTS, {"study_id": study, "before": self.now - _RECEIPT_SECONDS})
+        self.connection.execute(insert(RECEIPTS), {"study": study, "key": key, "answer": answer, "made": self.now})
+        return answer
+
+    def enqueue(self, additions: Additions) -> None:
+        for params in additions.params:
+            self.queue(params)
+        if additions.params:
+            self.set_study(is_wanted=False)
+        if additions.playground_lease is not None:
+            self.set_study(playground_until=self.now + additions.playground_lease)
+
+    def update(self, trial: Row[Any], update: Update) -> str:
         fields = update.model_dump(include={"value", "note", "params", "state"}, exclude_none=True)
         if trial.state == State.LOST and update.state and update.value is not None:
             self.set_trial(trial.number, value=update.value)  # Its worker was only slow. The result is worth keeping.
         elif trial.state != State.RUNNING:
-            return
+            return trial.state
         elif update.request_stop:
             self.set_trial(trial.number, stop_requested=True)
         elif update.state is State.LOST:
@@ -187,6 +205,7 @@ class _Write:
         else:
             has_ended = update.state not in (None, State.RUNNING)
             self.set_trial(trial.number, touched=self.now, ended=self.now if has_ended else None, **fields)
+        return trial.state
 
     def lose(self, trial: Row[Any], note: str | None, deaths: int) -> None:
         if deaths >= MOST_ATTEMPTS:

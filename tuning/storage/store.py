@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ..records import State
 
 MOST_ATTEMPTS = 3  # Parameters that have killed this many workers are not tried again.
+_LONGEST_NAME = 60
 
 
 class UnknownStudy(LookupError):
@@ -16,6 +17,12 @@ class UnknownStudy(LookupError):
 
 class StoreUnreachable(ConnectionError):
     """It may answer again later."""
+
+
+def checked_name(name: str) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME):
+        raise ValueError(f"A study's name is printable text of 1 to {_LONGEST_NAME} bytes, not {name!r}.")
+    return name
 
 
 class Message(BaseModel):
@@ -57,7 +64,15 @@ class Changes(Message):
     is_wanted: bool = Field(description="A worker is waiting for the playground to queue parameters.")
 
 
-class Claim(Message):
+class Write(Message):
+    key: str | None = Field(
+        default=None,
+        pattern=r"^[\w-]{1,64}$",
+        description="Random. For ten minutes, a request with the same key changes nothing and gets the same answer.",
+    )
+
+
+class Claim(Write):
     """A worker's request for a trial: its own running one, else a queued one, else one with `params`."""
 
     worker: str | None = Field(default=None, max_length=200)
@@ -76,7 +91,7 @@ class Grant(Message):
     number: int | None = None
 
 
-class Update(Message):
+class Update(Write):
     """To a running trial. Any update renews its lease."""
 
     step: int | None = Field(default=None, description="Makes `value` a point of the learning curve.")
@@ -87,7 +102,7 @@ class Update(Message):
     request_stop: bool = False
 
 
-class Additions(Message):
+class Additions(Write):
     params: list[dict[str, Any]] = Field(default_factory=list, max_length=10_000)
     playground_lease: float | None = Field(
         default=None,

@@ -62,3 +62,13 @@ QUEUE = Table(
     Column("first_attempt", Integer),
     Column("deaths", Integer, nullable=False),
 )
+
+RECEIPTS = Table(
+    "kiln_receipts",
+    METADATA,
+    Column("study", ForeignKey(STUDIES.c.id), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("answer", JSON, nullable=False),
+    Column("made", Double, nullable=False),
+    Index("kiln_receipts_by_age", "study", "made"),
+)

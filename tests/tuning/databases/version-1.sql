@@ -20,6 +20,14 @@ CREATE TABLE kiln_queue (
 	FOREIGN KEY(study) REFERENCES kiln_studies (id)
 );
 INSERT INTO "kiln_queue" VALUES(3,1,NULL,'{"lr": 0.001, "kind": "adam"}',0);
+CREATE TABLE kiln_receipts (
+	study INTEGER NOT NULL,
+	"key" TEXT NOT NULL,
+	answer JSON NOT NULL,
+	made DOUBLE NOT NULL,
+	PRIMARY KEY (study, "key"),
+	FOREIGN KEY(study) REFERENCES kiln_studies (id)
+);
 CREATE TABLE kiln_studies (
 	id INTEGER NOT NULL,
 	name TEXT NOT NULL,
@@ -60,6 +68,7 @@ CREATE TABLE kiln_version (
 	CONSTRAINT kiln_version_pkc PRIMARY KEY (version_num)
 );
 INSERT INTO "kiln_version" VALUES('1');
+CREATE INDEX kiln_receipts_by_age ON kiln_receipts (study, made);
 CREATE INDEX kiln_trials_by_revision ON kiln_trials (study, revision);
 CREATE INDEX kiln_trials_by_state ON kiln_trials (study, state);
 CREATE INDEX kiln_measurements_by_revision ON kiln_measurements (study, revision);

@@ -1,4 +1,4 @@
-"""Studies, trials, learning curves and the queue."""
+"""Studies, trials, learning curves, the queue and the receipts of requests."""
 
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, Integer, Text
@@ -42,6 +42,8 @@ def upgrade() -> None:
         Column("first_attempt", Integer),
         *_required(params=JSON, deaths=Integer),
     )
+    op.create_table("kiln_receipts", *_key(key=Text), *_required(answer=JSON, made=Double))
+    op.create_index("kiln_receipts_by_age", "kiln_receipts", ["study", "made"])
     op.create_index("kiln_trials_by_revision", "kiln_trials", ["study", "revision"])
     op.create_index("kiln_trials_by_state", "kiln_trials", ["study", "state"])
     op.create_index("kiln_measurements_by_revision", "kiln_measurements", ["study", "revision"])

@@ -1,0 +1,17 @@
+"""What the service and its client agree on, beside the messages of a store."""
+
+from typing import Literal
+
+from .store import Message
+
+TOKEN_VARIABLE = "KILN_STUDIES_TOKEN"
+
+
+class Problem(Message):
+    kind: Literal["invalid", "unknown_study", "unreachable", "refused"]
+    message: str
+
+
+def check_token(token: str) -> None:
+    if not (token.isascii() and token.isprintable() and " " not in token):
+        raise ValueError("A token is made of ASCII letters, digits and punctuation, with no spaces.")
