@@ -22,12 +22,7 @@ from .storage.store import Additions, Claim, Store, UnknownStudy, checked_name
 from .trial import Trial
 
 POLL_SECONDS = 0.05
-<<<<<<< Updated upstream
-_LONGEST_NAME = 60
 _RETHINKS = 2  # Then only for a duplicate: with many workers and a slow policy, a quiet moment may never come.
-=======
-_RETHINKS = 2  # With many workers and a slow policy, waiting for a quiet moment would never end.
->>>>>>> Stashed changes
 
 
 class SearchExhausted(LookupError):

@@ -94,7 +94,9 @@ class Grant(Message):
 class Update(Write):
     """To a running trial. Any update renews its lease."""
 
-    step: int | None = Field(default=None, description="Makes `value` a point of the learning curve.")
+    step: int | None = Field(
+        default=None, ge=-(2**63), lt=2**63, description="Makes `value` a point of the learning curve."
+    )
     value: float | dict[str, float] | None = None
     state: State | None = None
     note: str | None = Field(default=None, max_length=100_000)
