@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from .bandit import GPBandit, Prior
+from .gp import GPBandit
+from .history import Prior
 from .mutation import Annealing, Evolution
 from .policy import Policy
 from .sampling import GridSearch, QuasiRandomSearch, RandomSearch

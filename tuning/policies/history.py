@@ -11,6 +11,7 @@ from ..parameters import Choice, Int, Parameter
 from ..records import State, StudySpec, TrialRecord
 from ..space import Params, Space
 
+Prior = tuple[StudySpec, Sequence[TrialRecord]]
 _RANDOM_DRAWS = 64  # Before a finite space is searched in order for a point that is left.
 
 
@@ -27,6 +28,13 @@ class History:
         self.running = np.array([trial.state == State.RUNNING for trial in trials], bool)
         # Parameters that raise an exception are as useless as those that give NaN.
         self.barren = np.array([trial.state in (State.INFEASIBLE, State.FAILED) for trial in trials], bool)
+        # A trial from far outside today's ranges says little about them, and would swamp a polynomial.
+        self.is_near = ~(abs(self.points - 0.5) > 3).any(axis=1)
+
+    def results(self, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The points to learn from, and one loss for each."""
+        rows = self.scored & self.is_near
+        return self.points[rows], scalarize(self.losses[rows], rng)
 
 
 class Untried:

@@ -9,7 +9,7 @@ from numpy.random import Generator
 from ..parameters import is_ordered
 from ..records import StudySpec, TrialRecord
 from ..space import Params, Space
-from .history import History, Untried, scalarize
+from .history import History, Untried
 from .policy import Policy
 
 _ATTEMPTS = 20  # At a variation that no trial has had. Each reaches farther than the last.
@@ -31,10 +31,11 @@ class Annealing(Policy):
         return [untried.first(self._steps(spec.space, history, rng), rng) for _ in range(count)]
 
     def _steps(self, space: Space, history: History, rng: Generator) -> Iterator[np.ndarray]:
-        if len(points := history.points[history.scored]) < 3:
+        points, losses = history.results(rng)
+        if len(points) < 3:
             return
         temperature = self.cooling / (self.cooling + len(points))
-        order = np.argsort(scalarize(history.losses[history.scored], rng))
+        order = np.argsort(losses)
         start = points[order[min(int(rng.exponential(2 * temperature)), len(order) - 1)]]
         yield from _variations(space, start, 0.4 * temperature * rng.lognormal(0, 0.5), rng)
 
@@ -56,9 +57,9 @@ class Evolution(Policy):
         return [untried.first(self._children(spec.space, history, rng), rng) for _ in range(count)]
 
     def _children(self, space: Space, history: History, rng: Generator) -> Iterator[np.ndarray]:
-        if len(points := history.points[history.scored]) < self.population / 2:
+        points, losses = history.results(rng)
+        if len(points) < self.population / 2:
             return
-        losses = scalarize(history.losses[history.scored], rng)
         alive = np.append(np.arange(len(points))[-self.population :], losses.argmin())
         first, second = (points[min(rng.choice(alive, self.tournament), key=losses.__getitem__)] for _ in range(2))
         child = np.where(rng.random(len(space)) < 0.5, first, second)

@@ -1,0 +1,1 @@
+"""The tuner beside Optuna. Run `python -m benchmarks.tuning.race --help`."""

@@ -1,0 +1,63 @@
+"""Races the tuner's policies against Optuna's GPSampler on one thread, and prints a Markdown table for each race."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from torchkiln.tuning.policies import POLICIES
+
+from . import curves, search
+from .tuners import OPTUNA
+
+RACES = {
+    "bbob": search.race_bbob,
+    "other-bbob": search.race_other_bbob,
+    "hpolib": search.race_hpolib,
+    "speed": search.race_speed,
+    "transfer": search.race_transfer,
+    "nan": search.race_nan,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    names = [*RACES, "stopping"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning.race", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="these races")
+    tuners = [*(name for name in POLICIES if name != "grid"), OPTUNA]
+    parser.add_argument("--tuners", nargs="+", choices=tuners, default=["gp", OPTUNA, "random"])
+    parser.add_argument("--seeds", type=int, default=10, help="paired runs of each problem (default: %(default)s)")
+    parser.add_argument(
+        "--fashion-mnist",
+        type=Path,
+        default=Path("/usr/share/datasets/fashion-mnist"),
+        metavar="FOLDER",
+        help="its idx files (default: where Debian's dataset-fashion-mnist puts them)",
+    )
+    options = parser.parse_args(arguments)
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    if "stopping" in options.only and not options.fashion_mnist.is_dir():
+        parser.error(f"the stopping race needs Fashion-MNIST, and there is no folder {options.fashion_mnist}")
+
+    torch.set_num_threads(1)
+    for name in options.only:
+        print(f"\n{name}, {options.seeds} seeds\n")
+        with threadpool_limits(1):
+            if name == "stopping":
+                _print(curves.race_stopping(curves.record_runs(options.fashion_mnist), options.seeds))
+            else:
+                _print(RACES[name](options.tuners, options.seeds))
+
+
+def _print(rows: search.Rows) -> None:
+    for index, row in enumerate(rows):
+        print("|", " | ".join(cell if isinstance(cell, str) else f"{cell:.4g}" for cell in row), "|", flush=True)
+        if index == 0:
+            print("|---|" + "--:|" * (len(row) - 1))
+
+
+if __name__ == "__main__":
+    main()

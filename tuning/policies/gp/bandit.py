@@ -1,0 +1,141 @@
+"""The default policy: expected improvement under a Gaussian process, within a trust region."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+from scipy.special import log_ndtr
+
+from ...records import StudySpec, TrialRecord
+from ...space import Params, Space
+from ..history import History, Prior, Untried
+from .acquisition import Lattice, log_expected_improvement, search
+from .feasibility import Feasibility
+from .surrogate import Surrogate
+
+_OPENING = 4  # Results before a model is fitted.
+_COARSE = 0.05  # A parameter with values this far apart has no trust region.
+_LATEST_BARREN = 128
+
+
+def suggest(
+    spec: StudySpec, trials: Sequence[TrialRecord], count: int, rng: Generator, priors: Sequence[Prior]
+) -> list[Params]:
+    history = History(spec, trials)
+    untried, lattice = Untried(spec.space, history), Lattice(spec.space)
+    pending = list(history.points[history.running])
+    suggestions: list[Params] = []
+    for _ in range(count):
+        if not suggestions or len(spec.objectives) > 1:  # Each takes its own mix of the objectives.
+            below, leads = _stack(spec, priors, lattice, rng)
+            points, losses = history.results(rng)
+            is_opening = len(points) < _OPENING or losses.min() == losses.max()
+            bandit = None if is_opening else _Bandit(spec.space, lattice, history, points, losses, below, rng)
+        if bandit is None:
+            wishes = _opening(lattice, history, pending, leads, rng)
+        else:
+            wishes = bandit.wishes(pending, rng)
+        suggestions.append(untried.first(wishes, rng))
+        pending.append(np.array(spec.space.to_unit(suggestions[-1]), float))
+    return suggestions
+
+
+def _stack(
+    spec: StudySpec, priors: Sequence[Prior], lattice: Lattice, rng: Generator
+) -> tuple[Surrogate | None, list[np.ndarray]]:
+    """The model of the earlier studies, and the best points of the latest ones."""
+    below = None
+    leads = []
+    for prior_spec, prior_trials in priors:
+        points, losses = History(prior_spec, prior_trials, spec.space).results(rng)
+        if len(points) > 1 and losses.min() < losses.max():
+            below = Surrogate(spec.space, points, losses, rng, below)
+            reachable = lattice.within(below.points, rng)
+            leads.append(reachable[below.predict(lattice(reachable))[0].argmin()])
+    return below, leads[::-1][: _OPENING - 1]
+
+
+def _opening(
+    lattice: Lattice, history: History, pending: list[np.ndarray], leads: list[np.ndarray], rng: Generator
+) -> list[np.ndarray]:
+    """The priors' best points, the centre, and then points around the best of those, ever farther out."""
+    size = len(lattice.spacing)
+    centre = np.where(lattice.ordered, 0.5, rng.random(size))
+    tried = np.vstack([history.points[history.scored | history.barren], *pending])[-512:]
+    if len(tried) <= len(leads):
+        return [*leads[len(tried) :], centre]
+    radius = 0.25 * max(len(tried) / _OPENING, 1) if history.scored.any() or not history.barren.any() else 1
+    points, losses = history.results(rng)
+    if leads and 0 < len(points) < _OPENING:
+        centre, radius = lattice.within(points[[losses.argmin()]], rng)[0], radius * 0.25
+    candidates = rng.uniform(*_region(lattice, centre, radius), (16, size))
+    clearance = _distances(candidates, tried)
+    if history.barren.any() and len(points):
+        clearance -= 10 * (_distances(candidates, history.points[history.barren]) < _distances(candidates, points))
+    return list(candidates[np.argsort(-clearance)])
+
+
+def _distances(candidates: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """From each candidate to the nearest point."""
+    return np.sqrt([np.nansum((points - candidate).clip(-1, 1) ** 2, axis=1).min() for candidate in candidates])
+
+
+def _region(lattice: Lattice, centre: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
+    is_fine = lattice.ordered & (lattice.spacing < _COARSE)
+    reach = np.where(is_fine, np.maximum(radius, 2 * lattice.spacing), 1)
+    return (centre - reach).clip(0, 1), (centre + reach).clip(0, 1)
+
+
+def _trust_radius(losses: np.ndarray, radius: float) -> float:
+    """Grows with each new best and shrinks without. Once it has collapsed, it opens to the whole space."""
+    bests = np.minimum.accumulate(losses)[_OPENING - 1 :]
+    for is_better in (bests[1:] < bests[:-1]).tolist():
+        radius = min(radius * 1.5, 0.4) if is_better else radius * 0.85
+        if radius < 0.03:
+            radius = 1.0
+    return radius
+
+
+class _Bandit:
+    def __init__(
+        self,
+        space: Space,
+        lattice: Lattice,
+        history: History,
+        points: np.ndarray,
+        losses: np.ndarray,
+        below: Surrogate | None,
+        rng: Generator,
+    ) -> None:
+        self._lattice, self._radius = lattice, _trust_radius(losses, 0.08 if below else 0.2)
+        self._model = Surrogate(space, points, losses, rng, below)
+        # The best loss may be luck, or out of today's reach, so the model says what there is to beat.
+        reachable = lattice.within(self._model.points, rng)
+        means, _ = self._model.predict(lattice(reachable))
+        self._best, self._starts = means.min(), reachable[np.argsort(means)[:5]]
+        self._expected = 0
+        self._feasibility = None
+        if (barren := history.barren & history.is_near).any():
+            ended = barren | (history.scored & history.is_near)
+            self._feasibility = Feasibility(space, history.points[ended], ~barren[ended], rng)
+            # Each recent waste calls for more care, but no more than the feasible trials show to be possible.
+            wanted = 0.7 + 0.4 * barren[ended][-10:].sum()
+            self._least_margin = min(wanted, self._feasibility.margin(self._model.points).max() - 0.5)
+            for point in history.points[barren][-_LATEST_BARREN:]:
+                self._model.expect(point)
+
+    def wishes(self, pending: list[np.ndarray], rng: Generator) -> np.ndarray:
+        for point in pending[self._expected :]:
+            self._best = min(self._best, self._model.expect(point.clip(0, 1)))
+        self._expected = len(pending)
+        radius = self._radius * np.sqrt(1 + len(pending))  # Many trials at once need more room.
+        return search(self._score, self._lattice, self._starts, *_region(self._lattice, self._starts[0], radius), rng)
+
+    def _score(self, points: np.ndarray) -> np.ndarray:
+        mean, deviation = self._model.predict(points)
+        score = log_expected_improvement(self._best - mean, deviation)
+        if self._feasibility is None:
+            return score
+        # The promise beyond an edge is never refuted by a result, so a mere factor for the risk would not do.
+        margin = self._feasibility.margin(points)
+        return score + log_ndtr(margin) - 1000 * np.maximum(self._least_margin - margin, 0)
