@@ -53,6 +53,8 @@ def _rows_of_mask(node: Node) -> tuple[list[int], list[int]] | None:
     if not is_plain(node) or value_of(node).dtype != torch.bool or not value_of(node).is_cpu:
         return None
     shape, strides = value_of(node).shape, value_of(node).stride()
+    if 0 in map(hint_of, shape):
+        return None
     order = sorted(range(len(shape)), key=lambda dim: -hint_of(strides[dim]))
     length = 1
     row_shape: list[int] = []

@@ -21,6 +21,7 @@ from .table import LOWERINGS
 
 NOT_GENERATED = "no code is generated for this operator"
 _MOST_STEPS = 400
+_SPACED = (aten.linspace, aten.logspace)
 
 _KEPT_WHOLE = frozenset(
     {
@@ -68,6 +69,8 @@ class _Recorder(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if decomposition is None or is_random or operator.overloadpacket in _KEPT_WHOLE:
             raise Unsupported(NOT_GENERATED)
+        if operator.overloadpacket in _SPACED and not (kwargs.get("dtype") or torch.float32).is_floating_point:
+            raise Unsupported("which integers its steps truncate to depends on eager's rounding")
         with self:
             result = decomposition(*args, **kwargs)
         if result is NotImplemented:

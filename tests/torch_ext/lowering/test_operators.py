@@ -129,6 +129,10 @@ def test_torchs_fused_encoder_layer(norm_first):
     check(with_each_mask, finite(3, 9, 24))
 
 
+def test_integer_steps_are_left_to_eagers_rounding():
+    check(lambda end: torch.linspace(4.3, end, 50, dtype=torch.int64), torch.tensor(50), fallbacks=["linspace"])
+
+
 def test_channels_last_pooling_stays_in_one_native_call():
     images = IMAGES.contiguous(memory_format=torch.channels_last)
     assert check(lambda x: x * F.adaptive_avg_pool2d(x, 1).sigmoid(), images).report.graphs[0].native_calls == 1

@@ -86,6 +86,10 @@ def test_a_mask_is_saved_as_bits(function):
     assert saved_bytes(Compiled(function), x) == x.numel() // 8
 
 
+def test_an_empty_mask():
+    check(torch.minimum, trainable(12, 0, 64), trainable())
+
+
 def test_max_pooling_saves_a_byte_for_each_window():
     x = trainable(2, 4, 16, 16)
     assert saved_bytes(Compiled(lambda x: F.max_pool2d((x + 1).relu(), 2)), x) == x.numel() // 4
