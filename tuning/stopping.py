@@ -71,7 +71,7 @@ class CurveRule(_Rule):
     With several objectives it stops a trial that is unlikely to reach the Pareto front.
     """
 
-    probability: float = 0.1  # Of beating the best, below which a trial stops.
+    probability: float = 0.03  # Of beating the best, below which a trial stops.
     neighbours: int = 12  # The prediction rests on this many curves, those most like the trial's.
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class CurveRule(_Rule):
         near = np.argsort(((inputs[:-1] - inputs[-1]) ** 2).sum(axis=1))[: self.neighbours]
         gains = np.arcsinh((finals[near] - best) / scale) - level[near]
         rows, query = inputs[near] - inputs[near].mean(axis=0), inputs[-1] - inputs[near].mean(axis=0)
-        covariance = np.linalg.inv(rows.T @ rows + 0.25 * np.eye(2))
+        covariance = np.linalg.inv(rows.T @ rows + 0.02 * np.eye(2))
         centred = gains - gains.mean()
         weights = covariance @ rows.T @ centred
         noise = max(centred @ (centred - rows @ weights), 0) / (len(near) - 1)

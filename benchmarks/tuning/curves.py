@@ -85,5 +85,5 @@ def race_stopping(runs: list[Run], seeds: int) -> Rows:
     for name in (None, "median", "curve"):
         studies = [replay(make_stopping(name), [runs[index] for index in order]) for order in orders]
         epochs = statistics.mean(len(trial.curve) for study in studies for trial in study)
-        bests = [100 * min(trial.curve[len(trial.curve) - 1] for trial in study) for study in studies]
+        bests = [100 * min(SPEC.losses(trial.value)[0] for trial in study) for study in studies]
         yield [name or "none", 100 * (1 - epochs / EPOCHS), statistics.mean(bests), statistics.pstdev(bests)]

@@ -31,10 +31,7 @@ def suggest(
             points, losses = history.results(rng)
             is_opening = len(points) < _OPENING or losses.min() == losses.max()
             bandit = None if is_opening else _Bandit(spec.space, lattice, history, points, losses, below, rng)
-        if bandit is None:
-            wishes = _opening(lattice, history, pending, leads, rng)
-        else:
-            wishes = bandit.wishes(pending, rng)
+        wishes = bandit.wishes(pending, rng) if bandit else _opening(lattice, history, pending, leads, rng)
         suggestions.append(untried.first(wishes, rng))
         pending.append(np.array(spec.space.to_unit(suggestions[-1]), float))
     return suggestions
@@ -97,6 +94,8 @@ def _trust_radius(losses: np.ndarray, radius: float) -> float:
 
 
 class _Bandit:
+    """The models of one state of a study, and the search for what they favour."""
+
     def __init__(
         self,
         space: Space,
@@ -107,7 +106,8 @@ class _Bandit:
         below: Surrogate | None,
         rng: Generator,
     ) -> None:
-        self._lattice, self._radius = lattice, _trust_radius(losses, 0.08 if below else 0.2)
+        self._lattice = lattice
+        self._radius = _trust_radius(losses, 0.08 if below else 0.2)  # A prior's best point is likely to be close.
         self._model = Surrogate(space, points, losses, rng, below)
         # The best loss may be luck, or out of today's reach, so the model says what there is to beat.
         reachable = lattice.within(self._model.points, rng)
@@ -137,5 +137,6 @@ class _Bandit:
         if self._feasibility is None:
             return score
         # The promise beyond an edge is never refuted by a result, so a mere factor for the risk would not do.
+        # The arcsinh keeps the order, and tames a tail that would outweigh any penalty.
         margin = self._feasibility.margin(points)
-        return score + log_ndtr(margin) - 1000 * np.maximum(self._least_margin - margin, 0)
+        return np.arcsinh(score + log_ndtr(margin)) - 1000 * np.maximum(self._least_margin - margin, 0)

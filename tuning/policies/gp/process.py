@@ -26,8 +26,7 @@ class Belief(NamedTuple):
 
 def belief(parameters: int, warp: Warp, is_warped: bool) -> Belief:
     rows = [(centre, width, -20.0, 7.0) for centre, width in TERMS.values()]
-    rows.append((-6, 4.0, -23.0, 1.0))
-    rows.append((-8.0, 4.0, -23.0, -3.0))
+    rows += [(-6.0, 4.0, -23.0, 1.0), (-8.0, 4.0, -23.0, -3.0)]  # The two kinds of noise.
     rows += [(0.0, 0.7, -1.0, 1.0), (0.0, 1.5, warp.least_onset, 4.0)] if is_warped else [(1, 1, 1, 1), (0, 1, 0, 0)]
     # Points lie farther apart in more dimensions (Hvarfner et al. 2024).
     rows += [(np.log(0.25 * np.sqrt(parameters)), 0.8, -4.5, 4.0)] * parameters
@@ -103,12 +102,11 @@ class Posterior:
     def __init__(self, features: Features, owners: np.ndarray, warp: Warp, settings: np.ndarray) -> None:
         self._variances = np.exp(settings[_VARIANCES])
         self._stretch = np.exp(-settings[_LENGTHS])[owners]
-        self.lengths = np.exp(settings[_LENGTHS])
-        self.scores, _ = warp(*settings[[_POWER, _ONSET]])
-        self.noise, relative_noise = _noise(settings, self.scores)
+        scores, _ = warp(*settings[[_POWER, _ONSET]])
+        self._noise, relative_noise = _noise(settings, scores)
         self._features = features
-        self._whitener = whiten(self._covariance(features), self.noise + relative_noise)
-        self._white_scores = self._whitener @ self.scores
+        self._whitener = whiten(self._covariance(features), self._noise + relative_noise)
+        self._white_scores = self._whitener @ scores
 
     def _covariance(self, features: Features) -> np.ndarray:
         smooth, _ = matern(features.columns * self._stretch, self._features.columns * self._stretch)
@@ -128,7 +126,7 @@ class Posterior:
         """Takes one point to be observed at its mean: no mean changes, and the deviation around it shrinks."""
         white = (self._covariance(features) @ self._whitener.T)[0]
         prior = self._prior_variance(features)[0]
-        deviation = np.sqrt(max(prior - white @ white, 0) + self.noise + JITTER * prior)
+        deviation = np.sqrt(max(prior - white @ white, 0) + self._noise + JITTER * prior)
         row = np.append(-white @ self._whitener, 1) / deviation
         self._whitener = np.vstack([np.pad(self._whitener, ((0, 0), (0, 1))), row])
         self._white_scores = np.append(self._white_scores, 0)

@@ -43,7 +43,7 @@ class Surrogate:
         fitted = Features(*(each[few] for each in features))
         warp = Warp(losses[few])
         settings = fit(fitted, self._encode.owners, len(space), warp)
-        self.posterior = Posterior(features, self._encode.owners, warp.over(losses), settings)
+        self._posterior = Posterior(features, self._encode.owners, warp.over(losses), settings)
 
     def _features(self, points: np.ndarray) -> tuple[Features, np.ndarray | float]:
         if self._below is None:
@@ -55,14 +55,14 @@ class Surrogate:
     def predict(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation, in standard scores."""
         features, below = self._features(points)
-        mean, own = self.posterior.predict(features)
+        mean, own = self._posterior.predict(features)
         return mean, own**self._own_share * np.minimum(below, own) ** (1 - self._own_share)
 
     def expect(self, point: np.ndarray) -> float:
         """Leaves nothing to be learnt at a point whose trial is running or gave no value. Returns the mean there."""
         features, _ = self._features(point[None])
-        self.posterior.expect(features)
-        return self.posterior.predict(features)[0][0]
+        self._posterior.expect(features)
+        return self._posterior.predict(features)[0][0]
 
 
 def _representatives(points: np.ndarray, losses: np.ndarray, most: int, rng: Generator) -> np.ndarray:
