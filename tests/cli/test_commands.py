@@ -27,12 +27,12 @@ def test_version():
     assert invoke("--version") == f"torchkiln {metadata.version('torchkiln')}\n"
 
 
-@pytest.mark.parametrize("arguments", ["--version", "--help", "cache info", "cache clear"])
+@pytest.mark.parametrize("arguments", ["--version", "--help", "cache info", "cache clear", "studies --help"])
 def test_a_command_that_does_not_need_torch_does_not_import_it(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "torchkiln.cli", *arguments.split()]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert re.search(r"\| +typer$", imports, re.MULTILINE)
-    assert not re.search(r"\| +torch$", imports, re.MULTILINE)
+    assert not re.search(r"\| +(torch|sqlalchemy)$", imports, re.MULTILINE)
 
 
 def test_cache_info_and_clear(cache_folder):

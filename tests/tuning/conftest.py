@@ -1,20 +1,25 @@
 """Each kind of storage, for the tests that must hold on all of them."""
 
+import contextlib
 import gc
 import os
 import secrets
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
 import sqlalchemy
 
+from torchkiln.tuning.service import Service
+
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("KILN_STUDIES_TOKEN", raising=False)
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +67,27 @@ def database(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture
+def serve():
+    """Starts a service on a free port, in a thread. Its `close` returns once the port is free again."""
+    with contextlib.ExitStack() as stack:
+
+        def serve(storage, **settings):
+            service = Service(storage, **settings)
+            thread = threading.Thread(target=service.run)
+            thread.start()
+            service.close = lambda: (service.stop(), thread.join())
+            stack.callback(service.close)
+            return service
+
+        yield serve
+
+
+@pytest.fixture
+def http(serve, sqlite):
+    return serve(sqlite).url
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "http"])
 def storage(request):
     return request.getfixturevalue(request.param)

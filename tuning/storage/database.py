@@ -41,7 +41,9 @@ _RUNNING = select(TRIALS).where(TRIALS.c.study == bindparam("study_id"), TRIALS.
 _QUEUED = select(QUEUE).where(QUEUE.c.study == bindparam("study_id")).order_by(QUEUE.c.id)
 _NEXT_QUEUED = _QUEUED.limit(1)
 _READ_RECEIPT = select(RECEIPTS).where(RECEIPTS.c.study == bindparam("study_id"), RECEIPTS.c.key == bindparam("given"))
-_DROP_RECEIPTS = delete(RECEIPTS).where(RECEIPTS.c.study == bindparam("study_id"), RECEIPTS.c.made < bindparam("before"))
+_DROP_RECEIPTS = delete(RECEIPTS).where(
+    RECEIPTS.c.study == bindparam("study_id"), RECEIPTS.c.made < bindparam("before")
+)
 _CHANGED_TRIALS, _CHANGED_MEASUREMENTS = (
     select(*(table.c[name] for name in row.model_fields)).where(
         table.c.study == bindparam("study_id"), table.c.revision > bindparam("since")

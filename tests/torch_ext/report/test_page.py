@@ -1,15 +1,12 @@
 """The saved page, as a real browser builds it."""
 
 import itertools
-import os
 import random
-import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import pytest
 import torch
 
+from tests.browser import Document, browse
 from torchkiln.torch_ext import Report, explain
 from torchkiln.torch_ext.report.layout import WIDEST_ROW, place
 
@@ -19,26 +16,6 @@ def model(x):
     y = (x * 1).exp()  # "{MARKUP}
     return y.svd().S  # "{MARKUP}
 """
-FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-
-
-class Document(HTMLParser):
-    """Each element as (tag, attributes, text up to the next tag)."""
-
-    def __init__(self, text):
-        super().__init__()
-        self.elements = []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append([tag, dict(attributes), ""])
-
-    def handle_data(self, data):
-        if self.elements:
-            self.elements[-1][2] += data
-
-    def of_class(self, *names):
-        return [each for each in self.elements if set(names) <= set((each[1].get("class") or "").split())]
 
 
 @pytest.fixture(scope="module")
@@ -52,24 +29,7 @@ def page(tmp_path_factory):
     return folder / "report.html"
 
 
-@pytest.fixture
-def browse(tmp_path):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if browser is None:
-        (pytest.fail if os.environ.get("KILN_TEST_NEEDS_BROWSER") else pytest.skip)("Chromium is not on PATH.")
-    flags = [*FLAGS.split(), "--disable-component-update", f"--user-data-dir={tmp_path}", "--enable-logging=stderr"]
-    if os.geteuid() == 0:
-        flags.append("--no-sandbox")  # It refuses to start as root otherwise.
-
-    def browse(address):
-        done = subprocess.run([browser, *flags, "--dump-dom", address], capture_output=True, text=True, check=True)
-        assert "CONSOLE" not in done.stderr  # A script's error, or a load that the page's policy blocked.
-        return Document(done.stdout)
-
-    return browse
-
-
-def test_a_selected_node_shows_the_users_line_as_text(page, browse):
+def test_a_selected_node_shows_the_users_line_as_text(page):
     document = browse(f"{page.as_uri()}#g1-after-exp")
     line = document.of_class("line")[0][2]
     assert f'<img src=x onerror=alert(1)>.py:3: y = (x * 1).exp()  # "{MARKUP}' in line
@@ -82,7 +42,7 @@ def test_a_selected_node_shows_the_users_line_as_text(page, browse):
     assert document.of_class("owner")[0][2].startswith("loops_")
 
 
-def test_a_link_opens_a_kernel_of_the_backward_graph(page, browse):
+def test_a_link_opens_a_kernel_of_the_backward_graph(page):
     document = browse(f"{page.as_uri()}#g2-k0")
     assert ["hidden" in attributes for tag, attributes, _ in document.elements if tag == "section"] == [True, False]
     assert [attributes["id"] for _, attributes, _ in document.elements if "open" in attributes] == ["g2-k0"]

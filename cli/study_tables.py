@@ -1,0 +1,92 @@
+"""Studies for a terminal. Nothing that a user wrote is read as markup or as an escape sequence."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from torchkiln.tuning import StudySpec, TrialRecord
+from torchkiln.tuning.export import objective_values, parameter_names
+from torchkiln.tuning.records import Goal
+from torchkiln.tuning.storage.store import StudyRow
+
+_LONGEST_NOTE = 60
+_UNWRAPPED = 100_000  # Columns, for a pipe or a file.
+
+
+def visible(text: str) -> str:
+    """With control characters other than line feeds spelt out."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def print_studies(rows: Sequence[StudyRow]) -> None:
+    if not rows:
+        typer.echo("There are no studies yet.")
+        return
+    _print_table(
+        ["name", "trials", "goal", "parameters", "created"],
+        ([r.name, r.trials, _goal(r.spec["goal"]), ", ".join(r.spec["space"]), _moment(r.created)] for r in rows),
+    )
+
+
+def print_study(name: str, spec: StudySpec, trials: Sequence[TrialRecord], limit: int) -> None:
+    counts = ", ".join(f"{count:,} {state}" for state, count in Counter(each.state for each in trials).most_common())
+    typer.echo(visible(f"{name}: {_goal(spec.goal)}; {counts or 'no trials'}"))
+    for key, parameter in spec.space.items():
+        conditions = "".join(f", when {parent} in {list(values)}" for parent, values in parameter.conditions.items())
+        typer.echo(visible(f"  {key} = {parameter!r}{conditions}"))
+    if not trials:
+        return
+    front = {each.number for each in spec.pareto(trials)}
+    results = [each for each in trials if each.has_result]
+    results.sort(key=lambda each: (each.number not in front, spec.losses(each.value)))
+    shown = [*results, *(each for each in reversed(trials) if not each.has_result)][:limit]
+    names = parameter_names(spec, shown)
+
+    def row(trial: TrialRecord) -> list[Any]:
+        note = (trial.note or "").strip().rpartition("\n")[2]  # A traceback ends with its message.
+        return [
+            *(f"{trial.number}{'*' if trial.number in front else ''}", trial.state),
+            *("" if value is None else value for value in objective_values(spec, trial)),
+            *(trial.params.get(key, "") for key in names),
+            note if len(note) <= _LONGEST_NOTE else note[: _LONGEST_NOTE - 3] + "...",
+        ]
+
+    typer.echo()
+    _print_table(["trial", "state", *spec.objectives, *names, "note"], map(row, shown))
+    if front:
+        typer.echo(f"\n* {'on the Pareto front' if len(spec.objectives) > 1 else 'the best'}")
+    if len(shown) < len(trials):
+        typer.echo(f"{len(trials) - len(shown):,} more; raise --limit to see them.")
+
+
+def print_trial(trial: TrialRecord) -> None:
+    facts = {"trial": trial.number, "state": trial.state, "value": trial.value, "params": trial.params}
+    facts |= {"curve": dict(trial.curve) or None, "worker": trial.worker, "started": _moment(trial.started)}
+    facts |= {"ended": trial.ended and _moment(trial.ended), "note": trial.note}
+    for name, fact in facts.items():
+        if fact is not None:
+            typer.echo(visible(f"{name:9}{fact}"))
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def cell(value: Any) -> Text:
+        return Text(visible(f"{value:.6g}" if isinstance(value, float) else str(value)))
+
+    table = Table(*(Column(cell(name), overflow="fold") for name in header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(cell, row))
+    Console(width=None if Console().is_terminal else _UNWRAPPED).print(table)
+
+
+def _goal(goal: Goal) -> str:
+    return goal if isinstance(goal, str) else ", ".join(f"{way} {name}" for name, way in goal.items())
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")

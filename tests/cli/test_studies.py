@@ -1,0 +1,112 @@
+import csv
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from torchkiln.cli.main import app
+from torchkiln.tuning import Choice, Float, Study
+
+NAME = "[bold]é:smile:[/x]"
+ESCAPES = "\x1b[2J\x9b\r[/red]"
+TEXTS = ["=1+1", "+1", "-1", "@A1", " =1", "\t1", 'é,"\n', ESCAPES]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("KILN_STUDIES_TOKEN", raising=False)
+
+
+@pytest.fixture
+def study():
+    study = Study(NAME, {"x": Float(-9, 9), "=text": Choice(*TEXTS)}, policy="random")
+    for number, text in enumerate(TEXTS):
+        study.enqueue({"x": -number, "=text": text})
+        trial = study.suggest(worker=text)
+        trial.report(-number / 3, step=5)
+        trial.complete() if number < 6 else trial.fail(f"Traceback\n{text}")
+    return study
+
+
+def studies(*arguments, status=0):
+    result = CliRunner().invoke(app, ["studies", *arguments], catch_exceptions=False, color=True)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def test_list_and_show_print_text_as_text(study):
+    listed, shown, one = studies("list"), studies("show", NAME), studies("show", NAME, "--trial", "7")
+    assert listed.splitlines()[1].split()[:5] == [NAME, "8", "minimize", "x,", "=text"]
+    assert f"{NAME}: minimize; 6 completed, 2 failed" in shown
+    assert shown.splitlines()[5].split()[:4] == ["5*", "completed", "-1.66667", "-5"]
+    assert "note     Traceback\n" in one and "{5: -2.33" in one
+    for output in shown, one:
+        assert r"\x1b[2J\x9b\r[/red]" in output and output.replace("\n", "").isprintable()
+    assert "6 more" in studies("show", NAME, "--limit", "2")
+    assert "no trial 8" in studies("show", NAME, "--trial", "8", status=2)
+
+
+def test_csv_for_a_spreadsheet(study, tmp_path):
+    studies("export", NAME, "-o", "out.csv")
+    content = (tmp_path / "out.csv").read_bytes()
+    assert content.startswith(b"\xef\xbb\xbfnumber,state,value,params.x,params.=text,")
+    rows = list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
+    assert [float(row["value"]) for row in rows] == [-number / 3 for number in range(8)]
+    guarded = [f"'{text}" for text in TEXTS[:6]] + TEXTS[6:]
+    assert [row["params.=text"] for row in rows] == [row["worker"] for row in rows] == guarded
+    assert rows[7]["note"] == f"Traceback\n{ESCAPES}"
+
+
+def test_json_loses_nothing(study, tmp_path):
+    studies("export", NAME, "-o", "out.json")
+    exported = json.loads(studies("export", NAME, "--format", "json"))
+    assert exported == json.loads((tmp_path / "out.json").read_bytes())
+    assert [trial["params"]["=text"] for trial in exported["trials"]] == TEXTS
+    assert (exported["name"], exported["trials"][3]["curve"]) == (NAME, [[5, -1]])
+
+
+def test_several_objectives_and_a_space_that_changed():
+    goal = {"loss": "minimize", "speed": "maximize"}
+    Study("s", {"old": Choice(None)}, goal, policy="random").suggest().complete({"loss": 1, "speed": 2})
+    Study("s", {"new": Choice((1, "a"))}, goal, policy="random").suggest()
+    assert [row[2:6] for row in csv.reader(studies("export", "s").splitlines())] == [
+        ["value.loss", "value.speed", "params.new", "params.old"],
+        ["1.0", "2.0", "", "None"],
+        ["", "", "(1, 'a')", ""],
+    ]
+    assert "on the Pareto front" in studies("show", "s")
+
+
+@pytest.mark.parametrize("command", ["list", "show s", "export s -o out.csv"])
+def test_reading_makes_no_file(command, tmp_path):
+    assert "Error: There is no file" in studies(*command.split(), status=1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_mistakes_are_messages(study):
+    assert f"no study named 's'. The storage has: {NAME!r}" in studies("show", "s", status=1)
+    assert "No such file" in studies("export", NAME, "-o", "missing/out.csv", status=1)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in studies("serve", "--port", str(taken.getsockname()[1]), status=1)
+
+
+def test_serve_until_interrupted(study, monkeypatch):
+    command = [sys.executable, "-m", "torchkiln.cli", "studies", "serve", "--port", "0"]
+    environment = os.environ | {"KILN_STUDIES_TOKEN": "sesame"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as service:
+        try:
+            address = service.stdout.readline().split()[-1]
+            assert address.startswith("http://127.0.0.1:")
+            assert "token is missing or wrong" in studies("list", "--storage", address, status=1)
+            monkeypatch.setenv("KILN_STUDIES_TOKEN", "sesame")
+            assert studies("export", NAME, "--storage", address) == studies("export", NAME)
+        finally:
+            service.send_signal(signal.SIGINT)
+    assert service.returncode == 0

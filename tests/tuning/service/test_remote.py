@@ -1,0 +1,118 @@
+"""Workers whose storage is a service. The contract suite in test_study.py runs over it too."""
+
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from torchkiln.tuning import Float, Study, tune
+from torchkiln.tuning.storage import Database, open_store
+from torchkiln.tuning.storage.engine import StorageError
+from torchkiln.tuning.storage.remote import Remote
+from torchkiln.tuning.storage.store import StoreUnreachable
+
+SPACE = {"x": Float(-5, 5)}
+PLAYGROUND = """
+import sys
+from torchkiln.tuning import Policy, Study, play
+
+class Counting(Policy):
+    def suggest(self, spec, trials, count, rng):
+        return [{"x": len(trials)}] if len(trials) < 3 else []
+
+    def stop(self, spec, trials):
+        return [trial.number for trial in trials if trial.value == 13]
+
+play(Study.load("s", sys.argv[1], policy="random"), Counting(), seconds=120)
+"""
+
+
+class LosesAnswers:
+    """Makes each write, and fails before it answers. Only the second try is answered, by a store that is new."""
+
+    def __init__(self, url):
+        self.url, self.store, self.has_failed = url, Database(url), False
+
+    def __getattr__(self, name):
+        def write(*arguments):
+            answer = getattr(self.store, name)(*arguments)
+            self.has_failed = not self.has_failed
+            if self.has_failed:
+                self.store = Database(self.url)
+                raise StoreUnreachable("The answer was lost.")
+            return answer
+
+        return write if name in ("define", "claim", "update", "enqueue") else getattr(self.store, name)
+
+
+def test_a_request_whose_answer_was_lost_takes_effect_once(serve, database):
+    study = Study("s", SPACE, storage=serve(LosesAnswers(database)).url, policy="random", heartbeat=None)
+    study.enqueue(x=1)
+    first, second = study.suggest(), study.suggest()
+    first.report(3)
+    first.complete(2)
+    second.abandon()
+    assert [(trial.state, trial.curve) for trial in study.trials] == [("completed", {0: 3}), ("lost", {})]
+    assert first.params == {"x": 1} != second.params
+    assert study.mirror.queued == [second.params]
+
+
+def test_a_worker_outlasts_a_restart_but_not_an_end(serve, sqlite):
+    service = serve(sqlite)
+    study = Study("s", SPACE, storage=service.url, policy="random", heartbeat=None)
+    trial = study.suggest()
+    with socket.socket() as placeholder, ThreadPoolExecutor() as pool:
+        service.close()
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(("127.0.0.1", service.port))  # So that the port goes to nobody else meanwhile.
+        completing = pool.submit(trial.complete, 1.0)
+        with pytest.raises(StoreUnreachable, match=f"{service.url} does not answer"):
+            Remote(service.url, patience=0.2).studies()
+        serve(sqlite, port=service.port)
+        completing.result()
+    assert study.best.value == 1
+
+
+def test_worker_processes_with_a_token(serve, sqlite, monkeypatch):
+    address = serve(sqlite, token="sesame").url
+    train = tune(**SPACE)(lambda x: x**2)
+    with pytest.raises(StorageError, match="KILN_STUDIES_TOKEN"):
+        train.optimize(8, storage=address)
+    monkeypatch.setenv("KILN_STUDIES_TOKEN", "sesame")
+    train.optimize(8, name="s", workers=2, storage=address, policy="random", progress=False)
+    trials = Study.load("s", sqlite).trials
+    assert [trial.state for trial in trials] == ["completed"] * 8
+    assert len({trial.params["x"] for trial in trials}) == 8
+
+
+def test_a_playground_in_another_process(http):
+    worker = Study("s", SPACE, storage=http, policy="random")
+    revision = worker.store.changes("s", 0).revision
+    with subprocess.Popen([sys.executable, "-c", PLAYGROUND, http]) as playground:
+        while playground.poll() is None and worker.store.changes("s", 0).revision == revision:
+            time.sleep(0.05)
+        trials = [worker.suggest() for _ in range(3)]
+        trials[1].report(13)
+        while playground.poll() is None and not trials[1].should_stop():
+            time.sleep(0.05)
+        assert worker.suggest().params["x"] != 3  # The playground has run out, and leaves.
+    assert playground.returncode == 0
+    assert [(trial.params["x"], trial.should_stop()) for trial in trials] == [(0, False), (1, True), (2, False)]
+
+
+def test_names_that_a_url_would_change(http):
+    names = ["..", ".", "a/b", "a%2Fb", "a+b", "a b", "a&since=9#", "/"]
+    for name in names:
+        Study(name, SPACE, storage=http, policy="random")
+    assert [row.name for row in open_store(http).studies()] == names
+
+
+def test_a_wrong_address_is_named(http):
+    for address in "http://", http.replace("//", "//user:secret@"), f"{http}/?study=s":
+        with pytest.raises(ValueError, match="like http://host:port"):
+            open_store(address)
+    with pytest.raises(StorageError, match="Not Found"):
+        open_store(f"{http}/elsewhere").studies()

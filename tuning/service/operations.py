@@ -1,0 +1,108 @@
+"""What the service can be asked. The routes and the OpenAPI spec both come from these methods' signatures."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import AfterValidator, BaseModel, Field, create_model
+
+from ..records import State, StudySpec
+from ..storage.store import Additions, Changes, Claim, Grant, Message, Store, StudyRow, Update, checked_name
+from .analysis import Analysis, Analyst
+
+_STUDIES_ANALYSED = 8  # Each is held in memory.
+# Names go in the query, since clients and proxies rewrite slashes and dots in a path.
+Name = Annotated[str, AfterValidator(checked_name), Field(description="The study's name.")]
+Number = Annotated[int, Field(ge=0, lt=2**31, description="The trial's number.")]
+Revision = Annotated[int, Field(ge=-1, lt=2**63, description="The revision of an earlier answer; -1 for everything.")]
+
+
+class Definition(Message):
+    space: dict[str, dict[str, Any]] = Field(
+        description="Each has a `kind` and `conditions`. Float and Int add `low`, `high` and `log`; Discrete and "
+        "Choice add `values`.",
+        examples=[{"lr": {"kind": "Float", "conditions": {}, "low": 1e-5, "high": 0.1, "log": True}}],
+    )
+    goal: str | dict[str, str] = Field("minimize", description="`minimize`, `maximize`, or one for each objective.")
+    seed: int = Field(0, ge=0)
+
+
+class Api:
+    """A store, with the checks that `Study` and `Trial` make for Python callers: here, anything may be calling."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._analyst = functools.lru_cache(_STUDIES_ANALYSED)(functools.partial(Analyst, store))
+        self._goal = functools.cache(lambda study: store.changes(study, 2**63 - 1).spec["goal"])  # It never changes.
+
+    def studies(self) -> list[StudyRow]:
+        """List the studies, oldest first."""
+        return self._store.studies()
+
+    def define(self, study: Name, body: Definition) -> None:
+        """Create a study, or give it a new space."""
+        try:
+            spec = StudySpec.from_json(body.model_dump())
+        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
+            raise ValueError(f"The space is not as /openapi.json describes it: {error!r}") from None
+        self._store.define(study, spec.to_json())
+
+    def changes(self, study: Name, since: Revision = -1) -> Changes:
+        """Fetch the trials and the points of learning curves that have changed since a revision."""
+        return self._store.changes(study, since)
+
+    def claim(self, study: Name, body: Claim) -> Grant:
+        """Start a trial."""
+        return self._store.claim(study, body)
+
+    def update(self, study: Name, number: Number, body: Update) -> State:
+        """Report on a trial, end it or renew its lease. The answer is the state that it had before."""
+        if body.value is not None:
+            goal = self._goal(study)
+            wanted = set(goal) if isinstance(goal, dict) else None
+            if (set(body.value) if isinstance(body.value, dict) else None) != wanted:
+                shape = f"a dictionary with {', '.join(map(repr, goal))}" if wanted else "a number"
+                raise ValueError(f"A value in the study {study!r} must be {shape}.")
+        return self._store.update(study, number, body)
+
+    def enqueue(self, study: Name, body: Additions) -> None:
+        """Queue parameters, to run before any that a worker brings."""
+        self._store.enqueue(study, body)
+
+    def analysis(self, study: Name) -> Analysis:
+        """Compute the Pareto front and the parameters' importances."""
+        return self._analyst(study).analyse()
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: Callable[..., Any]
+    query: type[BaseModel]
+    body: type[BaseModel] | None
+    answer: Any
+
+    @property
+    def path(self) -> str:
+        return f"/api/{self.function.__name__}"
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"
+
+
+def operations(store: Store) -> list[Operation]:
+    api = Api(store)
+    methods = api.studies, api.define, api.changes, api.claim, api.update, api.enqueue, api.analysis
+    return [_operation(method) for method in methods]
+
+
+def _operation(function: Callable[..., Any]) -> Operation:
+    hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {
+        name: (hints[name], ... if parameter.default is parameter.empty else parameter.default)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name != "body"
+    }
+    return Operation(function, create_model("Query", __base__=Message, **fields), hints.get("body"), hints["return"])
