@@ -134,6 +134,8 @@ class Trial:
             raise TrialEnded(f"Trial {self.number} is {self.state}, so its parameters cannot change.")
 
     def _end(self, state: State, note: str = "", value: Value | None = None) -> None:
+        # A traceback may quote a file name that is not UTF-8, and PostgreSQL's text cannot hold a NUL.
+        note = note.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
         before = self._send(Update(state=state, value=value, note=note[-_LONGEST_NOTE:] or None))
         if self.study.heartbeat:
             self.study.heartbeat.discard(self.number)

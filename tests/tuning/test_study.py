@@ -173,6 +173,12 @@ def test_a_playground_steers_workers_that_know_nothing_of_it(join):
     assert trials[0].should_stop() and worker.suggest().params["x"] != 2
 
 
+def test_any_note_can_be_stored(join):
+    trial = join().suggest()
+    trial.fail("é\0\udc80")
+    assert trial.note == r"é\x00\udc80"
+
+
 def test_names_stay_text(join, storage, tmp_path):
     name = "../é'; DROP TABLE kiln_trials; --%s?#"
     trial = join({name: Choice(name)}, name=name).suggest(worker=name)

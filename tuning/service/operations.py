@@ -55,10 +55,12 @@ class Api:
 
     def claim(self, study: Name, body: Claim) -> Grant:
         """Start a trial."""
+        _check_text(body.worker)
         return self._store.claim(study, body)
 
     def update(self, study: Name, number: Number, body: Update) -> State:
         """Report on a trial, end it or renew its lease. The answer is the state that it had before."""
+        _check_text(body.note)
         if body.value is not None:
             goal = self._goal(study)
             wanted = set(goal) if isinstance(goal, dict) else None
@@ -74,6 +76,11 @@ class Api:
     def analysis(self, study: Name) -> Analysis:
         """Compute the Pareto front and the parameters' importances."""
         return self._analyst(study).analyse()
+
+
+def _check_text(text: str | None) -> None:
+    if text and "\0" in text:
+        raise ValueError("A note or a worker's handle cannot hold a NUL, which PostgreSQL does not store.")
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def test_a_bad_request_is_explained_and_changes_nothing(client):
         (f"update?study=s&number={2**70}", "{}", 422, "number: "),
         (update, f'{{"step": {2**70}, "value": 1}}', 422, "step: "),
         (update, '{"value": {"loss": 1}}', 422, "must be a number"),
+        (update, r'{"note": "\u0000"}', 422, "NUL"),
         (update, '{"state": "done"}', 422, "state: "),
         ("define?study=s", f'{{"space": {{{X}}}, "goal": "maximize"}}', 422, "has the goal 'minimize'"),
         ("define?study=t", f'{{"space": {{{X}}}, "seed": -1}}', 422, "seed: "),
