@@ -1,8 +1,10 @@
 """The stopping rules, replayed on the learning curves of real runs on Fashion-MNIST."""
 
 import dataclasses
+import functools
 import gzip
 import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from torchkiln.tuning.space import Params, Space
 from torchkiln.tuning.stopping import StoppingRule, make_stopping
 
 from .search import Rows
+from .tuners import OPTUNA, import_optuna
 
 RUNS, EPOCHS, TRIALS = 80, 20, 50
 TRAINING, VALIDATION = 3_000, 2_000  # Images, halved in width and height, so that a run takes about a second.
@@ -67,7 +70,8 @@ def _train(
     return errors
 
 
-def replay(rule: StoppingRule | None, runs: list[Run]) -> list[TrialRecord]:
+def replay(rule: StoppingRule | None, runs: list[Run]) -> list[list[float]]:
+    """Each run's curve, as far as the rule lets it go."""
     trials: list[TrialRecord] = []
     for number, (params, errors) in enumerate(runs):
         for epochs in range(1, len(errors) + 1):
@@ -75,15 +79,37 @@ def replay(rule: StoppingRule | None, runs: list[Run]) -> list[TrialRecord]:
             if rule and epochs < len(errors) and rule.stop(SPEC, [*trials, trial]):
                 break
         trials.append(dataclasses.replace(trial, state=State.STOPPED if epochs < len(errors) else State.COMPLETED))
-    return trials
+    return [errors[: len(trial.curve)] for trial, (_, errors) in zip(trials, runs)]
 
 
-def race_stopping(runs: list[Run], seeds: int) -> Rows:
+def replay_in_optuna(runs: list[Run]) -> list[list[float]]:
+    """Under its default pruner, MedianPruner."""
+    optuna = import_optuna()
+    study, curves = optuna.create_study(), []
+    for _, errors in runs:
+        trial = study.ask()
+        for epochs, error in enumerate(errors, 1):
+            trial.report(error, epochs - 1)
+            if epochs == len(errors):
+                study.tell(trial, error)
+            elif trial.should_prune():
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                break
+        curves.append(errors[:epochs])
+    return curves
+
+
+def race_stopping(runs: list[Run], tuners: Sequence[str], seeds: int) -> Rows:
     """A seed is one draw of the runs, in one order."""
     yield [f"{TRIALS} trials of {EPOCHS} epochs", "epochs saved, %", "best error, %", "its deviation over seeds"]
     orders = [np.random.default_rng(seed).permutation(len(runs))[:TRIALS] for seed in range(seeds)]
-    for name in (None, "median", "curve"):
-        studies = [replay(make_stopping(name), [runs[index] for index in order]) for order in orders]
-        epochs = statistics.mean(len(trial.curve) for study in studies for trial in study)
-        bests = [100 * min(SPEC.losses(trial.value)[0] for trial in study) for study in studies]
-        yield [name or "none", 100 * (1 - epochs / EPOCHS), statistics.mean(bests), statistics.pstdev(bests)]
+    rules: dict[str, Callable[[list[Run]], list[list[float]]]] = {
+        name or "none": functools.partial(replay, make_stopping(name)) for name in (None, "median", "curve")
+    }
+    if OPTUNA in tuners:
+        rules["optuna-median"] = replay_in_optuna
+    for name, under_rule in rules.items():
+        studies = [under_rule([runs[index] for index in order]) for order in orders]
+        epochs = statistics.mean(len(curve) for study in studies for curve in study)
+        bests = [100 * min(curve[-1] for curve in study) for study in studies]
+        yield [name, 100 * (1 - epochs / EPOCHS), statistics.mean(bests), statistics.pstdev(bests)]

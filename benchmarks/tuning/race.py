@@ -9,14 +9,15 @@ from threadpoolctl import threadpool_limits
 
 from torchkiln.tuning.policies import POLICIES
 
-from . import curves, search
+from . import cost, curves, search
 from .tuners import OPTUNA
 
 RACES = {
     "bbob": search.race_bbob,
     "other-bbob": search.race_other_bbob,
     "hpolib": search.race_hpolib,
-    "speed": search.race_speed,
+    "speed": cost.race_speed,
+    "sqlite": cost.race_sqlite,
     "transfer": search.race_transfer,
     "nan": search.race_nan,
 }
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"\n{name}, {options.seeds} seeds\n")
         with threadpool_limits(1):
             if name == "stopping":
-                _print(curves.race_stopping(curves.record_runs(options.fashion_mnist), options.seeds))
+                _print(curves.race_stopping(curves.record_runs(options.fashion_mnist), options.tuners, options.seeds))
             else:
                 _print(RACES[name](options.tuners, options.seeds))
 

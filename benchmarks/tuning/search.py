@@ -1,18 +1,16 @@
-"""How well and how fast the policies search. Each race yields the rows of a table, its heading first."""
+"""How well the policies search. Each race yields the rows of a table, its heading first."""
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import geometric_mean
 
 import numpy as np
 
-from torchkiln.tuning.policies import make_policy
 from torchkiln.tuning.records import StudySpec
 
 from .problems import BBOB, EDGES, HPOLIB, OTHER_BBOB, Problem, bbob, hpolib, with_nan
-from .tuners import OPTUNA, add_to_optuna, evaluate, final_gap, optuna_study, optuna_suggest, run
+from .tuners import OPTUNA, final_gap, run
 
 Rows = Iterator[list[str | float]]
 TRIALS = 60
@@ -60,7 +58,9 @@ def race_nan(tuners: Sequence[str], seeds: int) -> Rows:
 
 def race_transfer(tuners: Sequence[str], seeds: int) -> Rows:
     """The related prior is the same function, shifted; the unrelated one is another function and instance."""
-    yield ["final gap, 6-D", "10, no prior", "30, no prior", "10, related", "30, unrelated"]
+    learners = [tuner for tuner in tuners if tuner in ("gp", OPTUNA)]
+    cases = "10, no prior", "30, no prior", "10, related", "30, unrelated"
+    yield ["final gap, 6-D", *(f"{tuner}: {case}" for tuner in learners for case in cases)]
     table = []
     functions = BBOB[1:]  # The sphere is solved to the last digit, which would swamp the mean.
     for function, other in zip(functions, np.roll(functions, 3).tolist()):
@@ -68,48 +68,12 @@ def race_transfer(tuners: Sequence[str], seeds: int) -> Rows:
         for seed in range(seeds):
             problem, earlier = bbob(function, 6, seed), [bbob(function, 6, seed, shift=0.02), bbob(other, 6, seed + 50)]
             related, unrelated = ([(StudySpec(each.space), run("gp", each, TRIALS, seed + 50))] for each in earlier)
-            alone = run("gp", problem, 30, seed)
-            studies = [
-                alone[:10],
-                alone,
-                run("gp", problem, 10, seed, related),
-                run("gp", problem, 30, seed, unrelated),
-            ]
+            studies = []
+            for tuner in learners:
+                alone = run(tuner, problem, 30, seed)
+                studies += [alone[:10], alone, run(tuner, problem, 10, seed, related)]
+                studies.append(run(tuner, problem, 30, seed, unrelated))
             gaps.append([final_gap(problem, study) for study in studies])
         table.append([geometric_mean(column) for column in zip(*gaps)])
         yield [f"f{function}", *table[-1]]
     yield ["geometric mean", *(geometric_mean(column) for column in zip(*table))]
-
-
-def race_speed(tuners: Sequence[str], seeds: int) -> Rows:
-    """The median of `seeds` suggestions, each with one result more, after one that warms up."""
-    yield ["CPU seconds a suggestion, 10-D", *tuners]
-    for count in (100, 1_000, 10_000):
-        row: list[str | float] = [f"after {count:,} trials"]
-        for tuner in tuners:
-            too_slow = tuner == OPTUNA and count > 1_000  # Its cost is cubic.
-            row.append("not run" if too_slow else statistics.median(_suggestion_times(tuner, count, seeds + 1)[1:]))
-        yield row
-
-
-def _suggestion_times(tuner: str, count: int, repeats: int) -> list[float]:
-    problem = bbob(8, 10, 0)
-    times: list[float] = []
-    spec, rng = StudySpec(problem.space), np.random.default_rng(0)
-    records = [
-        evaluate(problem, params, number)
-        for number, params in enumerate(make_policy("random").suggest(spec, [], count + repeats, rng))
-    ]
-    study = optuna_study(0) if tuner == OPTUNA else None
-    for known in range(count, count + repeats):
-        if study:
-            add_to_optuna(study, problem.space, records[known - 1 if times else 0 : known])
-        start = time.process_time()
-        if study:
-            trial, _ = optuna_suggest(study, problem.space)
-        else:
-            make_policy(tuner).suggest(spec, records[:known], 1, rng)
-        times.append(time.process_time() - start)
-        if study:
-            study.tell(trial, float("nan"))
-    return times

@@ -18,10 +18,12 @@ OPTUNA = "optuna-gp"
 
 
 def run(tuner: str, problem: Problem, trials: int, seed: int, priors: Sequence[Prior] = ()) -> list[TrialRecord]:
-    """`tuner` is OPTUNA or the name of a policy."""
+    """`tuner` is OPTUNA or the name of a policy. GPSampler takes no priors, so it starts from their best trials."""
     records: list[TrialRecord] = []
     if tuner == OPTUNA:
         study = optuna_study(seed)
+        for spec, earlier in priors:
+            study.enqueue_trial(spec.pareto(earlier)[0].params)
         while len(records) < trials:
             trial, params = optuna_suggest(study, problem.space)
             records.append(evaluate(problem, params, len(records)))
@@ -45,12 +47,17 @@ def evaluate(problem: Problem, params: Params, number: int) -> TrialRecord:
     return TrialRecord(number, State.COMPLETED, params, loss)
 
 
-def optuna_study(seed: int) -> Any:
+def import_optuna() -> Any:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", module="optuna")
     warnings.filterwarnings("ignore", message="The value nan")
+    return optuna
+
+
+def optuna_study(seed: int) -> Any:
+    optuna = import_optuna()
     return optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed))
 
 
@@ -68,8 +75,7 @@ def optuna_suggest(study: Any, space: Space) -> tuple[Any, Params]:
 
 def add_to_optuna(study: Any, space: Space, records: Sequence[TrialRecord]) -> None:
     """Finished trials of a space of Floats."""
-    import optuna
-
+    optuna = import_optuna()
     ranges = {
         name: optuna.distributions.FloatDistribution(each.low, each.high, each.log)
         for name, each in space.items()

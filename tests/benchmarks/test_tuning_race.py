@@ -23,6 +23,6 @@ def test_a_race_prints_a_row_for_each_problem(capsys):
 
 def test_replayed_rules_save_epochs_and_keep_the_best():
     runs = [({}, [level / 100 + 0.1 / epoch for epoch in range(1, curves.EPOCHS + 1)]) for level in range(30)]
-    _, none, *rules = curves.race_stopping(runs, seeds=1)
+    _, none, *rules = curves.race_stopping(runs, [], seeds=1)
     assert none[1] == 0
     assert all(saved > 30 and best == none[2] for _, saved, best, _ in rules)
