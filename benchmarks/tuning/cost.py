@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def race_sqlite(tuners: Sequence[str], seeds: int) -> Rows:
 
 
 def _take_turns(
-    steps: dict[str, Callable[[], object]], rounds: int, clock: Callable[[], float]
+    steps: Mapping[str, Callable[[], object]], rounds: int, clock: Callable[[], float]
 ) -> dict[str, list[float]]:
     """One call a turn, since each call lengthens the study."""
     times: dict[str, list[float]] = {name: [] for name in steps}
