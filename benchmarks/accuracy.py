@@ -10,6 +10,7 @@ from torch import Tensor, nn
 TOLERANCE = 1e-4
 
 
+@torch.no_grad()
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The largest difference over the largest expected magnitude; infinite for a NaN, or another shape or dtype."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):

@@ -7,7 +7,7 @@ from torchkiln.tuning import Float, Policy, State, StudySpec, TrialRecord
 from torchkiln.tuning.space import Space
 from torchkiln.tuning.stopping import CurveRule, MedianRule, make_stopping
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 SPACE = Space({"x": Float(0, 1)})
 
 

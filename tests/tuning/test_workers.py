@@ -122,6 +122,7 @@ def test_ctrl_c_leaves_a_study_that_resumes():
             wait_until(lambda: len(list(Path().glob("started-*"))) == 2)
         finally:
             os.killpg(script.pid, signal.SIGINT)
+    assert [trial.state for trial in Study.load("a").trials] == ["lost", "lost"]  # At once, not when the leases end.
     trials = tune(x=Float(0, 1))(lambda x: x).optimize(2, name="a").trials
     assert [trial.state for trial in trials] == ["lost", "lost", "completed", "completed"]
     assert {trial.params["x"] for trial in trials[:2]} == {trial.value for trial in trials[2:]}

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,7 @@ class Database:
         if not create and is_file(self.url) and not Path(self.url.database or "").exists():
             raise StorageError(f"There is no file {self.url.database}.")
         self._engine = open_engine(self.url)
+        weakref.finalize(self, self._engine.dispose).atexit = False  # A forked child shares the parent's connection.
         self._is_sqlite = self.url.get_backend_name() == "sqlite"
         self.address = None if is_in_memory(self.url) else self.url.render_as_string(hide_password=False)
         self.folder = Path(self.url.database or "").parent if is_file(self.url) else Path.cwd()

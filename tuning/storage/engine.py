@@ -1,5 +1,7 @@
 """Opens a database and brings its schema up to date, however many processes do so at once."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,14 @@ def open_engine(url: URL) -> Engine:
         raise StorageError(f"Cannot open the studies at {url}: {error.orig}") from error
 
 
+@contextlib.contextmanager
+def _disposing_on_error(engine: Engine) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(engine.dispose)
+        yield
+        undo.pop_all()
+
+
 def _open_postgresql(url: URL) -> Engine:
     try:
         engine = sqlalchemy.create_engine(url, pool_pre_ping=True, pool_size=1)
@@ -52,7 +62,7 @@ def _open_postgresql(url: URL) -> Engine:
         raise StorageError(
             f"PostgreSQL needs the driver {error.name}: install torchkiln's extra `postgres`."
         ) from error
-    with engine.begin() as connection:
+    with _disposing_on_error(engine), engine.begin() as connection:
         connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         _migrate(connection)
     return engine
@@ -68,7 +78,7 @@ def _open_sqlite(url: URL) -> Engine:
 
     if url.database and is_file(url) and not Path(url.database).parent.is_dir():
         raise StorageError(f"Cannot open the studies at {url}: there is no folder {Path(url.database).parent}.")
-    with engine.connect() as connection:
+    with _disposing_on_error(engine), engine.connect() as connection:
         if is_in_memory(url):
             _migrate(connection)
         elif _version(connection) != VERSION:

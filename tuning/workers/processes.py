@@ -1,6 +1,5 @@
 """Several workers on one machine. They start from a pickle and import no script, so a notebook can start them too."""
 
-import contextlib
 import os
 import pickle
 import shutil
@@ -95,17 +94,19 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
 
 def _interrupt(processes: list[subprocess.Popen[bytes]]) -> None:
     """Gives each time to hand its trial back."""
-    for process in processes:
-        process.terminate()
     end = time.monotonic() + _GRACE_SECONDS
+    while time.monotonic() < end and any(process.poll() is None for process in processes):
+        for process in processes:
+            process.terminate()  # Again and again: a signal that another thread catches does not wake the main one.
+        time.sleep(POLL_SECONDS)
     for process in processes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(max(end - time.monotonic(), 0))
         process.kill()
         process.wait()
 
 
 def main(folder: str, parent: str) -> None:
+    main_thread = threading.get_ident()
+
     def leave(*_: object) -> None:
         for number in signal.SIGINT, signal.SIGTERM:  # Ctrl-C arrives from the terminal, and again from the parent.
             signal.signal(number, signal.SIG_IGN)
@@ -114,7 +115,7 @@ def main(folder: str, parent: str) -> None:
     def leave_with_parent() -> None:
         while os.getppid() == int(parent):
             time.sleep(1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        signal.pthread_kill(main_thread, signal.SIGTERM)
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, leave)

@@ -48,7 +48,7 @@ def test_an_optimizer_step_is_a_few_kernels_in_one_call(name, foreach):
     graph = step.report.graphs[-1]
     assert graph.native_calls == 1
     assert len({kernel.name for kernel in graph.kernels}) <= 5
-    assert graph.arena_bytes < 1024
+    assert graph.arena_bytes < mine[0].weight.nbytes  # The large weights are updated in place.
     assert computing_operators(step) == {}
 
 

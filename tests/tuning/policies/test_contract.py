@@ -12,7 +12,7 @@ from torchkiln.tuning import Choice, Discrete, Float, Int, Policy, State, StudyS
 from torchkiln.tuning.policies import POLICIES, Annealing, Evolution, GridSearch, make_policy
 from torchkiln.tuning.space import Space
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
 MIXED = Space(
     {

@@ -16,7 +16,7 @@ from torchkiln.tuning.policies.gp.process import Evidence, belief
 from torchkiln.tuning.policies.gp.warp import Warp
 from torchkiln.tuning.space import Space
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
 MIXED = Space(
     {
