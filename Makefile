@@ -6,7 +6,7 @@ SUITE ?= inference
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PARTS := torch_ext tuning cli
+PARTS := torch_ext tuning data cli
 
 .PHONY: help setup demo test lint format bench
 

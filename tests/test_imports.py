@@ -38,8 +38,15 @@ def test_the_compilers_imports(stage):
 def test_the_tuner_imports_no_other_part_and_torch_only_under_torchrun():
     for path in (ROOT / "tuning").rglob("*.py"):
         tops = {name.split(".")[0] for name in imports(path)}
-        assert tops.isdisjoint({"torchkiln", "torch_ext", "cli"}), path
+        assert tops.isdisjoint({"torchkiln", "torch_ext", "data", "cli"}), path
         assert "torch" not in tops or path.name == "ranks.py", path
+
+
+def test_echoing_imports_no_other_part_and_a_framework_only_in_its_adapter():
+    for path in (ROOT / "data").rglob("*.py"):
+        tops = {name.split(".")[0] for name in imports(path)}
+        assert tops.isdisjoint({"torchkiln", "torch_ext", "tuning", "cli", "lightning", "accelerate"}), path
+        assert "transformers" not in tops or path.name == "trainer.py", path
 
 
 def test_every_part_of_the_compiler_has_a_place_in_the_order():

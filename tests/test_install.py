@@ -24,6 +24,8 @@ with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="kiln")(x), model(x), rtol=1e-4, atol=1e-4)
 from torchkiln.tuning import Float, tune
 assert len(tune(x=Float(0, 1))(lambda x: x).optimize(2).trials) == 2
+from torchkiln.data import EchoLoader
+assert len(list(EchoLoader([x], factor=3))) == 3
 print("imported from", sys.modules["torchkiln.torch_ext"].__file__)
 """
 
@@ -73,7 +75,7 @@ def test_an_installed_copy_compiles_a_model(package, tmp_path):
     options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--prefix", environment
     run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
 
-    for path in (path for part in ("torch_ext", "tuning", "cli") for path in (source / part).rglob("*")):
+    for path in (path for part in ("torch_ext", "tuning", "data", "cli") for path in (source / part).rglob("*")):
         if path.suffix in (".py", ".h", ".cpp", ".html", ".css", ".js"):
             assert (installed / "torchkiln" / path.relative_to(source)).exists()
     assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["torchkiln"]

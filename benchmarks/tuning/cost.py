@@ -12,9 +12,9 @@ from torchkiln.tuning import Study
 from torchkiln.tuning.policies import make_policy
 from torchkiln.tuning.records import StudySpec
 
+from ..tables import Rows
 from ..timing import ROUNDS, paired_speedup
 from .problems import Problem, bbob
-from .search import Rows
 from .tuners import OPTUNA, add_to_optuna, evaluate, import_optuna, optuna_study, optuna_suggest
 
 COUNTS = 100, 1_000, 10_000

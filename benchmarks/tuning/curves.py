@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gzip
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +16,8 @@ from torchkiln.tuning.records import State, StudySpec, TrialRecord
 from torchkiln.tuning.space import Params, Space
 from torchkiln.tuning.stopping import StoppingRule, make_stopping
 
-from .search import Rows
+from .. import fashion_mnist
+from ..tables import Rows
 from .tuners import OPTUNA, import_optuna
 
 RUNS, EPOCHS, TRIALS = 80, 20, 50
@@ -38,13 +38,8 @@ Run = tuple[Params, list[float]]
 
 def record_runs(folder: Path) -> list[Run]:
     """Random settings of a perceptron, each with its validation error after each epoch."""
-
-    def read(name: str, header: int) -> torch.Tensor:
-        return torch.frombuffer(bytearray(gzip.decompress((folder / name).read_bytes())), dtype=torch.uint8)[header:]
-
-    pixels = read("train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)[: TRAINING + VALIDATION]
+    pixels, labels = (each[: TRAINING + VALIDATION] for each in fashion_mnist.read(folder, "train"))
     images = nn.functional.avg_pool2d(pixels / 128 - 0.5, 2).flatten(1)
-    labels = read("train-labels-idx1-ubyte.gz", 8)[: len(images)].long()
     torch.manual_seed(0)
     settings = make_policy("random").suggest(SPEC, [], RUNS, np.random.default_rng(0))
     return [(params, _train(images, labels, **params)) for params in settings]

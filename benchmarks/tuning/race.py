@@ -2,13 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from torchkiln.tuning.policies import POLICIES
 
+from .. import fashion_mnist
+from ..tables import print_markdown
 from . import cost, curves, search
 from .tuners import OPTUNA
 
@@ -30,13 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tuners = [*(name for name in POLICIES if name != "grid"), OPTUNA]
     parser.add_argument("--tuners", nargs="+", choices=tuners, default=["gp", OPTUNA, "random"])
     parser.add_argument("--seeds", type=int, default=10, help="paired runs of each problem (default: %(default)s)")
-    parser.add_argument(
-        "--fashion-mnist",
-        type=Path,
-        default=Path("/usr/share/datasets/fashion-mnist"),
-        metavar="FOLDER",
-        help="its idx files (default: where Debian's dataset-fashion-mnist puts them)",
-    )
+    fashion_mnist.add_option(parser)
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
@@ -48,16 +43,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"\n{name}, {options.seeds} seeds\n")
         with threadpool_limits(1):
             if name == "stopping":
-                _print(curves.race_stopping(curves.record_runs(options.fashion_mnist), options.tuners, options.seeds))
+                print_markdown(
+                    curves.race_stopping(curves.record_runs(options.fashion_mnist), options.tuners, options.seeds)
+                )
             else:
-                _print(RACES[name](options.tuners, options.seeds))
-
-
-def _print(rows: search.Rows) -> None:
-    for index, row in enumerate(rows):
-        print("|", " | ".join(cell if isinstance(cell, str) else f"{cell:.4g}" for cell in row), "|", flush=True)
-        if index == 0:
-            print("|---|" + "--:|" * (len(row) - 1))
+                print_markdown(RACES[name](options.tuners, options.seeds))
 
 
 if __name__ == "__main__":

@@ -2,17 +2,17 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean
 
 import numpy as np
 
 from torchkiln.tuning.records import StudySpec
 
+from ..tables import Rows
 from .problems import BBOB, EDGES, HPOLIB, OTHER_BBOB, Problem, bbob, hpolib, with_nan
 from .tuners import OPTUNA, final_gap, run
 
-Rows = Iterator[list[str | float]]
 TRIALS = 60
 
 

@@ -1,0 +1,1 @@
+"""Data echoing on Fashion-MNIST. Run `python -m benchmarks.echoing.race --help`."""

@@ -1,0 +1,63 @@
+"""`factor="auto"`: the largest factor that still saves waiting."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+_WINDOW_BATCHES = 8  # Of the source's, between two decisions.
+_BUSY = 0.04  # A loop that waits for less than this share of its time is not held up by loading.
+_WORTHWHILE = 1.2  # Below this, echoing would cost more in progress than it gains in steps.
+_FIRST_DECAY = 0.02
+
+
+@dataclass
+class Window:
+    """What has happened since the last decision."""
+
+    steps: int = 0
+    batches: int = 0  # From the source.
+    seconds: float = 0
+    waiting_seconds: float = 0  # For the source.
+    loading_seconds: float = 0  # Of the thread that reads.
+
+
+@dataclass
+class Pace:
+    cap: float
+    factor: float = 1.0
+    decay: float = _FIRST_DECAY
+    last_ratio: float = 1.0
+
+    @property
+    def window_steps(self) -> int:
+        """The same on all ranks, since they share the factor."""
+        return math.ceil(_WINDOW_BATCHES * self.factor)
+
+    def wish(self, window: Window) -> float:
+        if not window.batches or window.seconds <= window.waiting_seconds:
+            return self.factor
+        step = (window.seconds - window.waiting_seconds) / window.steps
+        if window.waiting_seconds > _BUSY * window.seconds:
+            # The source has been working flat out, so its pace is that of the whole loop.
+            ratio, self.decay = window.seconds / window.batches / step, _FIRST_DECAY
+            # Echoing starts only after two slow windows: one may be a hiccup.
+            wanted = ratio if self.factor > 1 or self.last_ratio >= _WORTHWHILE else 1
+        else:
+            # Workers that are ahead hide their speed. So the factor sinks, ever faster, until the loop waits again.
+            ratio = min(window.loading_seconds / window.batches / step, self.factor)
+            wanted, self.decay = max(ratio, self.factor * (1 - self.decay)), min(2 * self.decay, 0.5)
+        self.last_ratio = ratio
+        return min(round(wanted, 2), self.cap) if wanted >= _WORTHWHILE else 1.0
+
+    def decide(self, window: Window) -> float:
+        """All ranks must call this at the same step. The rank that loads slowest holds up the rest, so it decides."""
+        self.factor = float(self.wish(window))
+        if dist.is_available() and dist.is_initialized():
+            on_cpu = "gloo" in dist.get_backend() or dist.get_backend() == "mpi"
+            device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+            hundredths = torch.tensor(round(self.factor * 100), device=device)
+            dist.all_reduce(hundredths, dist.ReduceOp.MAX)
+            self.factor = min(hundredths.item() / 100, self.cap)
+        return self.factor

@@ -1,0 +1,57 @@
+"""EchoLoader's arguments, checked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+MOST_USES = 1000
+MOST_PREFETCHED = 10_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    factor: float | Literal["auto"]
+    level: str
+    transform: Callable[[Any], Any] | None
+    transform_per: str
+    buffer: int | None
+    prefetch: int
+    seed: int
+    keep_length: bool
+    max_factor: float
+    buffer_bytes: int
+
+    def __post_init__(self) -> None:
+        for name in ("max_factor",) if self.is_auto else ("factor", "max_factor"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) <= MOST_USES:
+                also = ", or 'auto'" if name == "factor" else ""
+                raise ValueError(
+                    f"{name} counts the uses of each example, the first included: "
+                    f"a number from 1 to {MOST_USES}{also}, not {value!r}."
+                )
+        for name in "level", "transform_per":
+            if getattr(self, name) not in ("example", "batch"):
+                raise ValueError(f"{name} is 'example' or 'batch', not {getattr(self, name)!r}.")
+        for name in ("prefetch", "seed", "buffer_bytes", *(() if self.buffer is None else ("buffer",))):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+                raise ValueError(f"{name} is a whole number, 0 or more, not {value!r}.")
+        if self.prefetch > MOST_PREFETCHED:
+            raise ValueError(f"prefetch is at most {MOST_PREFETCHED:,} batches, not {self.prefetch:,}.")
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError(f"transform must be callable, not {self.transform!r}.")
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.factor, str) and self.factor == "auto"
+
+    @property
+    def first_factor(self) -> float:
+        return 1.0 if self.is_auto else float(self.factor)
+
+    def shape_of_plan(self) -> dict[str, Any]:
+        """What a saved state must share with the loader that resumes it."""
+        factor = "auto" if self.is_auto else self.first_factor
+        return {"factor": factor, "level": self.level, "seed": int(self.seed), "keep_length": bool(self.keep_length)}

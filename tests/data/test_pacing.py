@@ -1,0 +1,51 @@
+"""`factor="auto"`. The controller meets simulated timings; the loader meets only gaps that no load can close."""
+
+import time
+
+import pytest
+
+from tests.data.sources import ids, numbered
+from torchkiln.data import EchoLoader
+from torchkiln.data.pacing import Pace, Window
+
+
+def factors(loads, cap=8, has_workers=False):
+    """A step takes 1 s, and each window has its own time to load a batch."""
+    pace, chosen = Pace(cap), []
+    for load in loads:
+        steps, batches = pace.window_steps, pace.window_steps / pace.factor
+        seconds = max(steps, batches * load)
+        loading = 0 if has_workers and seconds == steps else batches * load
+        chosen.append(pace.decide(Window(steps, batches, seconds, seconds - steps, loading)))
+    return chosen
+
+
+@pytest.mark.parametrize("has_workers", [False, True])
+@pytest.mark.parametrize("load", [1.5, 3.3, 6])
+def test_it_settles_at_load_time_over_step_time(load, has_workers):
+    assert all(0.85 * load <= factor <= load for factor in factors([load] * 40, has_workers=has_workers)[1:])
+
+
+def test_it_keeps_to_the_cap():
+    assert factors([50] * 4, cap=5) == [1, 5, 5, 5]
+
+
+def test_fast_loading_and_single_hiccups_leave_it_at_one():
+    assert set(factors([0.1, 0.9, 1.1, 30, 0.5, 0.5, 9, 0.2])) == {1}
+
+
+def test_it_returns_to_one_when_loading_speeds_up():
+    assert factors([6] * 4 + [0.5] * 8, has_workers=True)[-1] == 1
+
+
+def test_a_slow_source_is_echoed_and_the_length_is_kept():
+    loader = EchoLoader(numbered(120, delay=0.004), "auto", max_factor=3)
+    assert [len(ids(loader)) for _ in range(2)] == [30, 30] == [len(loader)] * 2
+    assert loader.stats.factor == 3 and loader.stats.wait_share > 0.5
+
+
+def test_a_fast_source_gives_its_own_batches():
+    source = list(numbered(120))
+    loader = EchoLoader(source, "auto")
+    assert all(time.sleep(0.02) or batch is own for batch, own in zip(loader, source, strict=True))
+    assert loader.stats.factor == 1 and loader.stats.wait_share < 0.5

@@ -1,0 +1,123 @@
+import io
+import itertools
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.data.sources import Numbered, ids, numbered, uses
+from torchkiln.data import EchoLoader
+
+
+class Shuffled(list):
+    def __iter__(self):
+        return iter(random.sample(self[:], len(self)))
+
+
+SOURCES = {
+    "shuffled": lambda: numbered(30, shuffle=True),
+    "own generator": lambda: numbered(30, shuffle=True, generator=torch.Generator().manual_seed(5)),
+    "workers": lambda: numbered(30, shuffle=True, num_workers=1),
+    "persistent workers": lambda: numbered(30, shuffle=True, num_workers=1, persistent_workers=True),
+    "stateful": lambda: numbered(30, shuffle=True, kind=StatefulDataLoader),
+    "stateful workers": lambda: numbered(30, shuffle=True, kind=StatefulDataLoader, num_workers=2),
+    "iterable": lambda: Shuffled(numbered(30)),
+}
+SETTINGS = {
+    "examples": {"factor": 2.5, "buffer": 24},
+    "batches": {"factor": 2, "level": "batch", "prefetch": 0},
+    "plain": {"factor": 1},
+    "kept length": {"factor": 1.5, "keep_length": True, "buffer": 16},
+}
+EPOCHS = 3
+
+
+def checkpoint(loader):
+    file = io.BytesIO()
+    torch.save((loader.state_dict(), torch.get_rng_state(), random.getstate()), file)
+    return file.getvalue()
+
+
+def restore(saved, source, settings):
+    torch.manual_seed(99)
+    loader = EchoLoader(SOURCES[source](), **SETTINGS[settings])
+    state, torchs, pythons = torch.load(io.BytesIO(saved), weights_only=True)
+    loader.load_state_dict(state)
+    torch.set_rng_state(torchs)
+    random.setstate(pythons)
+    return loader
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_state_from_any_step_gives_the_same_batches_to_the_end(source, settings):
+    loader = EchoLoader(SOURCES[source](), **SETTINGS[settings])
+    # A StatefulDataLoader draws its seed when it is made, so it has no state to save before its first batch.
+    steps, saved = [], [] if "stateful" in source else [(0, 0, checkpoint(loader))]
+    for epoch in range(EPOCHS):
+        for _, y in loader:
+            steps.append(y.tolist())
+            torch.rand(1)  # As dropout would.
+            saved.append((len(steps), epoch, checkpoint(loader)))
+        saved.append((len(steps), epoch + 1, checkpoint(loader)))
+
+    for done, epoch, state in random.sample(saved, 4) if "workers" in source else saved:
+        resumed, rest = restore(state, source, settings), []
+        for _ in range(epoch, EPOCHS):
+            for _, y in resumed:
+                rest.append(y.tolist())
+                torch.rand(1)
+        assert rest == steps[done:], done
+
+
+def test_a_state_taken_after_leaving_the_loop_can_be_resumed_twice():
+    whole = ids(EchoLoader(numbered(), 3))
+    first = EchoLoader(numbered(), 3)
+    steps = ids(itertools.islice(first, 7))
+    state = first.state_dict()
+    for _ in range(2):
+        second, third = EchoLoader(numbered(), 3), EchoLoader(numbered(), 3)
+        second.load_state_dict(state)
+        middle = ids(itertools.islice(second, 5))
+        third.load_state_dict(second.state_dict())
+        assert steps + middle + ids(third) == whole
+        assert third.stats.yielded_examples == 120
+
+
+def test_a_stateful_source_is_not_read_again():
+    def make(broken):
+        return EchoLoader(StatefulDataLoader(Numbered(200, broken=broken), 4))
+
+    first, second = make(None), make(broken=0)
+    steps = ids(itertools.islice(first, 30))
+    second.load_state_dict(first.state_dict())
+    assert uses(steps + ids(second)) == dict.fromkeys(range(200), 2)
+
+
+def test_another_epoch_drops_the_rest_of_the_saved_one():
+    first, second = EchoLoader(numbered()), EchoLoader(numbered())
+    ids(itertools.islice(first, 7))
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(1)
+    assert ids(second) == ids(first)
+
+
+def test_a_state_that_does_not_fit_is_refused_with_the_cause():
+    state = EchoLoader(numbered()).state_dict()
+    for loader, given, cause in [
+        (EchoLoader(numbered(), 3), state, "factor=2.0, and this loader has 3.0"),
+        (EchoLoader(numbered(80)), state, "len.loader.=10, and this loader has 20"),
+        (EchoLoader(numbered()), state | {"version": 2}, "newer torchkiln"),
+        (EchoLoader(numbered()), {}, "not the state_dict"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            loader.load_state_dict(given)
+
+
+def test_a_stored_state_of_version_1_opens():
+    stored = torch.load(Path(__file__).with_name("state-1.pt"), weights_only=True)
+    loader = EchoLoader(numbered(), 2.5, buffer=16)
+    loader.load_state_dict(stored["state"])
+    assert ids(loader) == stored["rest"]
