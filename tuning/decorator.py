@@ -7,6 +7,7 @@ import pickle
 import secrets
 import sys
 import time
+import types
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -55,6 +56,10 @@ class Tunable:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return call_to_the_end(self.function, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Tunable":
+        """A decorated method still gets its `self`."""
+        return self if instance is None else Tunable(types.MethodType(self.function, instance), self.space)
 
     def optimize(
         self,

@@ -20,6 +20,17 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
+def _plain(value: Any) -> Any:
+    """JSON has none of NumPy's numbers or arrays either."""
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+
+
+def _listed(given: Any) -> tuple[Any, ...]:
+    """A list, a range or an array stands for its values. A tuple is one value."""
+    given = _plain(given)
+    return frozen([_plain(value) for value in (given if isinstance(given, list | range) else [given])])
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -30,7 +41,7 @@ class Parameter:
 
     def when(self, **conditions: Any) -> Self:
         """Tuned only where each named parameter has that value, or one of a list of values."""
-        added = {name: frozen(value if isinstance(value, list) else [value]) for name, value in conditions.items()}
+        added = {name: _listed(value) for name, value in conditions.items()}
         return replace(self, conditions={**self.conditions, **added})
 
     def problem(self) -> str | None:
@@ -62,6 +73,10 @@ class Float(Parameter):
     low: float
     high: float
     log: bool = False
+
+    def __post_init__(self) -> None:
+        for name in "low", "high", "log":
+            object.__setattr__(self, name, _plain(getattr(self, name)))
 
     def problem(self) -> str | None:
         if not (_is_number(self.low) and _is_number(self.high)):
@@ -130,10 +145,7 @@ class Choice(Parameter):
     values: tuple[Any, ...]
 
     def __init__(self, *given: Any, values: Sequence[Any] = (), conditions: Mapping[str, Any] | None = None) -> None:
-        if len(given) == 1 and isinstance(given[0], list | range):
-            given = tuple(given[0])
-        plain = (value.item() if hasattr(value, "dtype") and not value.shape else value for value in (*given, *values))
-        object.__setattr__(self, "values", frozen(list(plain)))
+        object.__setattr__(self, "values", _listed(given[0] if len(given) == 1 else [*given, *values]))
         object.__setattr__(self, "conditions", conditions or {})
 
     def problem(self) -> str | None:

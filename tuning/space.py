@@ -115,4 +115,7 @@ def _check_conditions(name: str, parameter: Parameter, parameters: Mapping[str, 
             try:
                 parameters[parent].admit(value)
             except ValueError as error:
-                raise ValueError(f"Parameter {name!r} depends on a value that {parent!r} never has: {error}.") from None
+                hint = " Several values go in a list, not a tuple." if isinstance(value, tuple) else ""
+                raise ValueError(
+                    f"Parameter {name!r} depends on a value that {parent!r} never has: {error}.{hint}"
+                ) from None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,12 @@ class SearchExhausted(LookupError):
     """The policy has nothing else to try."""
 
 
+def _opened(storage: str | Store | None, create: bool) -> Store:
+    if isinstance(storage, str | os.PathLike | None):  # A path is refused there, with the URL to write instead.
+        return open_store(str(storage or DEFAULT_STORAGE), create)
+    return storage
+
+
 class Study:
     """Creates the study of this name, or joins it. The space may differ from before in its ranges and choices.
 
@@ -50,13 +59,16 @@ class Study:
         heartbeat: float | None = 10,
     ) -> None:
         checked_name(name)
-        if heartbeat is not None and not heartbeat > 0:
+        if heartbeat is not None and not 0 < heartbeat < math.inf:
             raise ValueError(f"The heartbeat is a positive number of seconds, not {heartbeat!r}.")
-        wanted = (
-            None if space is None else StudySpec(Space(space), goal, secrets.randbits(32) if seed is None else seed)
-        )
+        if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+            raise ValueError(f"The seed is an integer, 0 or more, not {seed!r}.")
+        if isinstance(priors, str | Study):
+            raise TypeError(f"`priors` is a list of studies or of their names: write [{priors!r}].")
+        own_seed = secrets.randbits(32) if seed is None else int(seed)
+        wanted = None if space is None else StudySpec(Space(space), goal, own_seed)
         self.name, self.stopping = name, make_stopping(stopping)
-        self.store = open_store(storage or DEFAULT_STORAGE) if isinstance(storage, str | None) else storage
+        self.store = _opened(storage, create=True)
         earlier = [Mirror(self.store, each) if isinstance(each, str) else each.mirror for each in priors]
         self.policy = make_policy(policy, [(mirror.spec, mirror.refresh()) for mirror in earlier])
         if wanted:
@@ -69,7 +81,7 @@ class Study:
     @classmethod
     def load(cls, name: str, storage: str | Store | None = None, **settings: Any) -> Study:
         """Joins a study as it is stored. The settings are those of the constructor."""
-        store = open_store(storage or DEFAULT_STORAGE, create=False) if isinstance(storage, str | None) else storage
+        store = _opened(storage, create=False)
         try:
             return cls(name, None, storage=store, **settings)
         except UnknownStudy as error:

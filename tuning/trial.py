@@ -34,6 +34,8 @@ def as_value(given: Any, spec: StudySpec) -> Value:
         if isinstance(value, str) or not hasattr(value, "__float__"):
             hint = " For several objectives, pass goal={name: 'minimize', ...}." if isinstance(value, Mapping) else ""
             raise TypeError(f"A trial's value must be a number, not {value!r}.{hint}")
+        if math.prod(shape := tuple(getattr(value, "shape", ()))) != 1:
+            raise TypeError(f"A trial's value must be one number, not an array of shape {shape}.")
         if not math.isfinite(result := float(value.item() if hasattr(value, "item") else value)):
             raise Infeasible(f"Its value was {result}.")
         return result
@@ -135,7 +137,7 @@ class Trial:
 
     def _end(self, state: State, note: str = "", value: Value | None = None) -> None:
         # A traceback may quote a file name that is not UTF-8, and PostgreSQL's text cannot hold a NUL.
-        note = note.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+        note = str(note).encode(errors="backslashreplace").decode().replace("\0", "\\x00")
         before = self._send(Update(state=state, value=value, note=note[-_LONGEST_NOTE:] or None))
         if self.study.heartbeat:
             self.study.heartbeat.discard(self.number)

@@ -1,9 +1,11 @@
+import contextlib
 import csv
 import io
 import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 
@@ -88,6 +90,16 @@ def test_several_objectives_and_a_space_that_changed():
 def test_reading_makes_no_file(command, tmp_path):
     assert "Error: There is no file" in studies(*command.split(), status=1)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["list", "show s", "export s"])
+def test_reading_leaves_another_programs_file_as_it_is(command, tmp_path):
+    path = tmp_path / "theirs.db"
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE theirs (a)")
+    before = path.read_bytes()
+    assert "holds no studies" in studies(*command.split(), "--storage", "sqlite:///theirs.db", status=1)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
 def test_mistakes_are_messages(study):

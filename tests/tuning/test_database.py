@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,12 @@ def test_a_database_of_each_version_opens_whole(version):
     assert study.spec.space["momentum"] == Float(0, 1).when(kind="sgd")
 
 
+def test_threads_make_new_databases_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        studies = pool.map(lambda n: Study("s", {"x": Float(0, 1)}, storage=f"sqlite:///{n}.db"), range(8))
+        assert [study.trials for study in studies] == [[]] * 8
+
+
 def test_a_newer_database_is_refused(database):
     with open_engine(parse_url(database)).begin() as connection:
         connection.execute(sqlalchemy.text(f"UPDATE {VERSION_TABLE} SET version_num = '999'"))
@@ -62,3 +69,12 @@ def test_loading_makes_no_file():
     with pytest.raises(StorageError, match="There is no file"):
         Study.load("s", "sqlite:///mistyped.db")
     assert not list(Path().iterdir())
+
+
+def test_loading_leaves_another_programs_database_alone(database):
+    engine = sqlalchemy.create_engine(parse_url(database), poolclass=sqlalchemy.NullPool)
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE theirs (a INTEGER)")
+    with pytest.raises(StorageError, match="holds no studies"):
+        Study.load("s", database)
+    assert sqlalchemy.inspect(engine).get_table_names() == ["theirs"]

@@ -1,15 +1,31 @@
 """`@tune` in one process."""
 
+import contextvars
 import math
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from torchkiln.tuning import Choice, Float, Infeasible, Int, Policy, Study, TrialsFailed, current_trial, report, tune
+from torchkiln.tuning import (
+    Choice,
+    Discrete,
+    Float,
+    Infeasible,
+    Int,
+    Policy,
+    Study,
+    TrialsFailed,
+    current_trial,
+    report,
+    tune,
+)
 
 QUICK = {"storage": "sqlite://", "seed": 0, "policy": "random"}
 
@@ -65,6 +81,69 @@ def test_stopping_unwinds_a_callback_and_closes_a_generator():
     assert current_trial() is None and report(1.0) is None
 
 
+def test_threads_that_a_trial_starts_report_to_it_and_are_not_unwound():
+    @tune(x=Float(0, 1))
+    def train(x):
+        with ThreadPoolExecutor(3) as pool:
+            assert pool.submit(current_trial).result() == current_trial()
+            list(pool.map(report, [x] * 6))
+        yield x
+        yield 9
+
+    for trial in train.optimize(2, stopping=StopAtTwo(), **QUICK).trials:
+        assert (trial.state, trial.curve) == ("stopped", dict.fromkeys(range(7), trial.params["x"]))
+
+
+def test_a_thread_from_an_earlier_trial_reports_only_with_a_context():
+    @tune(x=Float(0, 1))
+    def train(x):
+        pool.submit(report, 1).result()
+        pool.submit(contextvars.copy_context().run, report, 2).result()
+
+    with ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="cannot tell which trial"):
+        assert [trial.curve for trial in train.optimize(2, **QUICK).trials] == [{0: 1, 1: 2}, {0: 2}]
+
+
+def test_a_thread_never_reports_to_another_trial_in_its_process():
+    both = threading.Barrier(2, timeout=60)
+
+    @tune(x=Float(0, 1))
+    def train(x):
+        both.wait()
+        with ThreadPoolExecutor(1) as own:
+            own.submit(report, 1).result()
+        both.wait()
+        return x
+
+    with ThreadPoolExecutor(2) as pool, pytest.warns(UserWarning, match="cannot tell which trial"):
+        studies = list(pool.map(lambda _: train.optimize(1, **QUICK), range(2)))
+    assert [study.best.curve for study in studies] == [{}, {}]
+
+
+def test_a_method_is_tuned_and_called_with_its_self():
+    class Experiment:
+        offset = 10
+
+        @tune(x=Float(0, 1))
+        def train(self, x):
+            return x + self.offset
+
+    best = Experiment().train.optimize(2, **QUICK).best
+    assert Experiment().train(**best.params) == best.value >= 10
+
+
+def test_a_space_and_a_seed_from_numpy():
+    space = {"n": Int(1, np.int64(3)), "d": Discrete(np.arange(2)), "x": Float(np.float32(0), 1).when(n=np.int64(1))}
+    tune(**space)(lambda n, d, x=0: n).optimize(1, name="a", seed=np.int64(1), policy="random")
+    assert Study.load("a").spec.space == {"n": Int(1, 3), "d": Discrete(0, 1), "x": Float(0, 1).when(n=1)}
+
+
+def test_several_values_in_a_condition():
+    assert Float(0, 1).when(n=range(2, 4)) == Float(0, 1).when(n=[2, 3])
+    with pytest.raises(ValueError, match=r"'x' depends on .* in a list, not a tuple"):
+        tune(n=Int(1, 3), x=Float(0, 1).when(n=(2, 3)))
+
+
 def test_each_way_that_a_trial_can_end():
     def fault(error):
         raise error
@@ -79,6 +158,7 @@ def test_each_way_that_a_trial_can_end():
         (lambda: 1 / 0, "failed", "1 / 0"),
         (lambda: None, "failed", "has no value"),
         (lambda: "0.5", "failed", "must be a number"),
+        (lambda: torch.ones(3), "failed", "not an array of shape (3,)"),
     ]
     function = tune(x=Float(0, 1))(lambda x: endings[current_trial().number][0]())
     for trial, (_, state, note) in zip(function.optimize(len(endings), **QUICK).trials, endings, strict=True):
@@ -137,6 +217,10 @@ def test_a_sweep_never_meets_dynamos_recompile_limit():
         ({"workers": 0}, "`workers` is from 1"),
         ({"workers": 2, "storage": "sqlite://"}, "cannot share a storage in memory"),
         ({"heartbeat": 0}, "positive number of seconds"),
+        ({"heartbeat": math.inf}, "positive number of seconds"),
+        ({"seed": -1}, "The seed is an integer, 0 or more"),
+        ({"priors": "earlier"}, r"write \['earlier'\]"),
+        ({"storage": Path("a.db")}, "write 'sqlite:///a.db'"),
         ({"name": ""}, "printable text"),
     ],
 )

@@ -129,6 +129,21 @@ def test_a_silent_trial_is_lost_and_runs_again_in_its_folder_a_bounded_number_of
     assert (first.state, first.value) == ("lost", 7.0)
 
 
+def test_lost_and_queued_parameters_run_only_if_the_new_space_has_them(join):
+    before = join({"x": Float(0, 9)}, heartbeat=0.1)
+    for x in 8, 7, 1, 9, 2:
+        before.enqueue(x=x)
+    interrupted = before.suggest()
+    silent_trial(before)
+    interrupted.abandon()
+    narrowed = join({"x": Int(0, 3)})
+    kept = [narrowed.suggest() for _ in range(2)]
+    assert [repr(trial.params["x"]) for trial in kept] == ["1", "2"] and not narrowed.mirror.queued
+    assert [trial.state for trial in narrowed.trials[:2]] == ["lost", "lost"]
+    kept[0].abandon()
+    assert join({"x": Int(0, 3), "y": Int(0, 3)}).suggest().params.keys() == {"x", "y"}
+
+
 def test_heartbeats_keep_a_slow_trial(join):
     trial = join(heartbeat=0.25).suggest()
     time.sleep(2)
@@ -177,6 +192,9 @@ def test_any_note_can_be_stored(join):
     trial = join().suggest()
     trial.fail("é\0\udc80")
     assert trial.note == r"é\x00\udc80"
+    trial = join().suggest()
+    trial.infeasible(MemoryError("too large"))
+    assert trial.note == "too large"
 
 
 def test_names_stay_text(join, storage, tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from torchkiln.tuning import Float, Study, current_trial, tune
-from torchkiln.tuning.workers.processes import shares
+from torchkiln.tuning.workers.processes import WorkerError, shares
 
 SCRIPT = """
 import os, signal, sys, time
@@ -81,6 +81,11 @@ def test_local_workers_take_a_closure_divide_the_cores_and_are_replaced():
         process, threads = map(int, (trial.directory / "process").read_text().split())
         assert process != os.getpid() and threads <= (os.cpu_count() + 1) // 2
         assert trial.value == trial.params["x"] + offset
+
+
+def test_a_function_that_exits_does_not_pass_for_a_finished_run():
+    with pytest.raises(WorkerError, match=r"(?s)in <lambda>.*SystemExit"):
+        tune(x=Float(0, 1))(lambda x: sys.exit()).optimize(4, workers=2, policy="random")
 
 
 def test_gpus_are_dealt_out(monkeypatch):

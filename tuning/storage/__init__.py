@@ -7,7 +7,7 @@ DEFAULT_STORAGE = "sqlite:///kiln-studies.db"
 
 
 def open_store(url: str, create: bool = True) -> Store:
-    """Without `create`, a mistyped file name is an error instead of a new, empty database."""
+    """Without `create`, a missing file or another program's database is an error, and is left as it is."""
     if url.lower().startswith(("http://", "https://")):
         from .remote import Remote  # httpx is slow to import.
 

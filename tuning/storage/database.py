@@ -14,7 +14,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import OperationalError
 
 from ..records import State, StudySpec
-from .engine import StorageError, is_file, is_in_memory, open_engine, parse_url
+from ..space import Params, Space
+from .engine import is_file, is_in_memory, open_engine, parse_url
 from .store import (
     MOST_ATTEMPTS,
     Additions,
@@ -56,9 +57,7 @@ _CHANGED_TRIALS, _CHANGED_MEASUREMENTS = (
 class Database:
     def __init__(self, url: str, create: bool = True) -> None:
         self.url = parse_url(url)
-        if not create and is_file(self.url) and not Path(self.url.database or "").exists():
-            raise StorageError(f"There is no file {self.url.database}.")
-        self._engine = open_engine(self.url)
+        self._engine = open_engine(self.url, create)
         weakref.finalize(self, self._engine.dispose).atexit = False  # A forked child shares the parent's connection.
         self._is_sqlite = self.url.get_backend_name() == "sqlite"
         self.address = None if is_in_memory(self.url) else self.url.render_as_string(hide_password=False)
@@ -105,6 +104,8 @@ class Database:
                 raise ValueError(f"The study {name!r} has the goal {stored.goal!r}, not {wanted.goal!r}.")
             wanted.space.check_follows(stored.space)
             write.set_study(spec={**write.study.spec, "space": spec["space"]})
+            if wanted.space != stored.space:
+                write.refit_queue(wanted.space)
 
     def changes(self, name: str, since: int) -> Changes:
         with self._transaction() as connection:
@@ -154,6 +155,15 @@ def _found(study: Row[Any] | None, name: str) -> Row[Any]:
     return study
 
 
+def _fitted(params: Params, space: Space) -> Params | None:
+    """Parameters from an earlier space in this one's types, or None if it has no such point."""
+    try:
+        admitted = space.admit(params)
+    except ValueError:
+        return None
+    return admitted if admitted.keys() == params.keys() else None
+
+
 @dataclass
 class _Write:
     """One transaction on a study that it has locked."""
@@ -175,6 +185,12 @@ class _Write:
     def queue(self, params: dict[str, Any], first_attempt: int | None = None, deaths: int = 0) -> None:
         row = {"study": self.study.id, "params": params, "first_attempt": first_attempt, "deaths": deaths}
         self.connection.execute(insert(QUEUE), row)
+
+    def refit_queue(self, space: Space) -> None:
+        for row in self.connection.execute(_QUEUED, {"study_id": self.study.id}).all():
+            params = _fitted(row.params, space)
+            change = delete(QUEUE) if params is None else update(QUEUE).values(params=params)
+            self.connection.execute(change.where(QUEUE.c.id == row.id))
 
     def once(self, kind: str, key: str | None, act: Callable[[], Any]) -> Any:
         """A client that heard no answer asks again. The receipt commits with the change, so it outlives a crash."""
@@ -217,7 +233,8 @@ class _Write:
             self.set_trial(trial.number, state=State.FAILED, note=note, ended=self.now)
             return
         self.set_trial(trial.number, state=State.LOST, note=note, ended=self.now)
-        self.queue(trial.params, trial.number if trial.first_attempt is None else trial.first_attempt, deaths)
+        if params := _fitted(trial.params, Space.from_json(self.study.spec["space"])):
+            self.queue(params, trial.number if trial.first_attempt is None else trial.first_attempt, deaths)
         self.newly_lost += 1
         self.set_study(lost_trials=self.study.lost_trials + self.newly_lost)
 

@@ -1,6 +1,7 @@
 """Opens a database and brings its schema up to date, however many processes do so at once."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from .tables import VERSION, VERSION_TABLE
 
 _BUSY_SECONDS = 120
 _MIGRATION_LOCK = int.from_bytes(b"kiln")
+_ALEMBIC = threading.Lock()  # It keeps the connection that it works on in a global.
 
 
 class StorageError(RuntimeError):
@@ -40,9 +42,11 @@ def parse_url(text: str) -> URL:
     return url.set(database=str(Path(url.database or "").expanduser().absolute())) if is_file(url) else url
 
 
-def open_engine(url: URL) -> Engine:
+def open_engine(url: URL, create: bool = True) -> Engine:
+    if not create and is_file(url) and not Path(url.database or "").exists():
+        raise StorageError(f"There is no file {url.database}.")
     try:
-        return _open_sqlite(url) if url.get_backend_name() == "sqlite" else _open_postgresql(url)
+        return (_open_sqlite if url.get_backend_name() == "sqlite" else _open_postgresql)(url, create)
     except sqlalchemy.exc.DatabaseError as error:
         raise StorageError(f"Cannot open the studies at {url}: {error.orig}") from error
 
@@ -55,7 +59,7 @@ def _disposing_on_error(engine: Engine) -> Iterator[None]:
         undo.pop_all()
 
 
-def _open_postgresql(url: URL) -> Engine:
+def _open_postgresql(url: URL, create: bool) -> Engine:
     try:
         engine = sqlalchemy.create_engine(url, pool_pre_ping=True, pool_size=1)
     except ModuleNotFoundError as error:
@@ -64,11 +68,13 @@ def _open_postgresql(url: URL) -> Engine:
         ) from error
     with _disposing_on_error(engine), engine.begin() as connection:
         connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        if not create:
+            _check_holds_studies(connection)
         _migrate(connection)
     return engine
 
 
-def _open_sqlite(url: URL) -> Engine:
+def _open_sqlite(url: URL, create: bool) -> Engine:
     settings = {"timeout": _BUSY_SECONDS, "check_same_thread": False}
     engine = sqlalchemy.create_engine(url, poolclass=StaticPool, connect_args=settings)
 
@@ -82,6 +88,8 @@ def _open_sqlite(url: URL) -> Engine:
         if is_in_memory(url):
             _migrate(connection)
         elif _version(connection) != VERSION:
+            if not create:
+                _check_holds_studies(connection)
             with FileLock(f"{url.database}.lock"):  # SQLite does not wait its turn to change the journal.
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -95,6 +103,11 @@ def _version(connection: Connection) -> str | None:
     if not sqlalchemy.inspect(connection).has_table(VERSION_TABLE):
         return None
     return connection.scalar(sqlalchemy.select(sqlalchemy.table(VERSION_TABLE, sqlalchemy.column("version_num"))))
+
+
+def _check_holds_studies(connection: Connection) -> None:
+    if _version(connection) is None:
+        raise StorageError(f"The database {connection.engine.url} holds no studies. It has not been changed.")
 
 
 def _migrate(connection: Connection) -> None:
@@ -111,4 +124,5 @@ def _migrate(connection: Connection) -> None:
             f"The studies at {connection.engine.url} have schema version {found}, from a newer torchkiln; this one "
             f"reads versions up to {VERSION}. Upgrade torchkiln. The database has not been changed."
         )
-    command.upgrade(settings, "head")
+    with _ALEMBIC:
+        command.upgrade(settings, "head")

@@ -1,5 +1,6 @@
 """A worker: takes trials until the study has enough."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -65,23 +66,25 @@ class Worker:
     def _next(self) -> Trial | None:
         pause = POLL_SECONDS
         while not self.task.is_late and len(failures_only(self.study.mirror.records, self.task)) < FAILURES_TOLERATED:
+            is_exhausted = False
             try:
                 if trial := self.study.claim(self.handle, self.task.trials):
                     return trial
             except SearchExhausted:
-                pass
+                is_exhausted = True
             self.study.mirror.refresh()
-            if not self._others_are_running() and not self._has_room():
+            if not self._others_are_running() and not self._has_room(is_exhausted):
                 break
             # Another worker may yet die, and leave its trial to this one.
             time.sleep(pause)
             pause = min(pause * 1.5, 1)
         return None
 
-    def _has_room(self) -> bool:
+    def _has_room(self, is_exhausted: bool) -> bool:
         """A trial may have been lost since this worker was turned away."""
         counted = sum(each.state is not State.LOST for each in self.study.mirror.records)
-        return bool(self.study.mirror.queued) and (self.task.trials is None or counted < self.task.trials)
+        has_params = bool(self.study.mirror.queued) or not is_exhausted
+        return has_params and (self.task.trials is None or counted < self.task.trials)
 
     def _others_are_running(self) -> bool:
         return any(each.state is State.RUNNING for each in self.study.mirror.records)
@@ -105,8 +108,13 @@ class _Reporter:
     trial: Trial
     ranks: Ranks
     endings: list[Any] | None = None  # Once some rank has ended.
+    _turn: threading.Lock = field(default_factory=threading.Lock)  # Or two threads could take the same step.
 
     def report(self, value: Any, step: int | None) -> bool:
+        with self._turn:
+            return self._report(value, step)
+
+    def _report(self, value: Any, step: int | None) -> bool:
         if self.endings is not None:
             return True
         if any(said := self.ranks.gather(None)):

@@ -81,9 +81,7 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
                         del running[place]
                     elif process.returncode is not None:
                         if (trouble := Path(folder, f"{process.pid}.error")).exists():
-                            raise WorkerError(
-                                f"A worker met an error outside any trial:\n\n{trouble.read_text('utf-8')}"
-                            )
+                            raise WorkerError(f"A worker could not go on:\n\n{trouble.read_text('utf-8')}")
                         deaths, ended = (1 if count_ended() > ended else deaths + 1), count_ended()
                         if deaths > 2 * MOST_ATTEMPTS * workers:
                             raise WorkerError(f"Workers keep dying, the last with status {process.returncode}.")
@@ -124,6 +122,6 @@ def main(folder: str, parent: str) -> None:
         pickle.loads(Path(folder, "work").read_bytes())()
     except KeyboardInterrupt:
         sys.exit(130)
-    except Exception:  # The parent raises it.
+    except (Exception, SystemExit):  # The parent raises it. After sys.exit(0) it would take the work for done.
         Path(folder, f"{os.getpid()}.error").write_text(traceback.format_exc(), "utf-8")
         sys.exit(1)

@@ -3,7 +3,9 @@
 import contextlib
 import inspect
 import sys
+import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -34,18 +36,35 @@ class Reporter(Protocol):
 
 
 _current: ContextVar[Reporter | None] = ContextVar("kiln_trial", default=None)
+# A new thread inherits no context. For each trial in this process, the threads that it cannot have started.
+_strangers: dict[int, tuple[Reporter, set[threading.Thread]]] = {}
+
+
+def _starter_of_this_thread() -> Reporter | None:
+    thread = threading.current_thread()
+    candidates = [reporter for reporter, strangers in list(_strangers.values()) if thread not in strangers]
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def current_trial() -> Trial | None:
     """The trial that the calling code runs in, if any."""
-    reporter = _current.get()
+    reporter = _current.get() or _starter_of_this_thread()
     return reporter.trial if reporter else None
 
 
 def report(value: Any, step: int | None = None) -> None:
     """Adds a point to the current trial's curve, and leaves the function if it should stop. Elsewhere, does nothing."""
-    if (reporter := _current.get()) and reporter.report(value, step):
-        raise Stop
+    if reporter := _current.get():
+        if reporter.report(value, step):
+            raise Stop
+    elif reporter := _starter_of_this_thread():
+        reporter.report(value, step)  # Unwinding this thread could leave the function waiting for it for ever.
+    elif _strangers and threading.current_thread() is not threading.main_thread():
+        warnings.warn(
+            "report() does nothing here: it cannot tell which trial this thread works for. "
+            "Hand the thread its work through contextvars.copy_context().run.",
+            stacklevel=2,
+        )
 
 
 def call_to_the_end(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,10 +102,14 @@ def run_trial(function: Callable[..., Any], arguments: Mapping[str, Any], report
 @contextlib.contextmanager
 def _inside(reporter: Reporter) -> Iterator[None]:
     token = _current.set(reporter)
+    _strangers[id(reporter)] = reporter, set(threading.enumerate())
     try:
         yield
     finally:
         _current.reset(token)
+        for _, strangers in list(_strangers.values()):  # A thread that outlives this trial must not pass to another.
+            strangers.update(threading.enumerate())
+        del _strangers[id(reporter)]
         # Each trial's numbers would count towards Dynamo's limit on recompiling. Built kernels stay on disk.
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.reset()

@@ -2,7 +2,10 @@
 
 from urllib.parse import urlencode
 
+import pytest
+
 from tests.browser import browse
+from tests.tuning.service.driver import driving
 from torchkiln.tuning import Choice, Float, Study
 from torchkiln.tuning.storage import Database
 
@@ -62,9 +65,47 @@ def test_an_open_page_fetches_only_what_is_new(serve, sqlite):
 
 def test_the_list_of_studies_and_the_question_for_a_token(serve, sqlite):
     Study(MARKUP, {MARKUP: Float(0, 1)}, storage=sqlite, policy="random")
-    address = serve(sqlite, token="sesame").url
-    locked, opened = visit(address), visit(f"{address}/#token=sesame")
+    address = serve(sqlite, token="se%same<").url
+    locked, opened = visit(address), visit(f"{address}/#token=se%same<")
     for page, is_asking in (locked, True), (opened, False):
         assert ["hidden" not in attributes for tag, attributes, _ in page.elements if tag == "form"] == [is_asking]
     assert not texts(locked, "td")
     assert ["a", {"href": f"?{urlencode({'study': MARKUP})}"}, MARKUP] in opened.elements
+
+
+@pytest.fixture
+def watched(serve, sqlite):
+    """A study of 60 trials, and a page that shows it."""
+    study = Study("s", {"x": Float(0, 1)}, storage=sqlite, policy="random")
+    for number in range(60):
+        study.suggest().complete((number + 20) % 60)
+    with driving(f"{serve(sqlite).url}/?study=s") as page:
+        page.wait_for("document.querySelector('#trials td')")
+        yield study, page
+
+
+def test_sorting_paging_and_selecting(watched):
+    _, page = watched
+    first_cell = "trials.querySelector('td').textContent"
+    for selector, number in ("#column-2", "40"), ("#column-2", "39"), ("#next", "49"), ("#column-0", "0"):
+        page.click(selector)
+        assert page.evaluate(first_cell) == number
+    assert page.evaluate("document.activeElement.id") == "column-0"
+    page.click("#history .dots.completed")
+    assert page.evaluate("location.search") == "?study=s&trial=0"
+    page.click("#trial-7")
+    assert page.evaluate("detail.querySelector('h2').textContent") == "Trial 7 completed"
+
+
+def test_a_click_survives_a_refresh_between_its_press_and_its_release(watched):
+    study, page = watched
+
+    def refresh():
+        study.suggest().complete(1)
+        fetches = "performance.getEntriesByType('resource').filter(({ name }) => name.includes('changes')).length"
+        page.wait_for(f"{fetches} > {page.evaluate(fetches)}")
+        page.evaluate("new Promise((resume) => setTimeout(resume, 300))")
+
+    page.click("#trial-55", meanwhile=refresh)
+    assert page.evaluate("location.search") == "?study=s&trial=55"
+    page.wait_for("rows.textContent.endsWith('of 61')")

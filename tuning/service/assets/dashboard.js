@@ -43,6 +43,11 @@ async function keepDoing(round) {
   }
 }
 
+// A click is lost if its target is replaced between the press and the release.
+async function released() {
+  while (document.querySelector("svg:active, table:active")) await new Promise((resume) => setTimeout(resume, 100));
+}
+
 function showStatus(text, className = "") {
   if (byId("status").textContent !== text) Object.assign(byId("status"), { textContent: text, className });
 }
@@ -51,6 +56,7 @@ function watchStudies() {
   let shown;
   keepDoing(async () => {
     const studies = await ask("studies");
+    await released();
     if (shown !== JSON.stringify(studies)) byId("studies").replaceChildren(studyList(studies));
     shown = JSON.stringify(studies);
     byId("studies").hidden = false;
@@ -97,6 +103,7 @@ function watchStudy(name) {
       const basis = JSON.stringify([study.results.length, study.spec]);
       if (basis === analysed) return;
       [study.analysis, analysed] = [await ask("analysis", { study: name }), basis];
+      await released();
       draw();
     });
   }
@@ -104,13 +111,15 @@ function watchStudy(name) {
   keepDoing(async () => {
     const isNew = study.apply(await ask("changes", { study: name, since: study.revision }));
     if (byId("study").hidden) open();
+    await released();
     if (isNew) draw();
     showStatus("live");
   });
 }
 
 if (location.hash.startsWith("#token=")) {
-  sessionStorage.setItem("token", decodeURIComponent(location.hash.slice("#token=".length)));
+  // A token may hold a % that starts no escape.
+  sessionStorage.setItem("token", location.hash.slice("#token=".length).replace(/%[2-7][\da-f]/gi, decodeURIComponent));
   history.replaceState(null, "", location.pathname + location.search);
 }
 byId("login").onsubmit = (event) => {

@@ -90,7 +90,7 @@ export class TrialTable {
     const trials = sorted(wanted, shown[this.column] ?? shown[0], this.direction).slice(first, first + PAGE);
     const heads = shown.map(({ name }, index) => {
       const order = index !== this.column ? undefined : this.direction > 0 ? "ascending" : "descending";
-      return html("th", { "aria-sort": order }, html("button", { onclick: () => this.sortBy(index) }, name));
+      return html("th", { "aria-sort": order }, html("button", { id: `column-${index}`, onclick: () => this.sortBy(index) }, name));
     });
     const rows = trials.map((trial) => {
       const cells = shown.map(({ of, style }) => html("td", { class: style?.(trial) }, format(of(trial))));
@@ -99,9 +99,12 @@ export class TrialTable {
         byId("detail").scrollIntoView({ block: "nearest", behavior: "smooth" });
       };
       const onkeydown = (event) => event.key === "Enter" && onclick();
-      return html("tr", { class: trial === selected ? "selected" : undefined, tabindex: 0, onclick, onkeydown }, cells);
+      const style = trial === selected ? "selected" : undefined;
+      return html("tr", { id: `trial-${trial.number}`, class: style, tabindex: 0, onclick, onkeydown }, cells);
     });
+    const focused = byId("trials").querySelector(":focus");
     byId("trials").replaceChildren(table(heads, rows));
+    if (focused) byId(focused.id)?.focus({ preventScroll: true }); // Or the keyboard loses its place at each refresh.
     byId("rows").textContent = rows.length ? `${count(first + 1)} to ${count(first + rows.length)} of ${count(wanted.length)}` : "none";
     byId("previous").disabled = first === 0;
     byId("next").disabled = first + PAGE >= wanted.length;
