@@ -19,6 +19,10 @@ class EpochHandle:
         self.set_epoch = set_epoch
 
 
+def rank() -> int | None:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+
+
 def warn_if_unsharded(loader: Any) -> None:
     """These frameworks shard a DataLoader by themselves, but not one that is wrapped."""
     batch_sampler = getattr(loader, "batch_sampler", None)

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NoReturn
 
-from .frameworks import AccumulationGuard, EpochHandle, warn_if_unsharded
+from .frameworks import AccumulationGuard, EpochHandle, rank, warn_if_unsharded
 from .pacing import Pace, Window
 from .plan import echoed_length
 from .settings import Settings
-from .source import length_of
+from .source import count_workers, length_of
+from .splitter import Splitter
 from .stats import Stats
 from .stream import Stream
 
@@ -60,6 +61,7 @@ class EchoLoader:
             raise ValueError(f"keep_length needs a source with a len(), and this {type(loader).__name__} has none.")
         self.loader = loader
         self.stats = Stats(self._settings.first_factor)
+        self._splitter = Splitter(self._settings, self.stats)
         self._pace = Pace(float(max_factor))
         self._guard = AccumulationGuard(loader)
         self._keeps_length = (keep_length or self._settings.is_auto) and length_of(loader) is not None
@@ -105,6 +107,8 @@ class EchoLoader:
         mine.enter_context(self._guard.epoch())
         mine.callback(self._release, stream)
         with mine:
+            if not self._keeps_length:
+                stream.skip_to(self._step)  # Only after another rank's state is the stream behind.
             asked = time.perf_counter()
             while not (self._keeps_length and self._step == length):
                 if (served := stream.next(length - self._step if length and self._keeps_length else None)) is None:
@@ -133,6 +137,7 @@ class EchoLoader:
             "version": STATE_VERSION,
             "settings": self._settings.shape_of_plan(),
             "source_length": length_of(self.loader),
+            "rank": rank(),
             "epoch": self._epoch,
             "step": self._step,
             "is_finished": self._is_finished,
@@ -140,21 +145,36 @@ class EchoLoader:
             "sets_epochs": self._sets_epochs,
             "pace": dataclasses.asdict(self._pace),
             "stats": dataclasses.asdict(self.stats),
+            "fields": self._splitter.paths,
             "stream": self._stream and self._stream.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next iteration yields the rest of the saved epoch, unless `set_epoch` names another."""
         self._check(state)
-        self.close()
+        self._end_iteration()
+        if self._stream:
+            self._stream.hand_over()
         self._epoch, self._step, self._is_finished = state["epoch"], state["step"], state["is_finished"]
         self._is_restored = state["stream"] is not None and not self._is_finished
         self._next_epoch = self._epoch if self._is_restored else state["next_epoch"]
         self._sets_epochs = self._sets_epochs or state["sets_epochs"]
         self._pace, self.stats = Pace(**{**state["pace"], "cap": self._pace.cap}), Stats(**state["stats"])
+        self._splitter = Splitter(self._settings, self.stats, state["fields"])
         self._stream = state["stream"] and self._new_stream()
         if self._stream:
-            self._stream.load_state_dict(state["stream"])
+            self._restore(self._stream, state)
+
+    def _restore(self, stream: Stream, state: dict[str, Any]) -> None:
+        """Lightning and Accelerate give all ranks the first one's state.
+
+        Where it can, another rank leaves its stream new, and runs its own epoch again up to the saved step. A prepared
+        loader cannot: its ranks have to start each pass together, and they cut their shards from one shared order.
+        """
+        if state["rank"] == rank() or None in (state["rank"], rank()):
+            stream.load_state_dict(state["stream"])
+        elif self._keeps_length or self._settings.is_auto or self._guard.is_needed:
+            stream.load_from_other_rank(state["stream"], shares_generators=self._guard.is_needed)
 
     def _check(self, state: dict[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "stream"} <= state.keys():
@@ -177,12 +197,14 @@ class EchoLoader:
         self._next_epoch, self._is_restored, self._is_finished = self._epoch + 1, False, False
         if self._stream is None or not is_continued:
             if self._stream:
-                self._stream.close()
+                self._stream.hand_over()
             self._stream = self._new_stream()
         return self._stream
 
     def _new_stream(self) -> Stream:
-        return Stream(self.loader, self._settings, self.stats, self._epoch, self._keeps_length, self._sets_epochs)
+        return Stream(
+            self.loader, self._settings, self.stats, self._splitter, self._epoch, self._keeps_length, self._sets_epochs
+        )
 
     def _count_step(self, stream: Stream, examples: int, length: int | None) -> None:
         self._step += 1
@@ -192,7 +214,7 @@ class EchoLoader:
             stream.plan_step(may_wait=True)  # Lightning never asks again, and the state must know that the pass ended.
         stream.window.steps += 1
         if self._settings.is_auto and stream.window.steps >= self._pace.window_steps:
-            self.stats.factor = self._pace.decide(stream.window)
+            self.stats.factor = self._pace.decide(stream.window, count_workers(self.loader))
             stream.change_factor(self.stats.factor)
             stream.window = Window()
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-_WINDOW_BATCHES = 8  # Of the source's, between two decisions.
+_WINDOW_BATCHES = 8  # Of the source's, between two decisions, at least.
 _BUSY = 0.04  # A loop that waits for less than this share of its time is not held up by loading.
 _WORTHWHILE = 1.2  # Below this, echoing would cost more in progress than it gains in steps.
-_FIRST_DECAY = 0.02
+_FIRST_DECAY, _LAST_DECAY = 0.02, 0.5
+_LAST_DECAY_WITH_WORKERS = 0.04  # Their queues take several windows to run dry.
 
 
 @dataclass
@@ -29,13 +30,14 @@ class Pace:
     factor: float = 1.0
     decay: float = _FIRST_DECAY
     last_ratio: float = 1.0
+    window_batches: int = _WINDOW_BATCHES
 
     @property
     def window_steps(self) -> int:
-        """The same on all ranks, since they share the factor."""
-        return math.ceil(_WINDOW_BATCHES * self.factor)
+        """The same on all ranks, since they share both numbers."""
+        return math.ceil(self.window_batches * self.factor)
 
-    def wish(self, window: Window) -> float:
+    def wish(self, window: Window, workers: int) -> float:
         if not window.batches or window.seconds <= window.waiting_seconds:
             return self.factor
         step = (window.seconds - window.waiting_seconds) / window.steps
@@ -45,19 +47,23 @@ class Pace:
             # Echoing starts only after two slow windows: one may be a hiccup.
             wanted = ratio if self.factor > 1 or self.last_ratio >= _WORTHWHILE else 1
         else:
-            # Workers that are ahead hide their speed. So the factor sinks, ever faster, until the loop waits again.
+            # Workers that are ahead hide their speed. So the factor sinks until the loop waits again.
             ratio = min(window.loading_seconds / window.batches / step, self.factor)
-            wanted, self.decay = max(ratio, self.factor * (1 - self.decay)), min(2 * self.decay, 0.5)
+            wanted = max(ratio, self.factor * (1 - self.decay))
+            self.decay = min(2 * self.decay, _LAST_DECAY_WITH_WORKERS if workers else _LAST_DECAY)
         self.last_ratio = ratio
         return min(round(wanted, 2), self.cap) if wanted >= _WORTHWHILE else 1.0
 
-    def decide(self, window: Window) -> float:
+    def decide(self, window: Window, workers: int) -> float:
         """All ranks must call this at the same step. The rank that loads slowest holds up the rest, so it decides."""
-        self.factor = float(self.wish(window))
+        self.factor = float(self.wish(window, workers))
+        # Workers deliver in bursts of one batch each. A window that fell between two bursts would see no waiting.
+        self.window_batches = workers * math.ceil(_WINDOW_BATCHES / workers) if workers else _WINDOW_BATCHES
         if dist.is_available() and dist.is_initialized():
             on_cpu = "gloo" in dist.get_backend() or dist.get_backend() == "mpi"
             device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
-            hundredths = torch.tensor(round(self.factor * 100), device=device)
-            dist.all_reduce(hundredths, dist.ReduceOp.MAX)
-            self.factor = min(hundredths.item() / 100, self.cap)
+            agreed = torch.tensor([round(self.factor * 100), self.window_batches], device=device)
+            dist.all_reduce(agreed, dist.ReduceOp.MAX)
+            hundredths, self.window_batches = agreed.tolist()
+            self.factor = min(hundredths / 100, self.cap)
         return self.factor

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .trees import map_leaves
+
 
 def helpers(loader: Any) -> Iterator[Any]:
     """The loader, and the samplers and datasets under it, each once."""
@@ -18,18 +20,45 @@ def helpers(loader: Any) -> Iterator[Any]:
             yield each
 
 
-def _own_generators(loader: Any) -> list[torch.Generator]:
-    generators = (getattr(each, "generator", None) for each in helpers(loader))
-    return [generator for generator in generators if isinstance(generator, torch.Generator)]
+def _own_generators(loader: Any) -> dict[str, Any]:
+    kinds = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+    return {
+        f"{number}.{name}": held
+        for number, each in enumerate(helpers(loader))
+        for name, held in {**getattr(each, "__dict__", {}), "generator": getattr(each, "generator", None)}.items()
+        if isinstance(held, kinds) and not isinstance(held, random.SystemRandom)
+    }
 
 
-def own_states(loader: Any) -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _own_generators(loader)]
+def own_states(loader: Any) -> dict[str, Any]:
+    return {name: _state_of(generator) for name, generator in _own_generators(loader).items()}
 
 
-def set_own_states(loader: Any, states: list[torch.Tensor]) -> None:
-    for generator, state in zip(_own_generators(loader), states):
+def set_own_states(loader: Any, states: dict[str, Any]) -> None:
+    for name, generator in _own_generators(loader).items():
+        if name in states:  # A sampler may make its generator only when it is first used.
+            _set_state(generator, states[name])
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    return map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray) else leaf, state)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
 
 
 def global_states() -> dict[str, Any]:

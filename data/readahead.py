@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from .forks import without_forks
+
 Item = TypeVar("Item")
 PATIENCE_SECONDS = 10  # For a read that is under way when the reader is told to stop.
 
@@ -52,19 +54,21 @@ class ReadAhead(Generic[Item]):
         # Popped, since its traceback leads back here, and such a cycle would keep the source's workers alive.
         raise self._errors.pop() if self._errors else StopIteration
 
-    def stop(self) -> None:
-        """Ends the thread. What it has read stays, and `start` goes on from there."""
+    def stop(self) -> threading.Thread | None:
+        """Ends the thread, or returns it if a read is too slow. What it has read stays, and `start` goes on."""
         with self._changed:
             self._is_wanted, thread = False, self._thread
             self._changed.notify()
         if thread and thread is not threading.current_thread():  # The garbage collector may call from any thread.
             thread.join(PATIENCE_SECONDS)
+        return self._thread
 
     def _read(self, set_device: Callable[[], None]) -> None:
         set_device()
         while self._wait_for_room():
             try:
-                self._ready.append(next(self._items))
+                with without_forks():
+                    self._ready.append(next(self._items))
             except StopIteration:
                 self._has_ended = True
             except BaseException as error:  # It is raised in the training loop's thread.

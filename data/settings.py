@@ -51,6 +51,13 @@ class Settings:
     def first_factor(self) -> float:
         return 1.0 if self.is_auto else float(self.factor)
 
+    @property
+    def transforms_examples(self) -> bool:
+        return self.transform is not None and self.transform_per == "example"
+
+    def mixes(self, factor: float) -> bool:
+        return self.level == "example" and factor > 1
+
     def shape_of_plan(self) -> dict[str, Any]:
         """What a saved state must share with the loader that resumes it."""
         factor = "auto" if self.is_auto else self.first_factor

@@ -1,16 +1,18 @@
 """One pass over the user's loader, and the bookmark from which it can go on in another process."""
 
 import copy
-import functools
 import itertools
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from torch.utils.data import BatchSampler
 
 from . import randomness
 from .readahead import ReadAhead
-from .rebatching import Split, split
+from .rebatching import Split
 
 
 def length_of(loader: Any) -> int | None:
@@ -26,16 +28,27 @@ def is_stateful(loader: Any) -> bool:
     return has_methods and getattr(loader, "use_stateful_dataloader", True)
 
 
+def count_workers(loader: Any) -> int:
+    return getattr(loader, "num_workers", 0)
+
+
+def _stated_batch_size(loader: Any) -> int | None:
+    """A loader that was given a batch sampler, as Accelerate's are, states none itself."""
+    sampler = getattr(loader, "batch_sampler", None)
+    return getattr(sampler if isinstance(sampler, BatchSampler) else loader, "batch_size", None)
+
+
+def _drop_iterator(loader: Any) -> None:
+    getattr(loader, "base_dataloader", loader)._iterator = None
+
+
 @dataclass
 class Fresh:
     batch: Any
     batch_size: int | None  # As the loader states it.
     seconds: float  # That reading it took.
     loader_state: Any  # Just after it, if the loader has one.
-
-    @functools.cached_property
-    def split(self) -> Split | None:
-        return split(self.batch, self.batch_size)
+    splits: dict[tuple[str, ...] | None, Split | None] = field(default_factory=dict)  # By the paths that were known.
 
 
 class Pass:
@@ -45,7 +58,7 @@ class Pass:
         self, loader: Iterable[Any], prefetch: int, prepare: Callable[[Fresh], object], bookmark: dict[str, Any] | None
     ) -> None:
         self.bookmark = dict(bookmark or _start_of_pass(loader))
-        self._loader = loader
+        self._loader, self._has_ended = loader, False
         self._batches = _read(loader, prepare, bookmark)
         # Samplers and workers draw their seeds now. In the background, they would race with the model's draws.
         self._first = list(itertools.islice(self._batches, 1))
@@ -61,6 +74,7 @@ class Pass:
         try:
             fresh = self._first.pop() if self._first else self._reader.take()
         except StopIteration:
+            self._has_ended = True
             return None
         self.bookmark.update(taken=self.bookmark["taken"] + 1, loader_state=fresh.loader_state)
         return fresh
@@ -71,10 +85,16 @@ class Pass:
     def pause(self) -> None:
         self._reader.stop()
 
-    def close(self) -> None:
-        self._reader.stop()
+    def close(self) -> threading.Thread | None:
+        """Returns the reader's thread, if a slow read keeps it alive."""
+        straggler = self._reader.stop()
         if not self._batches.gi_running:  # type: ignore[attr-defined]
             self._batches.close()  # A DataLoader's workers end with its iterator.
+        # A StatefulDataLoader keeps its iterator too.
+        keeps_workers = is_stateful(self._loader) and count_workers(self._loader)
+        if keeps_workers and not self._has_ended and not getattr(self._loader, "persistent_workers", True):
+            _drop_iterator(self._loader)
+        return straggler
 
 
 def _start_of_pass(loader: Any) -> dict[str, Any]:
@@ -89,7 +109,7 @@ def _start_of_pass(loader: Any) -> dict[str, Any]:
 
 def _read(loader: Any, prepare: Callable[[Fresh], object], bookmark: dict[str, Any] | None) -> Generator[Fresh]:
     batches = iter(loader) if bookmark is None else _go_back(loader, bookmark)
-    batch_size, has_state = getattr(loader, "batch_size", None), is_stateful(loader)
+    batch_size, has_state = _stated_batch_size(loader), is_stateful(loader)
     started = time.perf_counter()
     for batch in batches:
         state = copy.deepcopy(loader.state_dict()) if has_state else None
@@ -107,7 +127,7 @@ def _go_back(loader: Any, bookmark: dict[str, Any]) -> Any:
             loader.load_state_dict(copy.deepcopy(bookmark["loader_state"]))
             return iter(loader)
         if getattr(loader, "persistent_workers", False):  # Starting them takes a draw that later passes do not.
-            getattr(loader, "base_dataloader", loader)._iterator = None
+            _drop_iterator(loader)
             if bookmark["had_workers"]:
                 iter(getattr(loader, "base_dataloader", loader))
         randomness.set_global_states(bookmark["global_generators"])
@@ -129,6 +149,11 @@ def go_between_passes(loader: Any, position: dict[str, Any]) -> None:
     randomness.set_own_states(loader, position["own_generators"])
     if position["loader_state"] is not None:
         loader.load_state_dict(copy.deepcopy(position["loader_state"]))
+
+
+def without_generators(place: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A bookmark or a position that leaves the generators as they are now."""
+    return place and {**place, "own_generators": {}, "global_generators": randomness.global_states()}
 
 
 def announce_epoch(loader: Any, epoch: int) -> None:

@@ -4,6 +4,7 @@ Every decision is made in the caller's thread, in an order that timing cannot ch
 and make the batches that have been decided on. So a seed repeats a run, and a state is whole at any step.
 """
 
+import threading
 import time
 import warnings
 from collections import deque
@@ -12,13 +13,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import source, trees
-from .orders import WHOLE, Form, Order, make_batch
+from .fields import count_examples
+from .forks import without_forks
+from .orders import Form, Order, make_batch
 from .pacing import Window
 from .plan import Plan, Step
 from .readahead import device_setter
-from .rebatching import count_examples
 from .settings import Settings
 from .source import Fresh, Pass
+from .splitter import Splitter
 from .stats import Stats
 
 MIXED_BATCHES = 8  # The default buffer holds the echoes of this many source batches.
@@ -27,9 +30,16 @@ _STEPS_AHEAD = 2
 
 class Stream:
     def __init__(
-        self, loader: Iterable[Any], settings: Settings, stats: Stats, epoch: int, is_endless: bool, sets_epochs: bool
+        self,
+        loader: Iterable[Any],
+        settings: Settings,
+        stats: Stats,
+        splitter: Splitter,
+        epoch: int,
+        is_endless: bool,
+        sets_epochs: bool,
     ) -> None:
-        self._loader, self._settings, self._stats = loader, settings, stats
+        self._loader, self._settings, self._stats, self._splitter = loader, settings, stats, splitter
         self._is_endless, self._sets_epochs = is_endless, sets_epochs
         self._source_length = None if is_endless or settings.is_auto else source.length_of(loader)
         self._plan = Plan([settings.seed, epoch])
@@ -40,6 +50,7 @@ class Stream:
         self._ahead: deque[tuple[Order, Future[Any] | None]] = deque()
         self._maker: ThreadPoolExecutor | None = None
         self._pass: Pass | None = None
+        self._straggler: threading.Thread | None = None
         self._pass_number = epoch
         self._bookmark: dict[str, Any] | None = None  # Of a pass that is under way but not open.
         self.between_passes: dict[str, Any] | None = None  # Where the source stands, once a pass has ended.
@@ -61,6 +72,10 @@ class Stream:
         while len(self._ahead) < room and not self._is_plain() and self.plan_step(may_wait=False):
             pass
         return make_batch(order, self._settings) if made is None else made.result(), order.examples
+
+    def skip_to(self, step: int) -> None:
+        while self._served < step and self.next(steps_left=1):
+            pass
 
     def change_factor(self, factor: float) -> None:
         """From a step that no rank can have planned yet."""
@@ -94,8 +109,17 @@ class Stream:
         """Also lets go of the source's iterator. The state can still be saved."""
         self.pause()
         if self._pass:
-            self._pass.close()
+            self._straggler = self._pass.close()
             self._bookmark, self._pass = self._pass.bookmark, None
+
+    def hand_over(self) -> None:
+        """Closes, and waits for the last read however long it takes: it would steal a batch from the next pass."""
+        self.close()
+        self._wait_for_straggler()
+
+    def _wait_for_straggler(self) -> None:
+        if self._straggler:
+            self._straggler.join()
 
     def _update_factor(self) -> None:
         while self._changes and self._changes[0][0] <= self._served + len(self._ahead):
@@ -108,6 +132,8 @@ class Stream:
     def _next_as_it_is(self) -> tuple[Any, int] | None:
         while not self._is_drained:
             if fresh := self._take():
+                if self._settings.is_auto and self._settings.level == "example" and not self._served:
+                    self._splitter.take(fresh)  # Fails now, and not hours later when loading first slows down.
                 self._served += 1
                 self._stats.fresh_examples += (examples := count_examples(fresh.batch, fresh.batch_size))
                 return fresh.batch, examples
@@ -142,27 +168,26 @@ class Stream:
         return None
 
     def _open_pass(self) -> Pass:
+        self._wait_for_straggler()
         started = time.perf_counter()
         if self._sets_epochs:
             source.announce_epoch(self._loader, self._pass_number)
-        opened = Pass(self._loader, self._settings.prefetch, _Splitter(self._settings, self._stats), self._bookmark)
+        opened = Pass(self._loader, self._settings.prefetch, self._splitter.prepare, self._bookmark)
         self._bookmark = self.between_passes = None
         self.window.seconds -= time.perf_counter() - started  # Starting workers says nothing about their pace.
         return opened
 
     def _admit(self, fresh: Fresh) -> None:
-        is_split = self._settings.level == "example" and self._factor > 1
-        pieces = fresh.split if is_split else None
-        if is_split and pieces is None and not self._stats.fresh_examples:
-            warnings.warn(
-                "EchoLoader cannot tell whether a list in this batch holds examples or fields, so it echoes such "
-                "batches whole. Another batch size, or a dictionary of fields, would settle it.",
-                stacklevel=2,
-            )
-        kind, items = (pieces.kind, pieces.examples) if pieces else (WHOLE, [fresh.batch])
-        examples = len(items) if pieces else count_examples(fresh.batch, fresh.batch_size)
+        pieces = self._splitter.take(fresh) if self._splitter.is_needed(self._factor) else None
+        items: list[Any]
+        if pieces and self._settings.mixes(self._factor):
+            is_whole, items = False, pieces.examples
+        else:
+            is_whole, items = True, [pieces.examples if pieces else fresh.batch]
+        examples = len(pieces.examples) if pieces else count_examples(fresh.batch, fresh.batch_size)
+        kind = f"{is_whole} {pieces and pieces.kind}"
         is_pinned = any(map(trees.is_pinned, trees.leaves(fresh.batch)))
-        self._forms[kind] = Form(pieces and pieces.layout, is_pinned, fresh.batch_size)
+        self._forms[kind] = Form(pieces and pieces.layout, is_pinned, is_whole)
         uses = self._plan.count_uses(self._factor, self._source_length)
         self._plan.add(Step(kind, len(items), examples, trees.count_bytes(fresh.batch)), items, uses)
         self._stats.fresh_examples += examples
@@ -171,7 +196,7 @@ class Stream:
         if not self._settings.prefetch:
             return None
         self._maker = self._maker or ThreadPoolExecutor(1, "kiln-echo-maker", device_setter())
-        return self._maker.submit(make_batch, order, self._settings)
+        return self._maker.submit(without_forks()(make_batch), order, self._settings)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -187,6 +212,17 @@ class Stream:
             "is_drained": self._is_drained,
         }
 
+    def load_from_other_rank(self, state: dict[str, Any], shares_generators: bool) -> None:
+        if state["plan"]["steps"] or state["ahead"]:
+            warnings.warn(
+                "This state is another rank's, so this rank repeats that one's buffered examples in place of its own. "
+                "To resume exactly, save and load a state_dict() on each rank.",
+                stacklevel=3,
+            )
+        if not shares_generators:  # With that rank's, this one might go on drawing the same examples for good.
+            state = state | {name: source.without_generators(state[name]) for name in ("bookmark", "between_passes")}
+        self.load_state_dict(state)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._plan.load_state_dict(state["plan"])
         self._forms = {kind: Form.from_plain(*form) for kind, form in state["forms"].items()}
@@ -196,13 +232,3 @@ class Stream:
         self.between_passes, self._is_drained = state["between_passes"], state["is_drained"]
         if self.between_passes:
             source.go_between_passes(self._loader, self.between_passes)
-
-
-class _Splitter:
-    """Splits a batch in the reader's thread, if it is likely to be needed in pieces."""
-
-    def __init__(self, settings: Settings, stats: Stats) -> None:
-        self._level, self._stats = settings.level, stats
-
-    def __call__(self, fresh: Fresh) -> object:
-        return self._level == "example" and self._stats.factor > 1 and fresh.split

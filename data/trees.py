@@ -17,7 +17,8 @@ def parts(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, list | tuple):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        declared = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return declared | getattr(node, "__dict__", {})  # With those that `__post_init__` adds.
     return None
 
 
@@ -30,13 +31,25 @@ def with_parts(node: Any, new: dict[Any, Any]) -> Any:
         return type(node)(new.values()) if is_plain_sequence(node) else type(node)(*new.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return type(node)(new)  # type: ignore[call-arg]
-    rebuilt = copy.copy(node)  # A constructor may take other arguments, or check them.
+    rebuilt = _shell(node)
     for name, part in new.items():
         if isinstance(rebuilt, MutableMapping):
             rebuilt[name] = part
         else:
             object.__setattr__(rebuilt, name, part)  # Frozen dataclasses too.
     return rebuilt
+
+
+def _shell(node: Any) -> Any:
+    """A copy whose parts can be replaced. A constructor may take other arguments, or check them."""
+    shell = copy.copy(node)
+    if (attributes := getattr(node, "__dict__", {})) is node:  # Its keys double as attributes.
+        shell.__dict__ = shell
+    elif isinstance(node, Mapping):  # It may keep its items in a dictionary of its own.
+        for name, held in attributes.items():
+            if isinstance(held, dict) and vars(shell).get(name) is held:
+                vars(shell)[name] = copy.copy(held)
+    return shell
 
 
 def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
@@ -61,7 +74,15 @@ def duplicate(node: Any) -> Any:
 def _duplicate_leaf(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return copy.deepcopy(leaf)
-    return torch.empty_like(leaf, pin_memory=True).copy_(leaf) if is_pinned(leaf) else leaf.clone()
+    return typed_like(leaf, torch.empty_like(leaf, pin_memory=True).copy_(leaf)) if is_pinned(leaf) else leaf.clone()
+
+
+def typed_like(model: Any, made: Any) -> Any:
+    """Most operators drop a tensor's subclass, by which torchvision tells a mask or boxes from an image."""
+    if type(made) is torch.Tensor and type(model) is not torch.Tensor and isinstance(model, torch.Tensor):
+        made = made.as_subclass(type(model))
+        vars(made).update(vars(model))
+    return made
 
 
 def is_pinned(leaf: Any) -> bool:
@@ -70,7 +91,8 @@ def is_pinned(leaf: Any) -> bool:
 
 def pinned(node: Any) -> Any:
     def pin(leaf: Any) -> Any:
-        return leaf.pin_memory() if isinstance(leaf, torch.Tensor) and leaf.is_cpu and is_dense(leaf) else leaf
+        can_be_pinned = isinstance(leaf, torch.Tensor) and leaf.is_cpu and is_dense(leaf)
+        return typed_like(leaf, leaf.pin_memory()) if can_be_pinned else leaf
 
     return map_leaves(pin, node)
 

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from transformers import BatchEncoding
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+from transformers import BatchEncoding, BatchFeature
 
 from tests.data.sources import uses
 from torchkiln.data import CannotRebatch, EchoLoader
@@ -26,6 +28,40 @@ class Record:
     y: torch.Tensor
     names: list
     mask: None = None
+
+
+@dataclasses.dataclass
+class Derived:
+    y: torch.Tensor
+
+    def __post_init__(self):
+        self.twice = 2 * self.y
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Wrapped(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.held = items
+
+    def __getitem__(self, key):
+        return self.held[key]
+
+    def __setitem__(self, key, value):
+        self.held[key] = value
+
+    def __delitem__(self, key):
+        del self.held[key]
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
 
 
 def rows(numbers, *shape):
@@ -49,6 +85,10 @@ FORMS = {
     "read-only": (lambda n: types.MappingProxyType({"y": rows(n)}), lambda b: b["y"]),
     "named tuple": (lambda n: Pair(rows(n, 2), rows(n)), lambda b: b.y),
     "dataclass": (lambda n: Record(rows(n), list(map(str, n))), lambda b: b.y),
+    "added attribute": (lambda n: Derived(rows(n)), lambda b: b.twice // 2),
+    "keys as attributes": (lambda n: Attributes(y=rows(n)), lambda b: b.y),
+    "own mapping": (lambda n: Wrapped(y=rows(n)), lambda b: b["y"]),
+    "features": (lambda n: BatchFeature({"y": rows(n)}), lambda b: b.y),
     "strings": (lambda n: list(map(str, n)), lambda b: b),
     "list of dicts": (lambda n: [{"x": torch.full((9,), i), "id": i} for i in n], lambda b: [e["id"] for e in b]),
     "list of images": (lambda n: [torch.full((9, 2), i) for i in n], lambda b: [e[0, 0] for e in b]),
@@ -110,6 +150,61 @@ def test_a_transform_for_each_example_keeps_the_form(form):
         assert_same(batch, collate(list(map(int, read(batch)))))
 
 
+@pytest.mark.parametrize("level", ["example", "batch"])
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_detection_examples_are_transformed_though_box_counts_equal_the_batch_size(size, level):
+    def collate(numbers):
+        targets = tuple({"boxes": torch.full((1 + n % 4, 4), n)} for n in numbers)
+        return tuple(torch.full((3, 5, 5), n) for n in numbers), targets
+
+    def number(example):
+        image, target = example
+        assert image.shape == (3, 5, 5) and target["boxes"][0, 0] == image[0, 0, 0]
+        return int(image[0, 0, 0]), target
+
+    loader = EchoLoader(DataLoader(range(21), size, collate_fn=collate), 2, level, number, "example")
+    assert uses(numbers for numbers, _ in loader) == dict.fromkeys(range(21), 2)
+
+
+@pytest.mark.parametrize(
+    "batching", [{"batch_size": 8}, {"batch_sampler": torch.utils.data.BatchSampler(range(10), 2, False)}]
+)
+def test_a_list_of_two_images_is_not_split_into_channels(batching):
+    source = DataLoader(torch.zeros(10, 3, 5, 5), collate_fn=list, **batching)
+    loader = EchoLoader(source, transform=lambda image: image.shape, transform_per="example")
+    assert [shape for batch in loader for shape in batch] == [(3, 5, 5)] * 20
+
+
+@pytest.mark.filterwarnings("ignore:EchoLoader cannot tell")
+def test_a_short_batch_is_not_misread_where_full_ones_are_in_doubt():
+    source = DataLoader(range(5), 2, shuffle=True, collate_fn=lambda n: [rows(n, 3), rows(n, 3)])
+    loader = EchoLoader(source, keep_length=True)
+    assert all(torch.equal(x, y) for _ in range(30) for x, y in loader)
+
+
+@pytest.mark.parametrize("per", ["batch", "example"])
+def test_torchvision_flips_a_mask_with_its_image(per):
+    ramp = torch.arange(5).expand(4, 5, 5)
+    source = [(tv_tensors.Image(ramp[:, None]), tv_tensors.Mask(ramp))] * 3
+    for image, mask in EchoLoader(source, transform=v2.RandomHorizontalFlip(1), transform_per=per):
+        assert type(mask) is tv_tensors.Mask and torch.equal(mask, ramp.flip(2)) and torch.equal(image[:, 0], mask)
+
+
+def test_a_transform_that_treats_examples_differently_loses_nothing():
+    def first(transform):
+        return next(iter(EchoLoader([{"n": torch.arange(3), "task": "qa"}], 1, "example", transform, "example")))
+
+    found = first(lambda each: {"n": int(each["n"]) or None, "task": f"qa {each['n']}"})
+    assert found == {"n": [None, 1, 2], "task": ["qa 0", "qa 1", "qa 2"]}
+    with pytest.raises(ValueError, match=r"batch\['tokens'\] several lengths"):
+        first(lambda each: {"tokens": [7] * (1 + each["n"])})
+
+
+def test_auto_refuses_a_batch_at_once_and_not_when_loading_slows_down():
+    with pytest.raises(CannotRebatch, match="is a single number"):
+        next(iter(EchoLoader([{"x": torch.zeros(4), "count": 4}] * 3, "auto")))
+
+
 def test_padded_batches_mix_only_with_those_of_their_width():
     source = [{"ids": rows(list(range(4 * n, 4 * n + 4)), 5 + n % 3)} for n in range(18)]
     batches = [batch["ids"] for batch in EchoLoader(source)]
@@ -120,7 +215,7 @@ def test_padded_batches_mix_only_with_those_of_their_width():
 
 def test_a_list_that_can_be_read_in_two_ways_is_echoed_whole_with_a_warning():
     source = DataLoader(range(9), 3, collate_fn=lambda n: {"images": [torch.full((3, 2), i) for i in n]})
-    with pytest.warns(UserWarning, match="echoes such batches whole"):
+    with pytest.warns(UserWarning, match="batches whole"):
         assert len(list(EchoLoader(source))) == 6
 
 

@@ -6,9 +6,10 @@ import weakref
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.sources import Numbered, background, ids, numbered, uses
-from torchkiln.data import EchoLoader
+from torchkiln.data import EchoLoader, readahead
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -199,9 +200,10 @@ def test_a_transforms_exception_reaches_the_caller():
 
 
 @pytest.mark.parametrize("factor", [1, 2, "auto"])
-def test_leaving_early_leaves_no_thread_or_worker(factor):
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_leaving_early_leaves_no_thread_or_worker(kind, factor):
     before = background()
-    loader = EchoLoader(numbered(400, num_workers=2), factor, transform=lambda batch: batch)
+    loader = EchoLoader(numbered(400, kind=kind, num_workers=2), factor, transform=lambda batch: batch)
     for _ in loader:
         assert len(background() - before) == 4
         break
@@ -220,6 +222,42 @@ def test_workers_that_wait_between_epochs_end_with_the_loader(ending):
     else:
         del loader
     assert background() <= before
+
+
+def test_a_new_loop_waits_for_a_read_that_outlasted_the_last(monkeypatch):
+    monkeypatch.setattr(readahead, "PATIENCE_SECONDS", 0)
+    is_reading = threading.Event()
+
+    def source():
+        yield 0
+        is_reading.set()
+        time.sleep(0.3)
+        yield from (1, 2, 3)
+
+    loader = EchoLoader(source(), 1)
+    for _ in loader:
+        is_reading.wait(30)
+        break
+    assert list(loader)[-2:] == [2, 3]
+
+
+@pytest.mark.parametrize("holder", ["source", "transform"])
+def test_a_worker_that_is_forked_during_the_loop_inherits_no_held_lock(holder):
+    lock, is_held = threading.Lock(), threading.Event()  # As the global generator's is during a draw.
+
+    def hold(batch):
+        with lock:
+            is_held.set()
+            time.sleep(0.1)
+            is_held.clear()
+        return batch
+
+    source = [torch.arange(2)] * 9
+    loader = EchoLoader(map(hold, source), 1) if holder == "source" else EchoLoader(source, 3, "batch", hold)
+    validation = DataLoader([0], num_workers=1, collate_fn=lambda _: lock.locked(), multiprocessing_context="fork")
+    for _ in loader:
+        assert is_held.wait(30) and list(validation) == [False]
+        break
 
 
 def test_a_loop_that_was_overtaken_says_so():

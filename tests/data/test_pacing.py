@@ -16,7 +16,7 @@ def factors(loads, cap=8, has_workers=False):
         steps, batches = pace.window_steps, pace.window_steps / pace.factor
         seconds = max(steps, batches * load)
         loading = 0 if has_workers and seconds == steps else batches * load
-        chosen.append(pace.decide(Window(steps, batches, seconds, seconds - steps, loading)))
+        chosen.append(pace.decide(Window(steps, batches, seconds, seconds - steps, loading), int(has_workers)))
     return chosen
 
 
@@ -35,7 +35,28 @@ def test_fast_loading_and_single_hiccups_leave_it_at_one():
 
 
 def test_it_returns_to_one_when_loading_speeds_up():
-    assert factors([6] * 4 + [0.5] * 8, has_workers=True)[-1] == 1
+    assert factors([6] * 4 + [0.5] * 8)[-1] == factors([6] * 4 + [0.5] * 42, has_workers=True)[-1] == 1
+
+
+def factors_with_queues(workers, load):
+    """Each worker takes `workers * load` for a batch, and is asked for two batches ahead, as in a DataLoader."""
+    pace, chosen, now = Pace(8), [], 0
+    ready = [turn * workers * load for turn in (1, 2) for _ in range(workers)]
+    for _ in range(60):
+        window = Window(pace.window_steps, pace.window_batches)
+        for _ in range(window.batches):
+            waited = max(ready.pop(0) - now, 0)
+            ready.append(max(ready[-workers], now + waited) + workers * load)
+            now += waited + pace.factor
+            window.seconds += waited + pace.factor
+            window.waiting_seconds += waited
+        chosen.append(pace.decide(window, workers))
+    return chosen
+
+
+@pytest.mark.parametrize("workers", [2, 3, 6, 16, 32])
+def test_workers_that_deliver_in_bursts_keep_it_echoing(workers):
+    assert all(2.4 < factor < 4.4 for factor in factors_with_queues(workers, 4)[12:])
 
 
 def test_a_slow_source_is_echoed_and_the_length_is_kept():

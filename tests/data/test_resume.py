@@ -3,8 +3,10 @@ import itertools
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.sources import Numbered, ids, numbered, uses
@@ -16,6 +18,15 @@ class Shuffled(list):
         return iter(random.sample(self[:], len(self)))
 
 
+class OwnOrder(list):
+    def __init__(self, batches, generator):
+        super().__init__(batches)
+        self.rng = generator
+
+    def __iter__(self):
+        return iter(sorted(self[:], key=lambda _: self.rng.random()))
+
+
 SOURCES = {
     "shuffled": lambda: numbered(30, shuffle=True),
     "own generator": lambda: numbered(30, shuffle=True, generator=torch.Generator().manual_seed(5)),
@@ -23,6 +34,9 @@ SOURCES = {
     "persistent workers": lambda: numbered(30, shuffle=True, num_workers=1, persistent_workers=True),
     "stateful": lambda: numbered(30, shuffle=True, kind=StatefulDataLoader),
     "stateful workers": lambda: numbered(30, shuffle=True, kind=StatefulDataLoader, num_workers=2),
+    "own python generator": lambda: OwnOrder(numbered(30), random.Random(0)),
+    "own numpy generator": lambda: OwnOrder(numbered(30), np.random.default_rng(0)),
+    "own legacy generator": lambda: OwnOrder(numbered(30), np.random.RandomState(0)),
     "iterable": lambda: Shuffled(numbered(30)),
 }
 SETTINGS = {
@@ -94,6 +108,31 @@ def test_a_stateful_source_is_not_read_again():
     steps = ids(itertools.islice(first, 30))
     second.load_state_dict(first.state_dict())
     assert uses(steps + ids(second)) == dict.fromkeys(range(200), 2)
+
+
+def test_a_rank_that_is_given_the_first_ranks_state_goes_on_with_its_own_examples(monkeypatch):
+    def make(rank):
+        loader = EchoLoader(numbered(80, sampler=DistributedSampler(range(80), 2, rank)), 2.5)
+        loader.set_epoch(3)
+        return loader
+
+    first, second = make(0), make(1)
+    ids(itertools.islice(first, 7))
+    state = first.state_dict() | {"rank": 0}
+    monkeypatch.setattr("torchkiln.data.loader.rank", lambda: 1)
+    second.load_state_dict(state)
+    assert ids(second) == ids(make(1))[7:]
+
+
+def test_with_a_kept_length_another_ranks_state_warns_and_leaves_the_generators_alone(monkeypatch):
+    first, second = (EchoLoader(OwnOrder(numbered(), random.Random(rank)), keep_length=True) for rank in range(2))
+    ids(itertools.islice(first, 7))
+    state = first.state_dict() | {"rank": 0}
+    monkeypatch.setattr("torchkiln.data.loader.rank", lambda: 1)
+    with pytest.warns(UserWarning, match="another rank's"):
+        second.load_state_dict(state)
+    assert len(ids(second)) == 3
+    assert second.loader.rng.getstate()[1][:-1] != first.loader.rng.getstate()[1][:-1]
 
 
 def test_another_epoch_drops_the_rest_of_the_saved_one():
