@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 _SHARDING_FRAMEWORKS = "lightning", "pytorch_lightning", "accelerate"
+_UNSHARDED = RandomSampler, SequentialSampler
 
 
 class EpochHandle:
@@ -26,10 +27,7 @@ def rank() -> int | None:
 def warn_if_unsharded(loader: Any) -> None:
     """These frameworks shard a DataLoader by themselves, but not one that is wrapped."""
     batch_sampler = getattr(loader, "batch_sampler", None)
-    reads_all = type(batch_sampler) is BatchSampler and type(batch_sampler.sampler) in (
-        RandomSampler,
-        SequentialSampler,
-    )
+    reads_all = type(batch_sampler) is BatchSampler and type(batch_sampler.sampler) in _UNSHARDED
     is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if reads_all and is_shared and any(name in sys.modules for name in _SHARDING_FRAMEWORKS):
         warnings.warn(

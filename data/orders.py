@@ -25,9 +25,8 @@ class Form(NamedTuple):
 
 class Order(NamedTuple):
     form: Form
-    items: list[
-        Any
-    ]  # Examples, or one whole batch, split or not. Later steps share them, so nothing may write to them.
+    # Examples, or one whole batch, split or not. Later steps share them, so nothing may write to them.
+    items: list[Any]
     examples: int
 
 

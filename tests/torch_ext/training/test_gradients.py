@@ -138,6 +138,7 @@ def test_a_training_workload_matches_eager_and_leaves_only_the_seeds_to_aten(nam
     model, args = workloads.build(name)
     steady = accuracy.without_dropout(model)
     assert accuracy.training_error(torch.compile(steady, backend="kiln"), steady, args) <= 1e-4
+    torch.compiler.reset()  # Or Dynamo would see the dropout rate change, and read it from a tensor in each call.
     compiled, one = torch.compile(model, backend="kiln"), torch.ones(())
     compiled(*args).backward()
     assert computing_operators(lambda: compiled(*args).backward(one)) in ({}, {"aten::randint": 1})
