@@ -150,7 +150,7 @@ class _Fields(dict):
         require(not self.value.is_floating_point())
         return self["x"]
 
-    def draw_sequence(self):
+    def draw_rows(self):
         require(self.rank < 2 or self.shape[-2] < 2000)  # Eager's attention holds the square of this length.
         return self["x"]
 
