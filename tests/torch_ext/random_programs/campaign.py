@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+from .accuracy import Rejected
 from .generator import generate, mode_of
 from .judge import faults_of, runs_in_eager
 from .shrink import shrink
@@ -13,7 +14,7 @@ PER_DYNAMIC_GRAPH = 3  # One program's guard on a size would compile them all ag
 
 class Outcome(NamedTuple):
     seed: int
-    verdict: str  # "right", "wrong", "wrong in aot_eager too" or "refused by autograd".
+    verdict: str  # "right", "wrong", "wrong in aot_eager too", "refused by autograd" or "unsteady in eager".
     details: str = ""
 
 
@@ -30,7 +31,12 @@ def judge(seeds, shrinks=True):
             programs.append(program)
         else:
             outcomes.append(Outcome(program.seed, "refused by autograd"))
-    return outcomes + (_judge_together(programs, shrinks) if programs else [])
+    try:
+        return outcomes + (_judge_together(programs, shrinks) if programs else [])
+    except Rejected:  # Eager gave other values than when the program was drawn, so there is nothing to judge by.
+        if len(seeds) == 1:
+            return [Outcome(seeds[0], "unsteady in eager", str(programs[0]))]
+        return [outcome for seed in seeds for outcome in judge([seed], shrinks)]
 
 
 def _judge_together(programs, shrinks):
