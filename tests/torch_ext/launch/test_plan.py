@@ -50,8 +50,10 @@ def test_one_build_serves_several_sizes():
 
 def test_calls_from_several_threads_do_not_disturb_each_other():
     w, inputs = finite(64, 96) / 8, [torch.randn(200, 64) for _ in range(4)]
-    compiled = Compiled(block)
+    # With `dynamic` or `fullgraph` set, torch 2.11 switches global settings in each call, and threads leave them wrong.
+    compiled = Compiled(block, dynamic=None, fullgraph=False)
     expected = [compiled(x, w) for x in inputs]
+    assert len(compiled.compilations) == 1
 
     def agrees(k):
         return all(torch.equal(compiled(inputs[k], w), expected[k]) for _ in range(100))
