@@ -154,6 +154,10 @@ class _Fields(dict):
         require(self.rank < 2 or self.shape[-2] < 2000)  # Eager's attention holds the square of this length.
         return self["x"]
 
+    def draw_hides(self):
+        require(not self["flag"] or self.value.isfinite().all())  # In eager, a hidden NaN spreads by its block size.
+        return self["flag"]
+
     def draw_index(self):
         return self.draft.new_input([self.rng.choice(SIZES)], torch.int64)
 

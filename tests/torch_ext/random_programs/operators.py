@@ -116,7 +116,7 @@ FAMILIES = [
         F.conv2d({x}, {filters}, None, {j}, 1); F.conv1d({x}, {filters}[..., 0], padding=1)
     """),
     family(2, ROUNDS | JUMPS | SUMS | MULTIPLIES, """
-        F.scaled_dot_product_attention({rows}.nan_to_num(0, 1, -1), {same}.nan_to_num(0, 1, -1), {x}, is_causal={flag})
+        F.scaled_dot_product_attention({rows}.nan_to_num(0, 1, -1), {same}.nan_to_num(0, 1, -1), {x}, is_causal={hides})
         F.interpolate({x}, (5, 7), mode='bilinear')
         F.cross_entropy({x}, {indices}[:, 0] % {x}.shape[1]); F.normalize({x}, dim={d}, eps=0.5); F.glu({x}, {d})
     """),
