@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher
+from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher, hint_of
 
 Size = int | torch.SymInt
 
@@ -75,6 +75,17 @@ def is_contiguous(value: torch.Tensor) -> bool:
             return False
         expected = expected * size
     return True
+
+
+def has_overlapping_windows(value: torch.Tensor) -> bool:
+    """Whether, at the traced sizes, elements may share memory in another way than by being expanded."""
+    dims = sorted((hint_of(stride), hint_of(size)) for size, stride in zip(value.shape, value.stride()))
+    reach = 0
+    for stride, size in dims:
+        if size > 1 and stride <= reach:
+            return stride > 0
+        reach += stride * max(size - 1, 0)
+    return False
 
 
 def set_value(node: Node, value: torch.Tensor | torch.SymInt) -> None:

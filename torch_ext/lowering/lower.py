@@ -13,7 +13,7 @@ from ..graph.decompositions import SEED_RANGE, is_seed
 from ..graph.hazards import KEEPS_STORAGE, Hazards
 from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
 from ..graph.primitives import kiln
-from ..graph.values import fake_mode_of, same_offset, same_strides, same_type, value_of
+from ..graph.values import fake_mode_of, has_overlapping_windows, is_plain, same_offset, same_strides, same_type, value_of
 from ..ir.dtypes import BITS
 from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
@@ -151,6 +151,8 @@ class _GraphLowering:
             raise Unsupported(NOT_GENERATED)
         if target in KEEPS_STORAGE and self.hazards.is_pinned(node):
             raise Unsupported("eager copies the memory around its operand too, and a later operator looks at memory")
+        if target in KEEPS_STORAGE and is_plain(node) and has_overlapping_windows(value_of(node)):
+            raise Unsupported("its result keeps its operand's overlapping elements, which a write changes together")
         fakes = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
         result = self.evaluator.evaluate(target, self.operands((node.args, node.kwargs)), fakes, value, used)
         if isinstance(result, list):

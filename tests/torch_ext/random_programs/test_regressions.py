@@ -19,6 +19,15 @@ def test_a_scatter_into_a_view_keeps_the_memory_around_it():
     Compiled(function).check(finite(4, 5), finite(5), exact=True)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scatter_into_overlapping_windows(dynamic):
+    def function(x, column):
+        windows = (x + 1).unfold(0, 3, 2)
+        return windows.select_scatter(column, 1, -1), windows.slice_scatter(column[:, None], 1, 0, 1) * 2
+
+    Compiled(function, dynamic=dynamic).check(torch.arange(9.0), torch.arange(4.0) + 20, exact=True)
+
+
 def test_a_bound_that_differs_between_lanes():
     check(lambda x: [F.adaptive_avg_pool2d(x, size) for size in ((1, 3), (2, 37))], finite(2, 21, 7, 2))
 
