@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 
 _WINDOW_BATCHES = 8  # Of the source's, between two decisions, at least.
-_BUSY = 0.04  # A loop that waits for less than this share of its time is not held up by loading.
+_OPENING_BATCHES = 2, 2, 2, 4  # The first windows are short: each slow batch before echoing starts is time lost.
+_HEADROOM = 1.05  # Over load time by step time, since both vary, and a wait is never made up.
+_BUSY = 0.02  # A loop that waits for less than this share of its time is not held up by loading.
 _WORTHWHILE = 1.2  # Below this, echoing would cost more in progress than it gains in steps.
 _FIRST_DECAY, _LAST_DECAY = 0.02, 0.5
 _LAST_DECAY_WITH_WORKERS = 0.04  # Their queues take several windows to run dry.
@@ -30,7 +32,8 @@ class Pace:
     factor: float = 1.0
     decay: float = _FIRST_DECAY
     last_ratio: float = 1.0
-    window_batches: int = _WINDOW_BATCHES
+    decisions: int = 0
+    window_batches: int = _OPENING_BATCHES[0]
 
     @property
     def window_steps(self) -> int:
@@ -45,7 +48,7 @@ class Pace:
             # The source has been working flat out, so its pace is that of the whole loop.
             ratio, self.decay = window.seconds / window.batches / step, _FIRST_DECAY
             # Echoing starts only after two slow windows: one may be a hiccup.
-            wanted = ratio if self.factor > 1 or self.last_ratio >= _WORTHWHILE else 1
+            wanted = _HEADROOM * ratio if self.factor > 1 or min(ratio, self.last_ratio) >= _WORTHWHILE else 1
         else:
             # Workers that are ahead hide their speed. So the factor sinks until the loop waits again.
             ratio = min(window.loading_seconds / window.batches / step, self.factor)
@@ -57,8 +60,10 @@ class Pace:
     def decide(self, window: Window, workers: int) -> float:
         """All ranks must call this at the same step. The rank that loads slowest holds up the rest, so it decides."""
         self.factor = float(self.wish(window, workers))
+        self.decisions += 1
+        batches = _OPENING_BATCHES[self.decisions] if self.decisions < len(_OPENING_BATCHES) else _WINDOW_BATCHES
         # Workers deliver in bursts of one batch each. A window that fell between two bursts would see no waiting.
-        self.window_batches = workers * math.ceil(_WINDOW_BATCHES / workers) if workers else _WINDOW_BATCHES
+        self.window_batches = workers * math.ceil(batches / workers) if workers else batches
         if dist.is_available() and dist.is_initialized():
             on_cpu = "gloo" in dist.get_backend() or dist.get_backend() == "mpi"
             device = "cpu" if on_cpu else torch.accelerator.current_accelerator()

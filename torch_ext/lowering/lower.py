@@ -13,7 +13,15 @@ from ..graph.decompositions import SEED_RANGE, is_seed
 from ..graph.hazards import KEEPS_STORAGE, Hazards
 from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
 from ..graph.primitives import kiln
-from ..graph.values import fake_mode_of, has_overlapping_windows, is_plain, same_offset, same_strides, same_type, value_of
+from ..graph.values import (
+    fake_mode_of,
+    has_overlapping_windows,
+    is_plain,
+    same_offset,
+    same_strides,
+    same_type,
+    value_of,
+)
 from ..ir.dtypes import BITS
 from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
