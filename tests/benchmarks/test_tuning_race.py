@@ -15,6 +15,7 @@ def test_nan_covers_three_tenths_of_the_space(edge):
     assert np.isnan(losses).mean() == pytest.approx(0.3, abs=0.02)
 
 
+@pytest.mark.usefixtures("two_threads")  # It undoes the race's setting afterwards.
 def test_a_race_prints_a_row_for_each_problem(capsys):
     race.main(["--only", "nan", "--tuners", "random", "--seeds", "1"])
     rows = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines() if "|" in line]

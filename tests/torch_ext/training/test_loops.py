@@ -31,6 +31,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.usefixtures("two_threads")  # Fusion's choices depend on the number.
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_step_is_a_few_kernels_in_one_call(name, foreach):
