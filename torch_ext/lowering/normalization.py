@@ -8,12 +8,13 @@ from ..ir.scalar import Scalar, apply, select
 from ..ir.tensor import Tensor
 from .arithmetic import rsqrt
 from .building import count_of, elementwise, filled, mean_of, number, reduce, reduced_dims, store, widened
-from .reductions import moments
+from .reductions import corrected_moments, moments
 from .registry import Result, Table, Unsupported, aten
 from .views import reshape
 
 lowers = Table()
 Results = Sequence[Result]
+_LONG_ROW = 4096  # From here on, the rounding of a mean is worth another running sum.
 
 
 def _shifted(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -93,7 +94,11 @@ def layer_norm(
     x: Tensor, normalized_shape: Sequence[Index], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     dims = range(x.rank - len(normalized_shape), x.rank)
-    mean, squares = moments(x, dims)
+    if isinstance(length := product(normalized_shape), int) and length < _LONG_ROW:
+        mean, squares = moments(x, dims)
+    else:
+        centre, error, squares = corrected_moments(x, dims)
+        mean = store(elementwise(Scalar.__add__, centre, error))
     scale = _inverse_deviation(x, squares, dims, eps)
     return [_affine(_standardized(x, mean, scale), weight, bias), mean, scale]
 

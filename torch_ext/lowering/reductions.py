@@ -121,13 +121,21 @@ def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     return centre, reduce("add", elementwise(lambda value, mean: (value - mean) * (value - mean), x, centre), dims)
 
 
+def corrected_moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The rounding of a mean far from zero would count as spread. The distances' own sum measures it.
+
+    Returns the mean as first summed, its error, and the sum of squares without that error.
+    """
+    centre, squares = moments(x, dims)
+    drift = reduce("add", elementwise(Scalar.__sub__, x, centre), dims)
+    squares = elementwise(lambda total, d: apply("maximum", total - d * (d / count_of(x, dims)), 0), squares, drift)
+    return centre, elementwise(lambda d: d / count_of(x, dims), drift), squares
+
+
 @lowers(aten.var_mean.correction)
 def var_mean(x: Tensor, dim: Dims, correction: Any, out: Sequence[Result]) -> list[Tensor]:
     x, dims = widened(x, out[0].dtype), reduced_dims(dim, x.rank)
-    centre, squares = moments(x, dims)
-    # The rounding of a mean far from zero would count as spread. The distances' own sum measures it.
-    drift = reduce("add", elementwise(Scalar.__sub__, x, centre), dims)
-    squares = elementwise(lambda total, d: apply("maximum", total - d * (d / count_of(x, dims)), 0), squares, drift)
+    centre, _, squares = corrected_moments(x, dims)
     freedom = apply("maximum", count_of(x, dims) - number(1 if correction is None else correction, x.dtype), 0)
     return [reshape(part, out[0].shape) for part in (elementwise(lambda total: total / freedom, squares), centre)]
 
