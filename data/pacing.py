@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 _WINDOW_BATCHES = 8  # Of the source's, between two decisions, at least.
 _OPENING_BATCHES = 2, 2, 2, 4  # The first windows are short: each slow batch before echoing starts is time lost.
-_HEADROOM = 1.05  # Over load time by step time, since both vary, and a wait is never made up.
+_HEADROOM = 1.15  # Over load time by step time, since both vary, and a wait is never made up.
 _BUSY = 0.02  # A loop that waits for less than this share of its time is not held up by loading.
 _WORTHWHILE = 1.2  # Below this, echoing would cost more in progress than it gains in steps.
 _FIRST_DECAY, _LAST_DECAY = 0.02, 0.5
@@ -52,7 +52,8 @@ class Pace:
         else:
             # Workers that are ahead hide their speed. So the factor sinks until the loop waits again.
             ratio = min(window.loading_seconds / window.batches / step, self.factor)
-            wanted = max(ratio, self.factor * (1 - self.decay))
+            needed = _HEADROOM * ratio if ratio >= _WORTHWHILE else 1
+            wanted = max(min(needed, self.factor), self.factor * (1 - self.decay))
             self.decay = min(2 * self.decay, _LAST_DECAY_WITH_WORKERS if workers else _LAST_DECAY)
         self.last_ratio = ratio
         return min(round(wanted, 2), self.cap) if wanted >= _WORTHWHILE else 1.0

@@ -24,7 +24,7 @@ def factors(loads, cap=8, has_workers=False):
 @pytest.mark.parametrize("load", [1.5, 3.3, 6])
 def test_it_settles_at_load_time_over_step_time(load, has_workers):
     chosen = factors([load] * 40, has_workers=has_workers)[1:]
-    assert all(0.85 * load <= factor <= 1.06 * load for factor in chosen)
+    assert all(0.9 * load <= factor <= 1.16 * load for factor in chosen)
 
 
 def test_it_keeps_to_the_cap():
@@ -58,7 +58,7 @@ def factors_with_queues(workers, load):
 @pytest.mark.parametrize("workers", [2, 3, 6, 16, 32])
 def test_workers_that_deliver_in_bursts_keep_it_echoing(workers):
     chosen = factors_with_queues(workers, 4)[12:]
-    assert all(2.4 < factor < 6 for factor in chosen) and 3 < sum(chosen) / len(chosen) < 4.4
+    assert all(2.4 < factor < 6 for factor in chosen) and 3 < sum(chosen) / len(chosen) < 4.8
 
 
 def test_a_slow_source_is_echoed_and_the_length_is_kept():
