@@ -6,7 +6,7 @@ SUITE ?= inference
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PARTS := torch_ext tuning data cli
+PARTS := torch_ext tuning data serving cli
 
 .PHONY: help setup demo test lint format bench
 

@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
-from . import cache, doctor, explain, studies
+from . import archive, cache, doctor, explain, serve, studies
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(cache.app, name="cache")
 app.add_typer(studies.app, name="studies")
+app.command()(serve.serve)
+app.command()(archive.archive)
 app.command()(doctor.doctor)
 app.command(context_settings=explain.SETTINGS)(explain.explain)
 
@@ -26,4 +28,4 @@ def main(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Tools for the torchkiln compiler and tuner."""
+    """Tools for the torchkiln compiler, tuner and server."""

@@ -75,7 +75,9 @@ def test_an_installed_copy_compiles_a_model(package, tmp_path):
     options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--prefix", environment
     run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
 
-    for path in (path for part in ("torch_ext", "tuning", "data", "cli") for path in (source / part).rglob("*")):
+    for path in (
+        path for part in ("torch_ext", "tuning", "data", "serving", "cli") for path in (source / part).rglob("*")
+    ):
         if path.suffix in (".py", ".h", ".cpp", ".html", ".css", ".js"):
             assert (installed / "torchkiln" / path.relative_to(source)).exists()
     assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["torchkiln"]

@@ -1,0 +1,130 @@
+"""`torchkiln serve`. The server's modules are imported late, so that the other commands start quickly."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from torchkiln.serving.errors import ServingError, SettingError
+
+_ONE, _STORE, _SPEED, _IGNORED = "One handler", "A model store", "Cores", "TorchServe's flags that have no effect"
+_APIS = "inference", "management", "metrics"
+
+
+def _flag(help: str, *names: str, panel: str | None = None, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
+
+
+def serve(
+    handler: Annotated[
+        list[str] | None,
+        typer.Argument(help="A handler's file, a built-in handler, or an archive.", metavar="[HANDLER]"),
+    ] = None,
+    name: Annotated[str | None, _flag("The model's name. Default: the file's.", panel=_ONE)] = None,
+    workers: Annotated[int | None, _flag("Default: 1.", panel=_ONE, min=1)] = None,
+    serialized_file: Annotated[Path | None, _flag("Default: model.pt beside it.", panel=_ONE, exists=True)] = None,
+    model_file: Annotated[Path | None, _flag("The class for a state dict.", panel=_ONE, exists=True)] = None,
+    config_file: Annotated[Path | None, _flag("Default: model-config.yaml beside it.", panel=_ONE, exists=True)] = None,
+    model_store: Annotated[Path | None, _flag("The folder of archives.", panel=_STORE)] = None,
+    models: Annotated[list[str] | None, _flag("`all`, or any number of `name=file.mar`.", panel=_STORE)] = None,
+    enable_model_api: Annotated[
+        bool, _flag("Let clients register and delete.", "--enable-model-api", panel=_STORE)
+    ] = False,
+    ncs: Annotated[bool, _flag("Neither save nor restore.", "--no-config-snapshots", "--ncs", panel=_STORE)] = False,
+    ts_config: Annotated[Path | None, _flag("A config.properties file.", envvar="TS_CONFIG_FILE")] = None,
+    properties: Annotated[list[str] | None, _flag("One of its settings.", "--set", metavar="KEY=VALUE")] = None,
+    port: Annotated[int | None, _flag("The first of five in a row. 0: any free ones.", min=0, max=65531)] = None,
+    disable_token_auth: Annotated[bool, _flag("Ask for no key.", "--disable-token-auth", "--dt")] = False,
+    start: Annotated[bool, _flag("Run in the background, unless --foreground.", "--start")] = False,
+    foreground: Annotated[bool, _flag("With --start, stay in the foreground.", "--foreground")] = False,
+    stop: Annotated[bool, _flag("Drain and stop what --start started.", "--stop")] = False,
+    task_affinity_isolation: Annotated[
+        str | None, _flag("Keep communication off the computing cores.", panel=_SPEED, metavar="sequential|interleaved")
+    ] = None,
+    batch_op_scheduling: Annotated[
+        bool, _flag("One single-threaded worker a core.", "--batch-op-scheduling", panel=_SPEED)
+    ] = False,
+    log_config: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
+    cpp_log_config: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
+    workflow_store: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
+    plugins_path: Annotated[str | None, _flag("", "--plugins-path", "--ppath", panel=_IGNORED)] = None,
+) -> None:
+    """Serve one handler, or take TorchServe's place."""
+    from torchkiln.serving import background
+
+    if stop:
+        typer.echo("The server has stopped." if background.stop() else "No server is running.")
+        return
+    report_ready = background.detach() if start and not foreground else lambda: None
+
+    from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS, loose_handler
+    from torchkiln.serving.config.server import server_settings
+    from torchkiln.serving.server import LoneHandler, serve
+
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("torchkiln.serve").setLevel(logging.INFO)
+    targets, lone = handler or [], None
+    files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
+    with errors_as_messages(), background.registered() if start else contextlib.nullcontext():
+        if (
+            not models
+            and len(targets) == 1
+            and (targets[0].partition(":")[0].endswith(".py") or targets[0] in BUILT_IN_HANDLERS)
+        ):
+            lone = LoneHandler(loose_handler(targets.pop(), files), name, workers)
+        elif name or any(files.values()):
+            raise SettingError("--name, --serialized-file, --model-file and --config-file go with one handler's file.")
+        flags = {
+            "model_store": model_store,
+            "load_models": ",".join([*(models or []), *targets]),  # `--models a b` leaves b among the arguments.
+            "default_workers_per_model": workers,
+            "enable_model_api": enable_model_api,
+            "no_config_snapshots": ncs,
+            "disable_token_authorization": disable_token_auth,
+            "task_affinity_isolation": task_affinity_isolation,
+            "batch_op_scheduling": batch_op_scheduling,
+            "log_config": log_config,
+            "cpp_log_config": cpp_log_config,
+            "workflow_store": workflow_store,
+            "plugins_path": plugins_path,
+        }
+        flags = {key: value for key, value in flags.items() if value} | _ports(port) | _pairs(properties or [])
+        if not ts_config and Path("config.properties").is_file():
+            ts_config = Path("config.properties")
+        settings = server_settings(ts_config, flags, os.environ)
+        if not (lone or settings.model_store or settings.load_models):
+            raise SettingError("There is nothing to serve. Name a handler's file, or pass --model-store.")
+
+        def announce(greeting: str) -> None:
+            typer.echo(greeting)
+            report_ready()
+
+        serve(settings, lone, announce)
+
+
+def _ports(first: int | None) -> dict[str, Any]:
+    if first is None:
+        return {}
+    ports = [first and first + offset for offset in range(5)]
+    addresses = {f"{api}_address": f"http://127.0.0.1:{port}" for api, port in zip(_APIS, ports)}
+    return addresses | {"grpc_inference_port": ports[3], "grpc_management_port": ports[4]}
+
+
+def _pairs(items: list[str]) -> dict[str, Any]:
+    if bad := [item for item in items if "=" not in item]:
+        raise SettingError(f"--set takes KEY=VALUE, not {bad[0]!r}.")
+    return {key.strip().lower(): value.strip() for key, _, value in (item.partition("=") for item in items)}
+
+
+@contextlib.contextmanager
+def errors_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except (ServingError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from error

@@ -1,0 +1,3 @@
+batchSize: 4
+kiln:
+  warmup: [sample.png]

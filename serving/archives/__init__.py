@@ -1,0 +1,1 @@
+"""Model archives, in the formats of torch-model-archiver."""

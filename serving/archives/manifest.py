@@ -1,0 +1,80 @@
+"""A model's folder, and the manifest that says what is in it."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config.files import read_text, read_yaml
+from ..errors import InvalidModel, SettingError
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+BUILT_IN_HANDLERS = "base_handler", "image_classifier", "image_segmenter", "object_detector", "text_classifier"
+FILE_KEYS = "serializedFile", "modelFile", "requirementsFile", "configFile"
+
+
+@dataclass(frozen=True)
+class Archive:
+    folder: Path
+    manifest: dict[str, Any]
+
+    def entry(self, key: str) -> str | None:
+        return self.manifest["model"].get(key)
+
+    def config(self) -> dict[str, Any]:
+        name = self.entry("configFile")
+        return read_yaml(self.folder / name) if name else {}
+
+
+def check_name(kind: str, name: str) -> None:
+    """Names end up in routes and file names."""
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", name):
+        raise InvalidModel(f"The model's {kind} {name!r} must be 1 to 128 letters, digits, or _ . + - after the first.")
+
+
+def is_inside(name: str) -> bool:
+    return not re.match(r"[/\\]|[A-Za-z]:[/\\]", name) and ".." not in re.split(r"[/\\]", name) and "\0" not in name
+
+
+def open_folder(folder: Path) -> Archive:
+    if not (folder / MANIFEST).is_file():
+        nested = list(folder.glob(f"*/{MANIFEST}"))  # A .tar.gz holds one folder, named after the model.
+        if len(nested) != 1:
+            raise InvalidModel(f"The archive has no {MANIFEST}.")
+        folder = nested[0].parent.parent
+    try:
+        manifest = json.loads(read_text(folder / MANIFEST))
+    except (ValueError, RecursionError, SettingError) as error:
+        raise InvalidModel(f"{MANIFEST} cannot be read: {error}") from None
+    if not isinstance(manifest, dict) or not isinstance(model := manifest.get("model"), dict):
+        raise InvalidModel("Missing Model entry in manifest file.")
+    if str(manifest.get("runtime", "python")).lower() not in ("python", "python3"):
+        raise InvalidModel(f"The runtime {manifest['runtime']!r} is not supported: only Python handlers are.")
+    for key in {"modelName", "modelVersion", "handler", "envelope", *FILE_KEYS} & model.keys():
+        if model[key] in (None, ""):
+            del model[key]
+        else:
+            model[key] = str(model[key]).strip()
+    for key in FILE_KEYS:
+        if not is_inside(model.get(key, "")):
+            raise InvalidModel(f"The manifest's {key} {model[key]!r} lies outside the archive.")
+    return Archive(folder, manifest)
+
+
+def loose_handler(handler: str, files: dict[str, Path | None]) -> Archive:
+    """A handler's own folder as an archive, with the files that lie beside it under their usual names."""
+    file, _, function = handler.partition(":")
+    path = Path(file).absolute()
+    if handler in BUILT_IN_HANDLERS:
+        folder = Path.cwd()
+    elif path.is_file():
+        folder, handler = path.parent, path.name + (f":{function}" if function else "")
+    else:
+        raise InvalidModel(f"There is no file {file}. The built-in handlers are {', '.join(BUILT_IN_HANDLERS)}.")
+    model = {"modelName": re.sub(r"[^A-Za-z0-9_-]", "_", path.stem), "modelVersion": "1.0", "handler": handler}
+    for key, usual in {"configFile": "model-config.yaml", "serializedFile": "model.pt"}.items():
+        if (folder / usual).is_file():
+            model[key] = usual
+    model |= {key: str(given.absolute()) for key, given in files.items() if given}
+    return Archive(folder, {"runtime": "python", "model": model})

@@ -1,0 +1,1 @@
+"""The server's and the models' settings, under TorchServe's names."""

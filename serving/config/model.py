@@ -1,0 +1,123 @@
+"""One model version's settings: model-config.yaml, and what the API and config.properties say of it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
+from pydantic.alias_generators import to_camel
+
+from ..errors import SettingError, summarize
+
+log = logging.getLogger("torchkiln.serve")
+
+MOST_WORKERS = 512
+_UNSUPPORTED = {
+    key.lower()
+    for key in (
+        *("parallelType", "parallelLevel", "torchrun", "continuousBatching", "asyncCommunication", "useVenv"),
+        *("sequenceBatching", "sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxNumSequence"),
+        "maxSequenceJobQueueSize",
+    )
+}
+
+Workers = Annotated[int, Field(ge=0, le=MOST_WORKERS)]
+Seconds = Annotated[int | float, Field(gt=0, le=10**8)]
+MemoryLimit = Annotated[ByteSize, Field(ge=16 << 20)]  # Less is a number that was meant in another unit.
+Files = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Device = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda given: str(given).lower())]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_letter_case(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        spelled = {str(field.alias).lower(): field.alias for field in cls.model_fields.values()}
+        return {spelled.get(str(key).lower(), str(key)): value for key, value in given.items() if value is not None}
+
+
+class TensorSpec(_Section):
+    name: str
+    datatype: Annotated[str, Field(pattern="^(BOOL|U?INT(8|16|32|64)|FP(16|32|64)|BYTES)$")]
+    shape: list[Annotated[int, Field(ge=-1)]]
+
+
+class KilnSettings(_Section):
+    options: dict[str, Any] | None = None
+    warmup: Files = Field(default_factory=list)
+    compile: bool | None = None
+    cores: Annotated[int, Field(ge=1)] | None = None
+    memory: MemoryLimit | None = None
+    scale_up_queue_ms: PositiveFloat = 100
+    scale_down_after: PositiveFloat = 60
+    inputs: list[TensorSpec] = Field(default_factory=list)
+    outputs: list[TensorSpec] = Field(default_factory=list)
+
+    @property
+    def compile_options(self) -> dict[str, Any] | None:
+        is_wanted = self.options is not None or bool(self.warmup) if self.compile is None else self.compile
+        return self.options or {} if is_wanted else None
+
+
+class ModelSettings(_Section):
+    model_config = ConfigDict(extra="ignore")  # Other keys are the handler's.
+
+    min_workers: Workers
+    max_workers: Workers
+    batch_size: Annotated[int, Field(ge=1, le=65536)] = 1
+    max_batch_delay: NonNegativeInt = 100
+    response_timeout: Seconds = 120
+    startup_timeout: Seconds = 120
+    max_retry_timeout_in_sec: NonNegativeInt = 300
+    client_timeout_in_mills: NonNegativeInt = 0
+    job_queue_size: Annotated[int, Field(ge=1, le=10**6)] = 100
+    use_job_ticket: bool = False
+    device_type: Device | None = None
+    device_ids: list[NonNegativeInt] | None = None
+    kiln: KilnSettings = KilnSettings()
+
+
+def model_settings(*layers: Mapping[str, Any], default_workers: int) -> ModelSettings:
+    """A later layer wins. A bound on the workers gives way to the other bound if that comes from a later layer."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        given = {str(key).lower(): value for key, value in layer.items() if value is not None}
+        if "minworkers" in given and "maxworkers" not in given and _number(merged, "max") < _number(given, "min"):
+            merged.pop("maxworkers", None)
+        if "maxworkers" in given and "minworkers" not in given and _number(merged, "min") > _number(given, "max"):
+            merged.pop("minworkers", None)
+        merged |= given
+    merged.setdefault("minworkers", min(1, _number(merged, "max")) if "maxworkers" in merged else default_workers)
+    merged.setdefault("maxworkers", merged["minworkers"])
+    try:
+        settings = ModelSettings.model_validate(merged)
+    except ValidationError as error:
+        raise SettingError(summarize(error)) from None
+    if settings.max_workers < settings.min_workers:
+        raise SettingError("maxWorkers cannot be less than minWorkers.")
+    return settings
+
+
+def _number(settings: Mapping[str, Any], bound: str) -> int:
+    text = str(settings.get(f"{bound}workers"))
+    return int(text) if text.isdecimal() else 0
+
+
+def warn_of_unsupported(config: Mapping[str, Any], source: str) -> None:
+    for key, value in config.items():
+        if value and str(key).lower() in _UNSUPPORTED:
+            log.warning("%s: %s is not supported, and only reaches the handler.", source, key)

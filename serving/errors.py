@@ -1,0 +1,77 @@
+"""Refusals. Clients match on TorchServe's statuses and type names, so each error carries both."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class ServingError(Exception):
+    status = 500
+    type_name = "InternalServerException"
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status or self.status
+
+
+class BadRequest(ServingError):
+    status, type_name = 400, "BadRequestException"
+
+
+class InvalidKey(ServingError):
+    status, type_name = 400, "InvalidKeyException"
+
+
+class InvalidModel(ServingError):
+    status, type_name = 400, "InvalidModelException"
+
+
+class DownloadFailed(ServingError):
+    status, type_name = 400, "DownloadArchiveException"
+
+
+class DefaultVersionInUse(ServingError):
+    status, type_name = 403, "InvalidModelVersionException"
+
+
+class ResourceNotFound(ServingError):
+    status, type_name = 404, "ResourceNotFoundException"
+
+
+class ModelNotFound(ServingError):
+    status, type_name = 404, "ModelNotFoundException"
+
+
+class VersionNotFound(ServingError):
+    status, type_name = 404, "ModelVersionNotFoundException"
+
+
+class MethodNotAllowed(ServingError):
+    status, type_name = 405, "MethodNotAllowedException"
+
+
+class Conflict(ServingError):
+    status, type_name = 409, "ConflictStatusException"
+
+
+class TooLarge(ServingError):
+    status, type_name = 413, "RequestEntityTooLargeException"
+
+
+class Unavailable(ServingError):
+    status, type_name = 503, "ServiceUnavailableException"
+
+
+class SettingError(ServingError):
+    """What the operator gave cannot be used."""
+
+
+def summarize(error: "ValidationError") -> str:
+    """Pydantic's findings on one line."""
+    findings = []
+    for each in error.errors():
+        place, message = ".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")
+        is_short = isinstance(each["input"], str | int | float) and len(str(each["input"])) < 200
+        findings.append((f"{place}: " if place else "") + message + (f" (got {each['input']!r})" if is_short else ""))
+    return "; ".join(findings)

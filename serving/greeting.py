@@ -1,0 +1,40 @@
+"""What the server prints once it is ready."""
+
+import mimetypes
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from .master.registry import Model
+from .protocols.tokens import Tokens
+
+
+def greeting(models: list[Model], addresses: Mapping[str, str], tokens: Tokens | None, show_key: bool) -> str:
+    lines = [f"  {api:17}{address}" for api, address in addresses.items()]
+    if tokens:
+        lines.append(f"  {'keys':17}{tokens.path}")
+    names = ", ".join(" ".join(model.key) for model in models) or "no model yet"
+    hints = _hints(models[0] if models else None, addresses["inference"], tokens, show_key)
+    return "\n".join([f"Serving {names}", *lines, "", *hints])
+
+
+def _hints(model: Model | None, address: str, tokens: Tokens | None, show_key: bool) -> Iterator[str]:
+    curl = "curl"
+    if address.startswith("unix:"):
+        curl, address = f"curl --unix-socket {shlex.quote(address.removeprefix('unix:'))}", "http://localhost"
+    address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    if tokens and show_key:
+        curl += f" -H 'Authorization: Bearer {tokens.key('inference')}'"
+    elif tokens:  # A deployment's output goes to logs, where a key must not.
+        curl += f' -H "Authorization: Bearer $(jq -r .inference.key {shlex.quote(str(tokens.path))})"'
+    samples = model.deployment.recipe.warmup if model else []
+    if not samples:
+        yield f"Try it:\n  {curl} {address}/ping"
+    if model and samples:
+        path = Path(model.deployment.recipe.folder, samples[0])
+        media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+        data = f"-H 'Content-Type: {media_type}' --data-binary {shlex.quote(f'@{path}')}"
+        yield f"Try it:\n  {curl} {data} {address}/predictions/{model.key[0]}"
+    elif model:
+        data = "-H 'Content-Type: application/json' --data '[1.0, 2.0, 3.0]'"
+        yield f"Predict, with your model's input as the data:\n  {curl} {data} {address}/predictions/{model.key[0]}"

@@ -1,0 +1,1 @@
+"""What handlers are written against. It runs in the instances."""

@@ -1,0 +1,1 @@
+"""What the machine has, and each instance's share of it."""

@@ -1,0 +1,1 @@
+"""An instance: the process that runs one copy of a handler."""

@@ -1,0 +1,97 @@
+"""`python -m torchkiln.serving.instance SOCKET SHARED_MEMORY`, with two inherited file descriptors."""
+
+import faulthandler
+import gc
+import logging
+import mmap
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from .. import wire
+from ..hardware.topology import pin
+from .runner import Runner
+
+_EXIT_SECONDS = 3  # For the handler's own clean-up, once the server has hung up.
+
+
+class Channel:
+    def __init__(self, socket_descriptor: int, memory_descriptor: int) -> None:
+        self.socket = socket.socket(fileno=socket_descriptor)
+        self.socket.setblocking(True)
+        self.socket.set_inheritable(False)
+        self._reader = self.socket.makefile("rb", 1 << 16)
+        self._shared = mmap.mmap(memory_descriptor, 0)
+        os.close(memory_descriptor)
+        self._may_share = False
+        self._sending = threading.Lock()  # A handler may stream from threads of its own.
+
+    def receive(self) -> Any:
+        """None once the server has hung up."""
+        if len(frame := self._reader.read(wire.FRAME.size)) < wire.FRAME.size:
+            return None
+        size, is_shared, self._may_share = wire.FRAME.unpack(frame)
+        return wire.decode_shared(self._shared, size) if is_shared else pickle.loads(self._reader.read(size))
+
+    def send(self, message: object, is_last: bool = False) -> None:
+        """Only a batch's last message may use the shared memory: nothing tells us when an earlier one has been read."""
+        with self._sending:
+            self.socket.sendall(wire.encode(message, self._shared if is_last and self._may_share else None))
+
+
+def main(channel: Channel) -> None:
+    if not (launch := channel.receive()):
+        return
+    pin(os.getpid(), launch.cpus)  # Before the model is loaded, so that its memory lies on these cores' NUMA node.
+    name = f"{launch.recipe.name} {launch.recipe.version} [{os.getpid()}]"
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s %(levelname)s {name} %(message)s")
+    try:
+        runner = Runner(launch.recipe, launch.gpu, channel.send)
+        channel.send(wire.Loading(False, runner.context.metrics.take_updates()))
+        for _ in runner.warm_up():
+            channel.send(wire.Loading(False, []))
+    except (Exception, SystemExit):  # Whatever the handler raises is reported as the reason.
+        channel.send(wire.LoadFailure(traceback.format_exc()))
+        return
+    gc.collect()
+    gc.freeze()  # A full collection over torch's objects would stall a request for a tenth of a second.
+    channel.send(wire.Loading(True, []))
+    threads = launch.threads
+    while (message := channel.receive()) is not None:
+        if isinstance(message, wire.Resize):
+            _resize(threads, threads := message.threads)
+        else:
+            channel.send(runner.run(message), is_last=True)
+
+
+def _resize(before: int, after: int) -> None:
+    torch = sys.modules.get("torch")
+    if torch and torch.get_num_threads() == before:  # Otherwise the handler has chosen for itself.
+        torch.set_num_threads(after)
+
+
+def _end_with_the_server(connection: socket.socket) -> None:
+    """Also if the handler hangs, and with the processes that it started."""
+    hang_up = select.poll()
+    hang_up.register(connection, select.POLLHUP)
+    hang_up.poll()
+    time.sleep(_EXIT_SECONDS)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    own_channel = Channel(*map(int, sys.argv[1:]))
+    del sys.argv[1:]
+    threading.Thread(target=_end_with_the_server, args=[own_channel.socket], daemon=True).start()
+    try:
+        main(own_channel)
+    except ConnectionError:
+        sys.exit(1)  # The server is gone.

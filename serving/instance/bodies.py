@@ -1,0 +1,58 @@
+"""From a request's bytes to a row, and from a result to bytes, as TorchServe does it."""
+
+import codecs
+import io
+import json
+import sys
+from typing import Any
+
+from pydantic_core import from_json
+
+from ..errors import BadRequest
+
+DEEPEST = 200  # The parser's own limit.
+_INDENTED = json.JSONEncoder(indent=2)
+_FLAT = json.JSONEncoder(separators=(",\n  ", ": "))
+_SCALARS = {float, int, str, bool, type(None)}
+
+
+def parse_json(text: bytes | bytearray) -> Any:
+    """Raises ValueError if it is malformed."""
+    try:
+        return from_json(text.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        if str(error).startswith("recursion limit"):
+            raise BadRequest(f"The JSON is nested more than {DEEPEST} deep.") from None
+        raise
+
+
+def decode(media_type: str, value: bytes) -> Any:
+    try:
+        if media_type == "application/json":
+            return parse_json(value)
+        if media_type.startswith("text"):
+            return value.decode("utf-8-sig")
+    except ValueError:
+        pass  # Handlers expect what is malformed as it came.
+    return bytearray(value)
+
+
+def is_tensor(value: Any) -> bool:
+    """Without importing torch into a handler that does not use it."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def encode(result: Any) -> bytes:
+    """Raises TypeError, ValueError or RecursionError if it has no such form."""
+    if type(result) is list and result and _SCALARS.issuperset(map(type, result)):
+        # The same text, from the encoder in C, which an indent would rule out.
+        return f"[\n  {_FLAT.encode(result)[1:-1]}\n]".encode()
+    if isinstance(result, bytes | bytearray):
+        return bytes(result)
+    if isinstance(result, str):
+        return result.encode()
+    if is_tensor(result):
+        # A view would take its whole storage along, and with it the results of the other requests in the batch.
+        sys.modules["torch"].save(result.clone(), file := io.BytesIO())
+        return file.getvalue()
+    return _INDENTED.encode(result).encode()

@@ -1,0 +1,103 @@
+"""Finds a handler's entry point, initializes it, and compiles its model."""
+
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..handlers.context import Context
+from ..handlers.helpers import list_classes_from_module
+from ..wire import Recipe
+from . import ts_names
+
+log = logging.getLogger("torchkiln.serve")
+
+Entry = Callable[[Any, Context], Any]
+_BUILT_IN = {
+    "base_handler": "BaseHandler",
+    "image_classifier": "ImageClassifier",
+    "image_segmenter": "ImageSegmenter",
+    "object_detector": "ObjectDetector",
+    "text_classifier": "TextClassifier",
+}
+
+
+def load_handler(recipe: Recipe, context: Context) -> Entry:
+    ts_names.provide()
+    sys.path[:0] = recipe.folder, *recipe.import_paths
+    file, _, name = recipe.handler.partition(":")
+    stem = file.replace("\\", "/").rpartition("/")[2].removesuffix(".py")
+    if stem in _BUILT_IN and not Path(recipe.folder, f"{stem}.py").is_file():
+        module, name = importlib.import_module("..", __package__), _BUILT_IN[stem]
+    else:
+        module = _import(stem, Path(recipe.folder))
+    found = getattr(module, name) if name else getattr(module, "handle", None) or _handler_class(module)
+    if isinstance(found, type):
+        owner = found()
+        if hasattr(owner, "initialize"):
+            owner.initialize(context)
+        _check_has_model(owner)
+        entry = owner.handle
+    else:
+        owner, entry = module, found
+        entry(None, context)
+    if recipe.compile_options is not None:
+        _compile(owner, recipe.compile_options)
+    return entry
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    path = folder / f"{name}.py"
+    if not path.is_file():
+        if importlib.util.find_spec(name) is None:
+            raise ModuleNotFoundError(f"There is no handler {name}. The built-in ones are {', '.join(_BUILT_IN)}.")
+        return importlib.import_module(name)
+    # A file such as `random.py` must neither be passed over for the module that is loaded, nor replace it.
+    name = f"{name}_handler" if name in sys.modules else name
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _handler_class(module: ModuleType) -> type:
+    handlers = [each for each in list_classes_from_module(module) if hasattr(each, "handle")]
+    leaves = [each for each in handlers if not any(each in other.__mro__[1:] for other in handlers)]
+    if len(leaves) != 1:
+        raise ValueError(
+            f"{module.__name__} must define a function handle(data, context), or one class with that method. "
+            f"It has {', '.join(each.__name__ for each in leaves) or 'neither'}. Choose one with file.py:name."
+        )
+    return leaves[0]
+
+
+def _check_has_model(handler: Any) -> None:
+    steps = (getattr(type(handler), step, None) for step in ("handle", "inference"))
+    if all(getattr(step, "__module__", "").startswith("torchkiln.") for step in steps) and handler.model is None:
+        raise ValueError(f"{type(handler).__name__} has no model. Give it a --serialized-file, or set self.model.")
+
+
+def _compile(owner: Any, options: dict[str, Any]) -> None:
+    """In place, so that every reference to the model, and its `generate`, gets the compiled code."""
+    import torch
+
+    def models_in(holder: Any) -> list[torch.nn.Module]:
+        if isinstance(model := getattr(holder, "model", None), torch.nn.Module):
+            return [model]
+        return [each for each in vars(holder).values() if isinstance(each, torch.nn.Module) and list(each.parameters())]
+
+    # A function entry point often keeps a handler object in a global.
+    services = [each for each in vars(owner).values() if not isinstance(each, type) and hasattr(each, "initialize")]
+    models = models_in(owner) or [model for service in services for model in models_in(service)]
+    if not models:
+        log.warning("kiln has nothing to compile: the handler keeps no torch.nn.Module as `model`.")
+    for model in models:
+        if isinstance(model, torch.jit.ScriptModule):
+            log.warning("kiln cannot compile TorchScript, so it runs as it is. Archive a state dict with --model-file.")
+        else:
+            getattr(model, "_orig_mod", model).compile(backend="kiln", options=options)

@@ -1,0 +1,1 @@
+"""The master: which models exist, with which settings. It tells the model server what to run."""

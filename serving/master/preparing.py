@@ -1,0 +1,65 @@
+"""From an archive and the settings that bear on it to what a model server runs."""
+
+import os
+from pathlib import Path
+
+from ..archives.manifest import Archive, check_name
+from ..archives.store import install_requirements
+from ..config.model import model_settings, warn_of_unsupported
+from ..config.server import ServerSettings
+from ..errors import InvalidModel, SettingError
+from ..model_server.deployment import Deployment
+from ..wire import Recipe
+from .state import Entry
+
+
+def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_workers: int, scratch: Path) -> Deployment:
+    name = entry.name or archive.entry("modelName")
+    version = archive.entry("modelVersion")
+    handler = entry.handler or archive.entry("handler") or server.default_service_handler
+    if not (name and version and handler):
+        raise InvalidModel(f"Model {'name' if not name else 'version' if not version else 'handler'} is not defined.")
+    check_name("name", name)
+    check_name("version", version)
+    defaults = {
+        "jobQueueSize": server.job_queue_size,
+        "responseTimeout": server.default_response_timeout,
+        "startupTimeout": server.default_startup_timeout,
+    }
+    tables = server.model_snapshot.models if server.model_snapshot else {}, server.models
+    try:
+        config = archive.config()
+        layers = defaults, *(table.get(name, {}).get(version, {}) for table in tables), config, entry.settings
+        settings = model_settings(*layers, default_workers=default_workers)
+    except SettingError as error:
+        raise InvalidModel(f"The settings of {name} {version}: {error}") from None
+    warn_of_unsupported(config, f"{name} {version}")
+    kiln = settings.kiln.model_copy(update={"memory": settings.kiln.memory or server.instance_memory_limit})
+
+    import_paths = []
+    if server.install_py_dep_per_model and (requirements := archive.entry("requirementsFile")):
+        install_requirements(archive, requirements, scratch / "packages")
+        import_paths.append(str(scratch / "packages"))
+    recipe = Recipe(
+        name=name,
+        version=version,
+        folder=str(archive.folder),
+        manifest=archive.manifest,
+        config=config,
+        handler=handler,
+        envelope=archive.entry("envelope") or server.service_envelope,
+        batch_size=settings.batch_size,
+        compile_options=kiln.compile_options,
+        warmup=kiln.warmup,
+        inputs=[spec.model_dump() for spec in kiln.inputs],
+        outputs=[spec.model_dump() for spec in kiln.outputs],
+        decodes_input=server.decode_input_request,
+        limits_image_pixels=server.limit_max_image_pixels,
+        max_response_size=int(server.max_response_size),
+        import_paths=import_paths,
+    )
+    hidden = server.blacklist_env_vars
+    environment = {key: value for key, value in os.environ.items() if not (hidden and hidden.fullmatch(key))}
+    if paths := environment.get("PYTHONPATH"):  # An instance starts in another folder.
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return Deployment(recipe, settings.model_copy(update={"kiln": kiln}), str(archive.folder), environment)

@@ -1,0 +1,63 @@
+"""The models by name and version."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Conflict, DefaultVersionInUse, ModelNotFound, VersionNotFound
+from ..model_server.deployment import Deployment, Key
+from .state import Entry
+
+
+@dataclass
+class Model:
+    entry: Entry
+    deployment: Deployment
+    scratch: Path  # What was unpacked and installed for it.
+    is_from_start: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.deployment.key
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.versions: dict[str, dict[str, Model]] = {}
+        self.defaults: dict[str, Model] = {}
+
+    def __iter__(self) -> Iterator[Model]:
+        return (model for versions in self.versions.values() for model in versions.values())
+
+    def find(self, name: str, version: str | None = None) -> Model:
+        if name not in self.defaults:
+            raise ModelNotFound(f"Model not found: {name}")
+        if not version:
+            return self.defaults[name]
+        if version not in self.versions[name]:
+            raise VersionNotFound(f"Model version: {version} does not exist for model: {name}")
+        return self.versions[name][version]
+
+    def add(self, model: Model) -> None:
+        name, version = model.key
+        if version in self.versions.get(name, ()):
+            raise Conflict(f"Model version {version} is already registered for model {name}")
+        self.versions.setdefault(name, {})[version] = model
+        self.defaults.setdefault(name, model)
+
+    def check_removable(self, model: Model) -> None:
+        name, _ = model.key
+        if self.defaults[name] is model and len(self.versions[name]) > 1:
+            raise DefaultVersionInUse(f"Cannot remove default version for model {name}")
+
+    def holds(self, model: Model) -> bool:
+        name, version = model.key
+        return self.versions.get(name, {}).get(version) is model
+
+    def remove(self, model: Model) -> None:
+        name, version = model.key
+        del self.versions[name][version]
+        if not self.versions[name]:
+            del self.versions[name], self.defaults[name]
+        elif self.defaults[name] is model:
+            self.defaults[name] = next(iter(self.versions[name].values()))

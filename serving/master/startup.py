@@ -1,0 +1,35 @@
+"""Which models a start loads: those that the operator names, and those that were registered before."""
+
+import re
+
+from ..archives.store import ModelStore
+from ..config.server import ServerSettings
+from .state import Entry
+
+
+def startup_entries(settings: ServerSettings, store: ModelStore, saved: list[Entry]) -> list[Entry]:
+    named: list[Entry] = []
+    for item in settings.load_models:
+        if item.lower() == "all":
+            named += [Entry(url=url) for url in store.urls()]
+        elif item.lower() != "standalone":
+            match = re.fullmatch(r"([^=:/]+?)\s*=\s*(.+)", item)  # A URL's query has its own `=`.
+            named.append(Entry(name=match[1], url=match[2]) if match else Entry(url=item))
+    for name, versions in (settings.model_snapshot.models if settings.model_snapshot else {}).items():
+        named += [Entry(name=name, url=str(each["marName"])) for each in versions.values() if "marName" in each]
+    if not named:
+        return saved
+
+    entries, left = [], saved[:]
+    for entry in named:
+        # What the management API has changed since still holds.
+        known = next((old for old in left if old.url == entry.url and entry.name in (None, old.name)), None)
+        if known:
+            left.remove(known)
+        entries.append((known or entry).model_copy(update={"name": entry.name, "is_from_operator": True}))
+    return entries + [entry for entry in left if not entry.is_from_operator]
+
+
+def is_configured_default(settings: ServerSettings, name: str, version: str) -> bool:
+    tables = settings.models, settings.model_snapshot.models if settings.model_snapshot else {}
+    return any(str(table.get(name, {}).get(version, {}).get("defaultVersion")).lower() == "true" for table in tables)

@@ -1,0 +1,93 @@
+"""The server's metrics. Updates are dictionary writes, since prometheus_client's own take a lock and several µs."""
+
+import bisect
+import itertools
+import logging
+import re
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from .wire import Labels, MetricUpdate
+
+log = logging.getLogger("torchkiln.serve")
+
+MOST_CUSTOM_SERIES = 10_000
+BUCKETS = [step * 10.0**power for power in range(-4, 5) for step in (1, 2.5, 5)] + [float("inf")]
+HOST = socket.gethostname()
+HOST_LABELS: Labels = ("Level", "Host"), ("Hostname", HOST)
+
+Series = tuple[str, Labels]
+
+
+class MetricStore(Collector):
+    def __init__(self) -> None:
+        self.counters: defaultdict[Series, float] = defaultdict(float)
+        self.gauges: dict[Series, float] = {}
+        self.probes: list[Callable[[], Iterable[tuple[Series, float]]]] = []  # Gauges that are read when asked for.
+        self._histograms: defaultdict[Series, list[float]] = defaultdict(lambda: [0.0] * (len(BUCKETS) + 1))
+        self._custom: dict[tuple[str, str, Labels], Series] = {}
+        self._is_full = False
+
+    def observe(self, series: Series, value: float) -> None:
+        counts = self._histograms[series]
+        counts[bisect.bisect_left(BUCKETS, value)] += 1
+        counts[-1] += value
+
+    def apply(self, updates: Iterable[MetricUpdate]) -> None:
+        """A handler's."""
+        for kind, name, labels, value in updates:
+            if not (series := self._custom.get((kind, name, labels)) or self._admit(kind, name, labels)):
+                continue
+            if kind == "gauge":
+                self.gauges[series] = value
+            elif kind == "counter":
+                self.counters[series] += value
+            else:
+                self.observe(series, value)
+
+    def _admit(self, kind: str, name: str, labels: Labels) -> Series | None:
+        if len(self._custom) >= MOST_CUSTOM_SERIES:
+            if not self._is_full:
+                log.warning(
+                    "Handlers have made %d metric series. New ones are dropped, from %s on.", len(self._custom), name
+                )
+            self._is_full = True
+            return None
+        series = _identifier(name), (*((_identifier(key), value) for key, value in labels), ("Hostname", HOST))
+        self._custom[kind, name, labels] = series
+        return series
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+
+        def add(kind: str, name: str, suffix: str, labels: Labels, value: float) -> None:
+            family = families.get(name) or families.setdefault(name, Metric(name, name, kind))
+            if family.type == kind:  # Prometheus would refuse the whole page over a name with two types.
+                family.add_sample(name + suffix, dict(labels), value)
+
+        for (name, labels), value in self.counters.items():
+            add("unknown", name, "", labels, value)
+        for (name, labels), value in itertools.chain(self.gauges.items(), *(probe() for probe in self.probes)):
+            add("gauge", name, "", labels, value)
+        for (name, labels), (*counts, total) in self._histograms.items():
+            for bound, count in zip(BUCKETS, itertools.accumulate(counts)):
+                add("histogram", name, "_bucket", (*labels, ("le", floatToGoString(round(bound, 8)))), count)
+            add("histogram", name, "_count", labels, sum(counts))
+            add("histogram", name, "_sum", labels, total)
+        yield from families.values()
+
+    def render(self, names: Sequence[str] = ()) -> bytes:
+        registry = CollectorRegistry(auto_describe=True)
+        registry.register(self)
+        page = generate_latest(registry.restricted_registry(names) if names else registry)
+        # The library would add `_total` to a counter's name, and dashboards know TorchServe's without it.
+        return re.sub(rb"(?m)^(# TYPE \S+) untyped$", rb"\1 counter", page)
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"^(?=\d|$)|\W", "_", name, flags=re.ASCII)

@@ -1,0 +1,130 @@
+"""One instance as its pool sees it: its state, its share of the machine and the batches that it holds."""
+
+import asyncio
+import enum
+import time
+from collections import deque
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+from .. import wire
+from ..hardware.memory import MemoryGroups, release
+from ..hardware.shares import Share
+from ..hardware.topology import pin
+from .deployment import Deployment
+from .job import Job
+from .process import Process
+
+_THREAD_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+
+
+class State(enum.Enum):
+    LOADING = "LOADING"
+    READY = "READY"
+    STOPPING = "STOPPING"  # It finishes what it holds, and takes no more.
+
+
+class Owner(Protocol):
+    deployment: Deployment
+
+    def reconcile(self) -> None: ...
+    def on_loading(self, instance: "Instance", progress: wire.Loading) -> None: ...
+    def on_results(self, instance: "Instance", jobs: list[Job], results: wire.Results) -> None: ...
+    def on_exit(self, instance: "Instance", cause: str | None) -> None: ...
+
+
+class Instance:
+    def __init__(self, owner: Owner, number: int, share: Share, gpu: int | None, groups: MemoryGroups) -> None:
+        self.number, self.share, self.gpu = number, share, gpu
+        self.state = State.LOADING
+        self.has_loaded = False
+        self.is_outdated = False  # It serves until its replacement is ready.
+        self.batches: deque[list[Job]] = deque()  # The first is running.
+        self.started = datetime.now(UTC)
+        self.heard_at = time.monotonic()  # Or given work, if it was idle.
+        self._owner = owner
+        self._fault: str | None = None
+        self._is_retired = False
+        deployment = owner.deployment
+        self._threads = share.threads
+        self._has_own_threads = "OMP_NUM_THREADS" in deployment.environment
+        threads = {} if self._has_own_threads else dict.fromkeys(_THREAD_VARIABLES, str(share.threads))
+        self.process = Process(deployment.working_folder, threads | deployment.environment, self._on_message)
+        limit = deployment.settings.kiln.memory
+        self._group = groups.confine(self.process.pid, limit) if limit else None
+        self._life = asyncio.create_task(self._live(wire.Launch(deployment.recipe, share.cpus, share.threads, gpu)))
+
+    def run(self, jobs: list[Job], now: float) -> None:
+        # The shared memory holds one message, so only a batch with none ahead of it may use it.
+        is_first = not self.batches
+        if is_first:
+            self.heard_at = now
+        self.batches.append(jobs)
+        self.process.send([job.request for job in jobs], may_share=is_first)
+
+    def move(self, share: Share) -> None:
+        """To other cores. Compiled code is bound to its number of threads, and memory to its node: those start anew."""
+        if share.node != self.share.node or (share.threads != self._threads and self._owner.deployment.is_compiled):
+            self.is_outdated = True
+            return
+        self.share = share
+        if self.state is State.READY:
+            self._apply_share()
+
+    def retire(self) -> None:
+        self.state, self._is_retired = State.STOPPING, True
+        if not self.has_loaded:
+            self.process.kill()
+        elif not self.batches:
+            self.process.dismiss()
+
+    def kill(self, fault: str) -> None:
+        self._fault = self._fault or fault
+        self.state = State.STOPPING
+        self.process.kill()
+
+    def check(self, now: float, most_bytes: int) -> None:
+        settings, silence = self._owner.deployment.settings, now - self.heard_at
+        limit = settings.kiln.memory or most_bytes
+        if not self.process.is_alive:
+            self.process.kill()  # A child of the handler's may be keeping the connection open.
+        elif self.state is State.LOADING and silence > settings.startup_timeout:
+            self.kill(f"did not load within startupTimeout, {settings.startup_timeout} s")
+        elif self.batches and silence > settings.response_timeout:
+            self.kill(f"gave no answer within responseTimeout, {settings.response_timeout} s")
+        elif not self._group and self.process.resident_bytes > limit:
+            self.kill(f"went over its memory limit of {limit >> 20} MiB")
+
+    def _apply_share(self) -> None:
+        pin(self.process.pid, self.share.cpus)
+        if self.share.threads != self._threads and not self._has_own_threads:
+            self._threads = self.share.threads
+            self.process.send(wire.Resize(self._threads))
+
+    def _on_message(self, message: Any) -> None:
+        self.heard_at = time.monotonic()
+        if type(message) is wire.Results:
+            self._owner.on_results(self, self.batches.popleft(), message)
+            if self.state is State.STOPPING and not self.batches:
+                self.process.dismiss()
+        elif message is None:
+            self.state = State.STOPPING  # No more work must come its way while we wait for its exit status.
+            self._owner.reconcile()
+        elif type(message) is wire.Chunks:
+            for place, reply in message.replies.items() if self.batches else ():
+                self.batches[0][place].stream(reply)
+        elif type(message) is wire.LoadFailure:
+            self.kill(f"could not load:\n{message.traceback.rstrip()}")
+        elif self.state is State.LOADING:
+            if message.is_ready:
+                self.state, self.has_loaded = State.READY, True
+                self._apply_share()
+            self._owner.on_loading(self, message)
+
+    async def _live(self, launch: wire.Launch) -> None:
+        ending = await self.process.run(launch)
+        if self._group:
+            release(self._group)
+            ending += ", perhaps at its memory limit" * ("signal 9" in ending)
+        was_expected = self._is_retired and not self.batches
+        self._owner.on_exit(self, self._fault or (None if was_expected else ending))

@@ -1,0 +1,185 @@
+"""One model version on one server: hands its queue's requests to its instances, and sees that each is answered."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from .. import wire
+from ..errors import ServingError, Unavailable
+from ..hardware.memory import MemoryGroups
+from ..metrics import HOST_LABELS, MetricStore
+from .crew import Crew
+from .deployment import Deployment
+from .instance import Instance, State
+from .job import Job
+from .queue import JobQueue
+from .scaling import Scaler
+
+log = logging.getLogger("torchkiln.serve")
+
+# A lone instance whose batches are short is sent this much work ahead, or it would idle through every round trip.
+_AHEAD_SECONDS = 0.001
+_MOST_AHEAD = 16
+
+
+class NoRoom(Unavailable):
+    """The queue is full, or there is no instance to wait for."""
+
+
+class Pool:
+    def __init__(self, deployment: Deployment, gpus: Sequence[int], groups: MemoryGroups, metrics: MetricStore) -> None:
+        self.deployment = deployment
+        self.queue = JobQueue()
+        self.crew = Crew(self, gpus, groups)
+        self._metrics = metrics
+        self._labels = tuple(zip(("model_name", "model_version"), deployment.key))
+        self._scaler = Scaler()
+        self._target = deployment.settings.min_workers
+        self._batch_seconds = _AHEAD_SECONDS  # Rises at once and sinks slowly.
+        self._sent_ahead = 0  # Requests. They still count as waiting.
+        self._busy_seconds = 0.0
+        self._checked_at = time.monotonic()
+        self._is_dispatch_due = False
+        self._changed = asyncio.Event()
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue.jobs) + self._sent_ahead
+
+    def check_room(self) -> None:
+        settings, crew = self.deployment.settings, self.crew
+        if not settings.max_workers or (crew.load_error and not crew.ready) or self.waiting >= settings.job_queue_size:
+            raise NoRoom("")
+        if settings.use_job_ticket and len(self.queue.jobs) >= sum(not each.batches for each in crew.ready):
+            raise NoRoom("")
+
+    def submit(self, job: Job) -> None:
+        self.check_room()
+        self.queue.add(job)
+        if not self._target:
+            self._target = 1
+            self.reconcile()
+        if self.deployment.settings.batch_size == 1:
+            self._dispatch()
+        elif not self._is_dispatch_due:  # Requests that were read in the same turn of the loop share the batch.
+            self._is_dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def update(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self._target = min(max(self._target, deployment.settings.min_workers), deployment.settings.max_workers)
+        self.crew.forgive()
+
+    def reconcile(self) -> None:
+        self.crew.reconcile(self._wanted)
+        if self.crew.load_error and all(each.state is State.STOPPING for each in self.crew.instances):
+            self.queue.fail_all(wire.error_reply(503, "The model has no worker: the server's log says why."))
+        self._dispatch()
+        self._changed.set()
+
+    async def settled(self) -> None:
+        """Until it has just the workers that it should. Raises if one cannot load."""
+        while not self.crew.is_settled(self._target):
+            if self.crew.load_error and self._target:
+                name, version = self.deployment.key
+                raise ServingError(
+                    f"Failed to start workers for model {name} version: {version}\nA worker {self.crew.load_error}"
+                )
+            self._changed.clear()
+            await self._changed.wait()
+
+    def abort(self) -> None:
+        """Ends a drain that has taken too long."""
+        refusal = wire.error_reply(503, "The model was stopped before it answered.")
+        self.queue.fail_all(refusal)
+        for instance in self.crew.instances:
+            for job in (job for batch in instance.batches for job in batch):
+                job.finish(refusal)
+            instance.kill("was stopped before it had drained")
+
+    def check(self, now: float, most_bytes: int) -> None:
+        """The server calls this several times a second."""
+        settings, instances = self.deployment.settings, self.crew.instances
+        for instance in instances:
+            instance.check(now, most_bytes)
+        seconds, self._checked_at = now - self._checked_at, now
+        wait, busy, self._busy_seconds = self.queue.take_wait(now), self._busy_seconds, 0.0
+        if self.crew.is_settled(self._target):  # While a worker loads, the wait says nothing of how many are needed.
+            busy = max(busy, sum(seconds for each in instances if each.batches and now - each.heard_at > seconds))
+            target = self._scaler.advise(settings, self._target, seconds, wait, busy)
+            if target != self._target:
+                log.info("%s %s goes from %d to %d workers.", *self.deployment.key, self._target, target)
+            self._target = target
+        self.reconcile()
+
+    def on_loading(self, instance: Instance, progress: wire.Loading) -> None:
+        self._metrics.apply(progress.metrics)
+        if progress.is_ready:
+            name, version = self.deployment.key
+            labels = ("WorkerName", f"W-{instance.number % 1000 + 9000}-{name}_{version}"), *HOST_LABELS
+            self._metrics.gauges["WorkerLoadTime", labels] = (
+                datetime.now(UTC) - instance.started
+            ).total_seconds() * 1000
+            self.crew.forgive()
+            self.reconcile()
+
+    def on_results(self, instance: Instance, jobs: list[Job], results: wire.Results) -> None:
+        if instance.batches:
+            self._sent_ahead -= len(instance.batches[0])
+        self._busy_seconds += results.seconds
+        self._batch_seconds += (results.seconds - self._batch_seconds) * (
+            0.5 if results.seconds > _AHEAD_SECONDS else 0.1
+        )
+        if results.suspects:
+            again = [jobs[place] for place in results.suspects if not jobs[place].has_streamed]
+            for job in again:
+                job.is_suspect = True
+            self.queue.put_back(again)
+        self._dispatch()  # First, so that the instance works while we answer.
+        for job, reply in zip(jobs, results.replies):
+            if not (results.suspects and job.is_suspect):
+                job.finish(reply)
+        self._metrics.apply(results.metrics)
+        self._metrics.observe(("kiln_batch_size", self._labels), len(jobs))
+
+    def on_exit(self, instance: Instance, cause: str | None) -> None:
+        self.crew.instances.remove(instance)
+        running, *ahead = instance.batches or [[]]
+        self._sent_ahead -= sum(map(len, ahead))
+        for job in running:
+            job.crashes += 1
+            job.is_suspect = True
+            if job.crashes > 1 or job.has_streamed:
+                job.finish(wire.error_reply(500, "Worker died."))
+        self.queue.put_back([job for batch in instance.batches for job in batch])
+        if cause and instance.has_loaded:
+            log.warning("Worker %d of %s %s %s.", instance.process.pid, *self.deployment.key, cause)
+            self._metrics.counters["kiln_worker_failures_total", self._labels] += 1
+        elif cause:
+            self.crew.note_failed_start(cause)
+        self.reconcile()
+
+    @property
+    def _wanted(self) -> int:
+        """Even on the way to none, one worker stays for what is queued."""
+        return self._target or bool(self.queue.jobs)
+
+    def _dispatch(self) -> None:
+        self._is_dispatch_due = False
+        queue, settings, ready = self.queue, self.deployment.settings, self.crew.ready
+        if not queue.jobs:
+            return
+        now = time.monotonic()
+        if settings.client_timeout_in_mills:
+            queue.expire(settings.client_timeout_in_mills, now)
+        for instance in ready:
+            if queue.jobs and not instance.batches:
+                instance.run(queue.take_batch(settings.batch_size, now), now)
+        # With several instances, work that was sent ahead could be stuck behind a slow request while another idles.
+        if settings.max_workers == 1 and ready and now - ready[0].heard_at < _AHEAD_SECONDS:
+            instance, depth = ready[0], min(_AHEAD_SECONDS / self._batch_seconds, _MOST_AHEAD)
+            while len(queue.jobs) >= settings.batch_size and len(instance.batches) < depth:
+                instance.run(batch := queue.take_batch(settings.batch_size, now), now)
+                self._sent_ahead += len(batch)

@@ -1,0 +1,1 @@
+"""TorchServe's APIs and the Open Inference Protocol, each over HTTP and gRPC."""

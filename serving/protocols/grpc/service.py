@@ -1,0 +1,79 @@
+"""Makes gRPC services of coroutines: checks the token, and turns refusals into status codes."""
+
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, NamedTuple
+
+import grpc
+
+from ...errors import InvalidKey, ServingError
+from ..tokens import Role, Tokens
+from .messages import MESSAGES
+
+Call = Any  # grpc.aio's ServicerContext.
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    405: grpc.StatusCode.PERMISSION_DENIED,
+    409: grpc.StatusCode.ALREADY_EXISTS,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.UNAVAILABLE,
+    503: grpc.StatusCode.UNAVAILABLE,
+    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+_MOST_DETAIL = 2000  # Characters. Clients drop a status whose metadata is long.
+
+
+class Method(NamedTuple):
+    answer: Callable[[Any, Call], Any]  # Returns or yields the fields of the response.
+    request: str
+    response: str
+    takes_stream: bool = False
+
+
+def status_code(error: ServingError) -> grpc.StatusCode:
+    if isinstance(error, InvalidKey):
+        return grpc.StatusCode.PERMISSION_DENIED
+    return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
+
+
+def text_metadata(call: Call) -> dict[str, str]:
+    return {key: value for key, value in call.invocation_metadata() if isinstance(value, str)}
+
+
+def service(name: str, methods: Mapping[str, Method], tokens: Tokens | None, role: Role) -> grpc.GenericRpcHandler:
+    @contextlib.asynccontextmanager
+    async def guarded(call: Call) -> AsyncIterator[None]:
+        try:
+            if tokens:
+                tokens.check(role, text_metadata(call).get("authorization"))
+            yield
+        except ServingError as error:
+            text = str(error)
+            if len(text) > _MOST_DETAIL:
+                text = f"{text[: _MOST_DETAIL // 2]} ... {text[-_MOST_DETAIL // 2 :]}"
+            await call.abort(status_code(error), text)
+
+    def handler(method: Method) -> Any:
+        response = MESSAGES[method.response]
+
+        async def once(request: Any, call: Call) -> Any:
+            async with guarded(call):
+                return response(**await method.answer(request, call))
+
+        async def stream(request: Any, call: Call) -> None:
+            async with guarded(call), contextlib.aclosing(method.answer(request, call)) as answers:
+                async for fields in answers:
+                    await call.write(response(**fields))
+
+        codecs = MESSAGES[method.request].FromString, response.SerializeToString
+        if method.takes_stream:
+            return grpc.stream_stream_rpc_method_handler(stream, *codecs)
+        if inspect.isasyncgenfunction(method.answer):
+            return grpc.unary_stream_rpc_method_handler(stream, *codecs)
+        return grpc.unary_unary_rpc_method_handler(once, *codecs)
+
+    return grpc.method_handlers_generic_handler(name, {key: handler(method) for key, method in methods.items()})

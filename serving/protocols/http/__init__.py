@@ -1,0 +1,1 @@
+"""The HTTP APIs. They are plain ASGI, since a framework's request objects cost as much as a small model."""

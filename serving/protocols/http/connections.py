@@ -1,0 +1,68 @@
+"""uvicorn, with what TorchServe's handlers and our limits need of a connection."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, cast
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MOST_HEADER_BYTES = 64 << 10
+MOST_CONNECTIONS = 10_000
+_IDLE_SECONDS = 650  # Longer than load balancers keep a connection, so that they never send on one that we close.
+
+
+class _Connection(HttpToolsProtocol):
+    _header_bytes = 0
+    _is_in_headers = False
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._is_in_headers:
+            self._header_bytes += len(data)
+            if self._header_bytes > MOST_HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The request's headers are longer than {MOST_HEADER_BYTES >> 10} KiB.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_in_headers, self._header_bytes = True, 0
+        self._spelled: dict[str, str] = {}
+        cast(dict[str, Any], self.scope).update(spelled_headers=self._spelled, transport=self.transport)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        super().on_header(name, value)
+        self._spelled[name.decode("latin-1")] = value.decode("latin-1").rstrip()  # ASGI keeps only lower-case names.
+
+    def on_headers_complete(self) -> None:
+        self._is_in_headers = False
+        super().on_headers_complete()
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, key_file: str | None, certificate_file: str | None, drain_seconds: int) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=_Connection,
+                interface="asgi3",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                date_header=False,
+                limit_concurrency=MOST_CONNECTIONS,
+                timeout_keep_alive=_IDLE_SECONDS,
+                timeout_graceful_shutdown=drain_seconds,
+                ssl_keyfile=key_file,
+                ssl_certfile=certificate_file,
+            )
+        )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Several listeners share one process, which handles its signals itself."""
+        yield

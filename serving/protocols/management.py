@@ -1,0 +1,151 @@
+"""The management API's operations and their answers, for both transports."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..config.model import Workers
+from ..errors import BadRequest, ServingError
+from ..master.master import Master
+from ..master.registry import Model
+from ..master.state import Entry
+from ..router import Router
+from ..wire import Request
+from .bodies import lenient_json
+
+_PAGE = 100
+
+
+class Answer(NamedTuple):
+    status: int
+    text: str
+
+
+class Registration(BaseModel):
+    model_config = ConfigDict(protected_namespaces=())
+
+    url: str = Field("", description="An archive in the model store, or a URL that `allowed_urls` permits.")
+    model_name: str | None = Field(None, description="In place of the manifest's.")
+    handler: str | None = Field(None, description="In place of the manifest's.")
+    batch_size: int | None = None
+    max_batch_delay: int | None = None
+    response_timeout: int | None = None
+    startup_timeout: int | None = None
+    initial_workers: Workers = 0
+    synchronous: bool = Field(True, description="Answer once the workers are ready.")
+    s3_sse_kms: bool = Field(False, description="Not supported.")
+
+
+class Scaling(BaseModel):
+    min_worker: Workers = 1
+    max_worker: Workers | None = Field(None, description="Workers are added up to this number when requests wait.")
+    synchronous: bool = Field(False, description="Answer once the workers are ready.")
+
+
+class Page(BaseModel):
+    limit: int = _PAGE
+    next_page_token: int = 0
+
+
+class Describing(BaseModel):
+    customized: bool = Field(False, description="Also ask the handler's `describe_handle`.")
+
+
+class Management:
+    def __init__(self, master: Master, router: Router) -> None:
+        self._master, self._router = master, router
+
+    def list_models(self, page: Page) -> dict[str, Any]:
+        models = sorted(self._master.registry.defaults.items())
+        start = max(page.next_page_token, 0)
+        end = start + (page.limit if 0 < page.limit <= _PAGE else _PAGE)
+        listed = [{"modelName": name, "modelUrl": model.entry.url} for name, model in models[start:end]]
+        return ({"nextPageToken": str(end)} if end <= len(models) else {}) | {"models": listed}
+
+    async def describe(self, name: str, version: str | None, customized: bool) -> list[dict[str, Any]]:
+        registry = self._master.registry
+        model = registry.find(name, None if version == "all" else version)
+        if version == "all":
+            return [self._description(each) for each in registry.versions[name].values()]
+        description = self._description(model)
+        if customized:
+            request = Request(self._router.new_id(), "describe", {"describe": "True"}, [])
+            async with contextlib.aclosing(self._router.replies(*model.key, request)) as replies:
+                reply = await anext(replies)
+            if reply.is_error:
+                raise ServingError(reply.body.decode(), reply.status)
+            description["customizedMetadata"] = lenient_json(reply.body)
+        return [description]
+
+    async def register(self, given: Registration) -> Answer:
+        if not given.url.strip():
+            raise BadRequest("Parameter url is required.")
+        if given.s3_sse_kms:
+            raise BadRequest("s3_sse_kms is not supported. Use a presigned URL.")
+        settings = {
+            "batchSize": given.batch_size,
+            "maxBatchDelay": given.max_batch_delay,
+            "responseTimeout": given.response_timeout,
+            "startupTimeout": given.startup_timeout,
+            "minWorkers": given.initial_workers or None,
+        }
+        settings = {key: value for key, value in settings.items() if value not in (None, -1)}
+        entry = Entry(url=given.url.strip(), name=given.model_name, handler=given.handler, settings=settings)
+        model = await self._master.register(entry, wait=given.synchronous)
+        workers = model.deployment.settings.min_workers
+        if workers and not given.synchronous:
+            return Answer(202, "Processing worker updates...")
+        text = 'Model "{}" Version: {} registered with {} initial workers'.format(*model.key, workers)
+        return Answer(200, text if workers else f"{text}. Use scale workers API to add workers for the model.")
+
+    async def unregister(self, name: str, version: str | None) -> Answer:
+        await self._master.unregister(name, version)
+        return Answer(200, f'Model "{name}" unregistered')
+
+    async def scale(self, name: str, version: str | None, given: Scaling) -> Answer:
+        most = given.min_worker if given.max_worker is None else given.max_worker
+        if most < given.min_worker:
+            raise BadRequest("max_worker cannot be less than min_worker.")
+        await self._master.scale(name, version, given.min_worker, most, wait=given.synchronous)
+        if not given.synchronous:
+            return Answer(202, "Processing worker updates...")
+        suffix = f", version: {version}" if version else ""
+        return Answer(200, f"Workers scaled to {given.min_worker} for model: {name}{suffix}")
+
+    async def set_default(self, name: str, version: str) -> Answer:
+        await self._master.set_default(name, version)
+        return Answer(200, f'Default version successfully updated for model "{name}" to "{version}"')
+
+    def _description(self, model: Model) -> dict[str, Any]:
+        settings, status = model.deployment.settings, self._master.server.status(model.key)
+        workers = [
+            {
+                "id": str(each.number),
+                "startTime": each.started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+                "status": each.state,
+                "memoryUsage": each.resident_bytes,
+                "pid": each.pid,
+                "gpu": each.gpu is not None,
+                "gpuUsage": "N/A",
+                "cpus": each.share.cpus,
+                "threads": each.share.threads,
+                "numaNode": each.share.node,
+            }
+            for each in status.workers
+        ]
+        return {
+            "modelName": model.key[0],
+            "modelVersion": model.key[1],
+            "modelUrl": model.entry.url,
+            "runtime": "python",
+            **settings.model_dump(by_alias=True, exclude={"kiln", "device_type", "device_ids", "job_queue_size"}),
+            "deviceType": settings.device_type or "gpu",  # TorchServe's default, with or without one.
+            "loadedAtStartup": model.is_from_start,
+            "workers": workers,
+            "jobQueueStatus": {
+                "remainingCapacity": max(settings.job_queue_size - status.waiting, 0),
+                "pendingRequests": status.waiting,
+            },
+            **({"loadError": status.load_error} if status.load_error else {}),
+        }

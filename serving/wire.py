@@ -1,0 +1,110 @@
+"""What a model server and an instance say to each other, and how it is framed."""
+
+import mmap
+import pickle
+import struct
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+# A socket is the faster way for small messages.
+SHARE_FROM_BYTES = 64 << 10
+SHARED_BYTES = 256 << 20  # Address space: only the pages that a message has touched take memory.
+FRAME = struct.Struct("<Q??")  # The size; whether the message lies in shared memory; whether its answer may.
+
+JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
+
+Kind = Literal["predict", "explain", "describe", "tensors"]
+Part = tuple[str, str, bytes]  # Name, media type, value.
+Labels = tuple[tuple[str, str], ...]
+MetricUpdate = tuple[str, str, Labels, float]  # Type, name, labels, value.
+
+
+class Request(NamedTuple):
+    id: str
+    kind: Kind  # A batch holds one kind. "tensors" came by the Open Inference Protocol.
+    headers: dict[str, str]
+    parts: list[Part]
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    headers: dict[str, str]
+    is_error: bool = False  # Then the body is a message, which each protocol wraps in its own way.
+
+
+def error_reply(status: int, message: str) -> Reply:
+    return Reply(status, message.encode(errors="replace"), {}, True)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What every instance of one model version is made from."""
+
+    name: str
+    version: str
+    folder: str
+    manifest: dict[str, Any]
+    config: dict[str, Any]  # All of model-config.yaml.
+    handler: str
+    envelope: str | None
+    batch_size: int
+    compile_options: dict[str, Any] | None
+    warmup: list[str]
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    decodes_input: bool
+    limits_image_pixels: bool
+    max_response_size: int
+    import_paths: list[str]
+
+
+class Launch(NamedTuple):
+    """The first message to an instance. Later ones are a list of requests, or `Resize`."""
+
+    recipe: Recipe
+    cpus: tuple[int, ...]
+    threads: int
+    gpu: int | None
+
+
+class Resize(NamedTuple):
+    threads: int
+
+
+class Loading(NamedTuple):
+    """A step of the start has ended."""
+
+    is_ready: bool
+    metrics: list[MetricUpdate]
+
+
+class LoadFailure(NamedTuple):
+    traceback: str
+
+
+class Chunks(NamedTuple):
+    """Parts of streamed answers, by their place in the batch."""
+
+    replies: dict[int, Reply]
+
+
+class Results(NamedTuple):
+    replies: list[Reply]
+    metrics: list[MetricUpdate]
+    seconds: float
+    suspects: list[int]  # They failed together, so any one of them may be the cause.
+
+
+def encode(message: object, shared: mmap.mmap | None = None) -> bytes:
+    """The frame for the socket. Pass `shared` only while it is this side's turn to use it."""
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    if shared is not None and SHARE_FROM_BYTES <= len(data) <= len(shared):
+        shared[: len(data)] = data
+        return FRAME.pack(len(data), True, True)
+    return FRAME.pack(len(data), False, shared is not None) + data
+
+
+def decode_shared(shared: mmap.mmap, size: int) -> Any:
+    with memoryview(shared) as view:
+        return pickle.loads(view[:size])

@@ -1,0 +1,193 @@
+"""Workers die, hang and are taken away, clients leave, and the load is too much."""
+
+import asyncio
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from tests.serving.harness import archive, serving_store
+
+
+@pytest.mark.parametrize("workers, batch_size", [(1, 1), (2, 4)])
+def test_killing_a_worker_under_load_fails_no_request(client, deploy, workers, batch_size):
+    deploy(minWorkers=workers, batchSize=batch_size)
+    with client.under_load(sleep=0.002 * (workers - 1)) as answers:
+        os.kill(victim := client.pids()[0], signal.SIGKILL)
+        client.wait_for(lambda: len(pids := client.pids()) == workers and victim not in pids)
+        client.wait_for(lambda: len({answer["pid"] for answer in answers}) == workers + 1)
+
+
+def test_scaling_under_load_fails_no_request(client, deploy):
+    deploy(minWorkers=3, batchSize=2)
+    with client.under_load(sleep=0.005):
+        for workers in 1, 2:
+            assert client.management.put(f"/models/probe?min_worker={workers}&synchronous=true").status_code == 200
+            assert len(client.describe()["workers"]) == workers
+
+
+def test_switching_and_removing_the_default_version_under_load_fails_no_request(client, deploy):
+    deploy()
+    deploy(version="2.0")
+    with client.under_load(sleep=0.005) as answers:
+        assert client.management.put("/models/probe/2.0/set-default").status_code == 200
+        assert client.management.delete("/models/probe/1.0").status_code == 200
+    assert (answers[0]["version"], answers[-1]["version"]) == ("1.0", "2.0")
+
+
+def test_the_default_changes_only_once_the_new_version_has_a_worker(client, deploy):
+    deploy()
+    deploy(version="2.0", minWorkers=0, load_seconds=1)
+    client.management.put("/models/probe/2.0?min_worker=1")
+    client.management.put("/models/probe/2.0/set-default")
+    assert client.pids() and client.describe()["modelVersion"] == "2.0"
+
+
+@pytest.mark.parametrize("method, query", [("PUT", "?min_worker=0&synchronous=true"), ("DELETE", "")])
+def test_a_model_that_goes_away_first_answers_its_queue(client, deploy, tmp_path, method, query):
+    deploy()
+    with ThreadPoolExecutor() as pool, client.blocked(tmp_path) as enqueue:
+        queued = [enqueue(who=number) for number in range(3)]
+        change = pool.submit(client.management.request, method, f"/models/probe{query}")
+        client.wait_for(
+            lambda: (found := client.management.get("/models/probe")).is_error or not found.json()[0]["maxWorkers"]
+        )
+        assert client.ask().status_code in (404, 503) and not change.done()
+    assert [each.result().json()["who"] for each in queued] == [0, 1, 2] and change.result().status_code == 200
+
+
+@pytest.mark.parametrize(
+    "poison, status, message",
+    [
+        ({"raise": "oops"}, 503, "Prediction failed"),
+        ({"refuse": 422}, 422, "not today"),
+        ({"not_a_list": 1}, 503, "Invalid model predict output"),
+        ({"unsendable": 1}, 503, "Unsupported model output data type."),
+        ({"crash": 1}, 500, "Worker died."),
+    ],
+)
+def test_a_poisoned_request_fails_alone(client, deploy, tmp_path, poison, status, message):
+    deploy(batchSize=8)
+    with client.blocked(tmp_path) as enqueue:
+        first, bad, last = enqueue(who=1), enqueue(note=str(tmp_path / "runs"), **poison), enqueue(who=2)
+    assert (bad.result().status_code, bad.result().json()["message"]) == (status, message)
+    assert [first.result().json()["who"], last.result().json()["who"]] == [1, 2]
+    assert "crash" not in poison or len((tmp_path / "runs").read_text().split()) == 2
+
+
+def test_a_hung_worker_is_replaced_and_its_request_runs_once_more(client, deploy, tmp_path):
+    deploy(responseTimeout=0.5)
+    assert client.ask(sleep=60, note=str(tmp_path / "runs")).json()["message"] == "Worker died."
+    hung = list(map(int, (tmp_path / "runs").read_text().split()))
+    assert len(set(hung)) == 2 and not any(map(psutil.pid_exists, hung))
+    assert client.ask(who=1).status_code == 200 and "responseTimeout, 0.5 s" in client.server.log
+
+
+def test_a_worker_over_its_memory_limit_is_replaced(client, deploy):
+    deploy(kiln={"memory": "150 MiB"})
+    assert client.ask(hoard=300).json()["message"] == "Worker died."
+    assert client.ask(who=1).status_code == 200 and "memory limit" in client.server.log
+
+
+def test_a_stream_that_breaks_is_not_run_again_and_does_not_look_whole(client, deploy, tmp_path):
+    deploy()
+    for fault in "crash", "raise":
+        with pytest.raises(httpx.RemoteProtocolError):
+            client.ask(stream=["a"], note=str(tmp_path / fault), **{fault: "oops"})
+        assert len((tmp_path / fault).read_text().split()) == 1
+
+
+def test_a_handler_that_cannot_load_shows_its_traceback(client, deploy, tmp_path):
+    message = deploy(broken_by=str(tmp_path), expect=500).json()["message"]
+    assert "probe.py" in message and message.endswith("RuntimeError: the weights are gone")
+    assert "startupTimeout" in deploy(load_seconds=60, startupTimeout=0.3, expect=500).json()["message"]
+    assert client.management.get("/models").json() == {"models": []}
+
+
+def test_a_model_whose_replacement_cannot_load_refuses_at_once_and_recovers(client, deploy, tmp_path):
+    deploy(broken_by=str(flag := tmp_path / "broken"))
+    flag.touch()
+    assert client.ask(crash=1).status_code == client.ask().status_code == 503
+    assert "the weights are gone" in client.describe()["loadError"]
+    assert client.inference.get("/ping").status_code == 500
+    flag.unlink()
+    client.wait_for(lambda: client.inference.get("/ping").status_code == 200)
+    assert client.ask().status_code == 200
+
+
+def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(client, deploy, tmp_path):
+    deploy(jobQueueSize=2)
+    body = b'{"note": "%s"}' % bytes(tmp_path / "ran")
+    request = b"POST /predictions/probe HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+    with client.blocked(tmp_path) as enqueue:
+        first = enqueue(who=1)
+        with socket.create_connection(("127.0.0.1", client.inference.base_url.port)) as leaver:
+            leaver.sendall(request % (len(body), body))
+            client.wait_for(lambda: client.waiting() == 2)
+            assert client.ask().status_code == 503
+        client.wait_for(lambda: client.waiting() == 1)
+        second = enqueue(who=2)
+    assert first.result().status_code == second.result().status_code == 200 and not (tmp_path / "ran").exists()
+
+
+def test_job_tickets_and_client_timeouts(client, deploy, tmp_path):
+    deploy("tickets", useJobTicket=True)
+    deploy(clientTimeoutInMills=100)
+    with client.blocked(tmp_path, "tickets"), client.blocked(tmp_path):
+        assert client.ask("tickets").status_code == 503
+        assert "clientTimeoutInMills" in client.ask().json()["message"]
+
+
+def test_under_ten_times_its_capacity_memory_stays_flat_and_it_recovers(client, deploy):
+    deploy(jobQueueSize=10)
+    seconds_each, body = 0.02, b'{"sleep": 0.02, "return": 1, "padding": "%s"}' % (b"x" * 50_000)
+    head = b"POST /predictions/probe HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+
+    async def send():
+        reader, writer = await asyncio.open_connection("127.0.0.1", client.inference.base_url.port)
+        writer.write(head % len(body) + body)
+        status = int((await reader.readline()).split()[1])
+        writer.close()
+        return status
+
+    async def flood(count):
+        """Requests go out on a schedule, whether or not earlier ones have been answered."""
+        started, sent = time.monotonic(), []
+        for number in range(count):
+            await asyncio.sleep(started + number * seconds_each / 10 - time.monotonic())
+            sent.append(asyncio.create_task(send()))
+        return await asyncio.gather(*sent)
+
+    def memory():
+        return sum(each.memory_info().rss for each in client.server.processes())
+
+    asyncio.run(flood(500))
+    before, statuses = memory(), asyncio.run(flood(2000))
+    assert set(statuses) == {200, 503} and statuses.count(503) > 1000
+    assert memory() - before < 15 << 20  # 100 MB were sent.
+    assert client.ask().status_code == 200 and client.waiting() == 0
+
+
+def test_sigterm_drains_and_leaves_nothing_behind(tmp_path):
+    with serving_store(tmp_path, "--models", archive(tmp_path, "probe")) as client:
+        family = client.server.processes()
+        with client.blocked(tmp_path) as enqueue:
+            queued = [enqueue(who=number) for number in range(3)]
+            client.server.process.terminate()
+            client.wait_for(lambda: "Stopping" in client.server.log)
+        assert [each.result().json()["who"] for each in queued] == [0, 1, 2]
+        assert client.server.process.wait(30) == 0 and not any(each.is_running() for each in family)
+
+
+def test_workers_end_when_the_server_is_killed_even_if_they_hang(tmp_path):
+    with serving_store(tmp_path, "--models", archive(tmp_path, "probe")) as client, ThreadPoolExecutor() as pool:
+        worker = psutil.Process(client.pids()[0])
+        pool.submit(client.ask, note=str(tmp_path / "began"), sleep=100)
+        client.wait_for((tmp_path / "began").exists)
+        client.server.process.kill()
+        assert not psutil.wait_procs([worker], 10)[1] or worker.status() == psutil.STATUS_ZOMBIE

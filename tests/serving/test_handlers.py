@@ -1,0 +1,134 @@
+"""Loading, compiling and the built-in handlers. The differential test has what TorchServe does alike."""
+
+import io
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from tests.serving.handlers.tiny_models import Classifier
+from tests.serving.harness import HANDLERS, serving
+from torchkiln.serving import Context, Dimension, MetricTypes
+from torchkiln.serving.instance.bodies import encode
+from torchkiln.serving.metrics import MOST_CUSTOM_SERIES, MetricStore
+
+EXAMPLES = Path(__file__).parents[2] / "examples/serving"
+
+
+def predict(client, name, **request):
+    return client.inference.post(f"/predictions/{name}", **request).json()
+
+
+def test_a_warmed_up_model_compiles_nothing_later(client, deploy, tmp_path):
+    (tmp_path / "sample.json").write_text("[0.5, 1, 2]")
+    kiln = {"options": {"disable": ["cse"]}, "warmup": ["sample.json"]}
+    deploy("net", handler=HANDLERS / "compiled.py", extra=[tmp_path / "sample.json"], batchSize=5, kiln=kiln)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.GELU(), torch.nn.Linear(8, 2))
+    answers, x = [predict(client, "net", json=[1.0, 2.0, 3.0])], torch.tensor([1.0, 2.0, 3.0])
+    with ThreadPoolExecutor(5) as pool:
+        client.wait_for(
+            lambda: (
+                answers.extend(pool.map(lambda _: predict(client, "net", json=x.tolist()), range(20)))
+                or len({each["batch"] for each in answers}) > 1
+            )
+        )
+    assert {each["graphs"] for each in answers} == {2}
+    torch.testing.assert_close(torch.tensor([each["y"] for each in answers]), model(x).expand(len(answers), 2))
+
+    # Another model takes cores away. Compiled code is bound to its threads, so a new worker takes over, warmed up.
+    if answers[0]["threads"] > 1:
+        deploy()
+        client.wait_for(
+            lambda: (
+                (answer := predict(client, "net", json=x.tolist()))["graphs"] != 2 or answer["pid"] != answers[0]["pid"]
+            )
+        )
+        last = predict(client, "net", json=x.tolist())
+        assert last["graphs"] == 2 and last["threads"] <= answers[0]["threads"]
+
+
+def test_pt2_compile_is_honoured(client, deploy):
+    deploy("net", handler=HANDLERS / "compiled.py", pt2={"compile": {"enable": True, "backend": "eager"}})
+    assert predict(client, "net", json=[1.0, 2.0, 3.0])["graphs"] == 1
+    assert predict(client, "net", json="text")["code"] == 400
+
+
+def test_a_state_dict_and_images_of_any_kind(client, deploy, tmp_path):
+    source = (HANDLERS / "tiny_models.py").read_text()
+    (tmp_path / "net.py").write_text(source[: source.index("class Segmenter")])
+    torch.save((model := Classifier()).state_dict(), tmp_path / "net.pth")
+    deploy(
+        "net",
+        handler="image_classifier",
+        files={"modelFile": tmp_path / "net.py", "serializedFile": tmp_path / "net.pth"},
+    )
+    white = (1 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    best = model.linear(white).softmax(0).topk(5)
+    for mode in "RGB", "L", "RGBA":
+        Image.new(mode, (30, 20), "white").save(file := io.BytesIO(), "PNG")
+        expected = dict(zip(map(str, best.indices.tolist()), best.values.tolist()))
+        assert predict(client, "net", content=file.getvalue()) == pytest.approx(expected, rel=1e-5)
+    assert "not an image" in predict(client, "net", content=b"\0junk")["message"]
+    explanation = client.inference.post("/explanations/net", content=file.getvalue()).json()
+    assert torch.tensor(explanation).shape == (3, 224, 224)
+
+
+@pytest.mark.parametrize(
+    "file, source",
+    [
+        ("random.py", "import random\ndef handle(data, context): return [random.choice(['ok'])]"),
+        ("two.py:second", "def first(*_): return ['no']\ndef second(*_): return ['ok']"),
+        ("classes.py", "class Helper: pass\nclass A:\n def handle(self, *_): return [self.x]\nclass B(A): x = 'ok'"),
+        (
+            "names.py",
+            "from ts import context as c\ndef handle(*_): return ['ok' * ('torchkiln' in c.Context.__module__)]",
+        ),
+    ],
+)
+def test_entry_points(client, deploy, tmp_path, file, source):
+    (tmp_path / file.partition(":")[0]).write_text(source)
+    deploy(handler=tmp_path / file)
+    assert client.ask().text == "ok"
+
+
+def test_a_tensor_result_takes_nothing_else_of_its_batch_along():
+    assert torch.load(io.BytesIO(encode(torch.arange(1000.0)[2:4]))).untyped_storage().nbytes() == 8
+
+
+def test_a_handlers_metrics():
+    metrics, store = Context("m", ".", {}).metrics, MetricStore()
+    metrics.add_metric_to_cache("Sizes", "B", ["Kind"], MetricTypes.HISTOGRAM)
+    for value in 1, 30:
+        metrics.get_metric("Sizes", MetricTypes.HISTOGRAM).add_or_update(value, ["a"])
+        metrics.add_percent("1 share", value, dimensions=[Dimension("a-b", 2)])
+    metrics.add_counter("Negative", -1)
+    store.apply(metrics.take_updates())
+    page = store.render().decode()
+    assert re.search(r'Sizes_bucket{.*le="25.0"} 1.0', page) and re.search(r"Sizes_sum{.*} 31.0", page)
+    assert re.search(r'_1_share{.*ModelName="m",a_b="2"} 30.0', page) and "Negative" not in page
+    store.apply(("counter", "Many", (("n", str(n)),), 1) for n in range(2 * MOST_CUSTOM_SERIES))
+    assert len(store.counters) < MOST_CUSTOM_SERIES
+
+
+def test_the_resnet_example(tmp_path):
+    with serving(tmp_path, EXAMPLES / "resnet/handler.py", "--name", "resnet") as client:
+        output = subprocess.check_output(re.search(r"curl .*", client.server.log)[0] + " -sf", shell=True, text=True)
+    assert "clock" in output.splitlines()[1]
+
+
+def test_the_distilbert_example():
+    folder, texts = EXAMPLES / "distilbert", ["What a wonderful film!", "I want those two hours back.", "Fine. " * 400]
+    reference = transformers.pipeline(
+        "text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    )
+    with serving(folder, "text_classifier", "--name", "sentiment", "--dt") as client, ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda text: predict(client, "sentiment", content=text), texts))
+    for answer, expected in zip(answers, reference(texts, truncation=True)):
+        assert answer[expected["label"]] == pytest.approx(expected["score"], abs=1e-4)
+    assert answers[0]["POSITIVE"] > 0.9 and answers[1]["NEGATIVE"] > 0.9
