@@ -60,9 +60,10 @@ class Router:
 
 
 def _no_worker(name: str, version: str | None) -> Unavailable:
-    """TorchServe's words, also for a full queue."""
+    """TorchServe's words to the last stray quote, also for a full queue."""
+    model = f'"{name}" Version {version}"' if version else f'"{name}"'
     return Unavailable(
-        f'Model "{name}"{f" Version {version}" if version else ""} has no worker to serve inference request. '
+        f"Model {model} has no worker to serve inference request. "
         "Please use scale workers API to add workers. If this is a sequence inference, please check if it is closed, "
         "or expired; or exceeds maxSequenceJobQueueSize"
     )

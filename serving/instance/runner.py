@@ -149,8 +149,7 @@ def _checked_headers(given: dict[Any, Any]) -> dict[str, str]:
 def _failure(error: Exception, batch_size: int) -> Reply:
     if isinstance(error, PredictionException):
         is_status = isinstance(error.error_code, int) and 200 <= error.error_code < 600
-        status = int(error.error_code) if is_status else 500
-        return error_reply(507 if status == 413 else status, str(error.message))
+        return error_reply(int(error.error_code) if is_status else 500, str(error.message))
     if isinstance(error, ServingError):
         return error_reply(error.status, str(error))
     log.error("The handler failed%s.", " on a batch, whose requests now run alone" * (batch_size > 1), exc_info=error)

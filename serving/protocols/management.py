@@ -140,7 +140,7 @@ class Management:
             "modelUrl": model.entry.url,
             "runtime": "python",
             **settings.model_dump(by_alias=True, exclude={"kiln", "device_type", "device_ids", "job_queue_size"}),
-            "deviceType": settings.device_type or "gpu",  # TorchServe's default, with or without one.
+            "deviceType": "gpu" if self._master.server.gpus_for(model.deployment) else "cpu",
             "loadedAtStartup": model.is_from_start,
             "workers": workers,
             "jobQueueStatus": {

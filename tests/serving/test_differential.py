@@ -26,6 +26,7 @@ from tests.serving.handlers.tiny_models import Classifier, Detector, Segmenter
 from tests.serving.harness import HANDLERS, Client, archive, key, serving
 
 JSON, TEXT = {"Content-Type": "application/json"}, {"Content-Type": "text/plain"}
+TENSOR = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1.5, 2]}
 # Of the moment or of the process, or for features that we do not have.
 IGNORED = {"startTime", "memoryUsage", "pid", "id", "cpus", "threads", "numaNode", "error", "expiration time", "key"}
 IGNORED |= {"parallelType", "parallelLevel", "continuousBatching", "useVenv", "stateful", "maxNumSequence"}
@@ -37,24 +38,11 @@ def picture():
     return file.getvalue()
 
 
-def with_envelope(folder, name):
-    path = folder / "store" / archive(folder, name, HANDLERS / "doubler.py")
-    with zipfile.ZipFile(path) as source:
-        members = {member: source.read(member) for member in source.namelist()}
-    manifest = json.loads(members["MAR-INF/MANIFEST.json"])
-    manifest["model"]["envelope"] = name
-    with zipfile.ZipFile(path, "w") as target:
-        for member, content in (members | {"MAR-INF/MANIFEST.json": json.dumps(manifest)}).items():
-            target.writestr(member, content)
-
-
 def fill_store(folder):
     """Some archives come from each archiver."""
-    archive(folder, "probe", greeting="hello", jobQueueSize=7)
+    archive(folder, "probe", greeting="hello", jobQueueSize=7, maxWorkers=1)
     archive(folder, "probe", version="2.0", file="probe2.mar", minWorkers=0)
     archive(folder, "idle", minWorkers=0)
-    for name in "body", "json", "kserve", "kservev2":
-        with_envelope(folder, name)
     (folder / "index_to_name.json").write_text(json.dumps({str(n): [f"n{n}", f"class {n}"] for n in range(6)}))
     torch.manual_seed(0)
     for name, model, handler, form in [
@@ -93,8 +81,8 @@ def requests():
     yield manage("POST", "/models?url=probe.mar")
     yield from (manage("POST", f"/models?{query}") for query in ("", "url=probe.mar", "url=none.mar", "url=../x.mar"))
     yield manage("POST", "/models?url=http://127.0.0.1:9/x.mar")
-    yield manage("POST", "/models", json={"url": "idle.mar", "batchSize": 3})
-    yield manage("POST", "/models?url=probe2.mar&max_batch_delay=5&response_timeout=9")
+    yield manage("POST", "/models", json={"url": "idle.mar", "batch_size": 3, "max_batch_delay": 4})
+    yield manage("POST", "/models?url=probe2.mar&max_batch_delay=5&batch_size=2")
     for path in "", "?limit=1", "?limit=1&next_page_token=1", "/probe", "/probe/2.0", "/idle", "/none", "/probe/9":
         yield manage("GET", f"/models{path}")
     yield from (manage("GET", path) for path in ("/models/probe/all", "/nothing", "/ping", "/v1/models/probe"))
@@ -151,21 +139,22 @@ def requests():
     yield from briefly("detector", send("/predictions/detector", content=image))
     steps = (send(f"/{verb}/steps", json=[1.0, 2.0, 3.0]) for verb in ("predictions", "explanations"))
     yield from briefly("steps.mar", *steps, manage("GET", "/models/steps?customized=true"))
-    yield from briefly("body.mar", send("/predictions/body", json=[1, 2]))
-    yield from briefly("json.mar", send("/predictions/json", json={"instances": [[1], [2, 3]]}))
-    yield from briefly("kserve.mar", send("/v1/models/kserve:predict", json={"instances": [[1], [2, 3]]}))
-    tensor = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1.5, 2]}
-    yield from briefly("kservev2.mar", send("/v2/models/kservev2/infer", json={"id": "7", "inputs": [tensor]}))
 
 
 def calls():
     """Service, method and request."""
-    order = {"model_name": "probe", "input": {"data": "aGk=", "more": ""}}
+
+    def order(model="probe", **what):
+        return {
+            "model_name": model,
+            "input": {"order": base64.b64encode(json.dumps(what).encode()).decode(), "more": ""},
+        }
+
     yield "inference", "Ping", {}
-    yield from (
-        ("inference", "Predictions", order | change) for change in ({}, {"model_name": "none"}, {"model_name": ""})
-    )
-    yield "inference", "StreamPredictions", order
+    for request in order(), order("none"), order(""), order() | {"model_version": "9"}, order(**{"raise": "memory"}):
+        yield "inference", "Predictions", request
+    yield from (("inference", "Predictions", order(refuse=code)) for code in (400, 404, 409, 413, 422, 500, 503))
+    yield "inference", "StreamPredictions", order(stream=["a", "b"])
     yield "management", "ListModels", {"limit": 5}
     yield from (("management", "DescribeModel", {"model_name": name}) for name in ("probe", "none"))
     yield (
@@ -173,7 +162,11 @@ def calls():
         "RegisterModel",
         {"url": "probe.mar", "model_name": "other", "initial_workers": 1, "synchronous": True},
     )
-    yield "management", "RegisterModel", {}
+    yield from (("management", "RegisterModel", {"url": url}) for url in ("", "none.mar"))
+    yield "management", "RegisterModel", {"url": "idle.mar"}
+    yield "inference", "Predictions", order("idle")
+    for method in "ScaleWorker", "SetDefault":
+        yield "management", method, {"model_name": "none", "model_version": "1.0"}
     yield "management", "ScaleWorker", {"model_name": "other", "min_worker": 1, "max_worker": 1, "synchronous": True}
     yield "management", "SetDefault", {"model_name": "other", "model_version": "1.0"}
     yield from [("management", "UnregisterModel", {"model_name": "other"})] * 2
@@ -223,24 +216,53 @@ def over_grpc(client, folder, service, api, name, fields):
         try:
             replies = list(call(json_format.ParseDict(fields, request()), timeout=120, metadata=metadata))
         except grpc.RpcError as error:
-            return error.code(), error.details().splitlines()[0]
+            return error.code(), error.details().partition("\n")[0]
         return [comparable(value) for reply in replies for _, value in reply.ListFields()]
 
 
-def test_torchserve_and_we_answer_alike(tmp_path):
+@contextlib.contextmanager
+def both(folder, *flags, **settings):
+    """Each side's client, and the folder of its keys."""
+    (theirs := folder / "theirs").mkdir()
+    (ours := folder / "ours").mkdir()
+    flags = "--model-store", folder / "store", *flags
+    with (
+        servers.torchserve(theirs, {"allowed_urls": "none", **settings}, *flags) as peer,
+        contextlib.closing(Client(peer)) as peers_client,
+        serving(ours, *flags, "--ncs", *(f"--set={name}={value}" for name, value in settings.items())) as own_client,
+    ):
+        yield (peers_client, theirs), (own_client, ours)
+
+
+@pytest.fixture(autouse=True)
+def _java(monkeypatch):
     if not shutil.which("java"):
         (pytest.fail if os.environ.get("KILN_TEST_NEEDS_JAVA") else pytest.skip)("Java is not on PATH.")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # The last bit of a softmax depends on it.
+
+
+@pytest.mark.parametrize(
+    "envelope, path, body",
+    [
+        ("body", "/predictions/doubler", [1, 2]),
+        ("json", "/predictions/doubler", {"instances": [[1], [2, 3]]}),
+        ("kserve", "/v1/models/doubler:predict", {"instances": [[1], [2, 3]]}),
+        ("kservev2", "/v2/models/doubler/infer", {"id": "7", "inputs": [TENSOR]}),
+    ],
+)
+def test_envelopes_answer_alike(tmp_path, envelope, path, body):
+    url = archive(tmp_path, "doubler", HANDLERS / "doubler.py", maxWorkers=1)
+    with both(tmp_path, "--models", url, service_envelope=envelope) as sides:
+        theirs, ours = (
+            client.inference.post(path, json=body, headers=key(folder, "inference")) for client, folder in sides
+        )
+    assert theirs.status_code == ours.status_code == 200 and theirs.content == ours.content
+
+
+def test_torchserve_and_we_answer_alike(tmp_path):
     fill_store(tmp_path)
     services = torchserves_services(tmp_path / "protos")
-    (theirs := tmp_path / "theirs").mkdir()
-    (ours := tmp_path / "ours").mkdir()
-    flags = "--model-store", tmp_path / "store", "--enable-model-api"
-    with (
-        servers.torchserve(theirs, {"allowed_urls": "none"}, *flags) as peer,
-        contextlib.closing(Client(peer)) as peers_client,
-        serving(ours, *flags, "--ncs") as own_client,
-    ):
-        sides = (peers_client, theirs), (own_client, ours)
+    with both(tmp_path, "--enable-model-api") as sides:
         outcomes = [(request[1:], *(over_http(*side, *request) for side in sides)) for request in requests()]
         outcomes += [(call, *(over_grpc(*side, services[call[0]], *call) for side in sides)) for call in calls()]
         for api, path, role in (
@@ -251,7 +273,7 @@ def test_torchserve_and_we_answer_alike(tmp_path):
             answers = [getattr(client, api).get(path, headers=key(folder, role)) for client, folder in sides]
             outcomes.append((path, *((each.status_code, comparable(each.content)) for each in answers)))
     differences = [
-        f"{str(sent)[:200]}\n  theirs: {str(a)[:900]}\n  ours:   {str(b)[:900]}" for sent, a, b in outcomes if a != b
+        f"{str(sent)[:200]}\n  theirs: {str(a)[:600]}\n  ours:   {str(b)[:600]}" for sent, a, b in outcomes if a != b
     ]
     assert not differences, "\n".join(differences)
     assert len(outcomes) > 120

@@ -163,6 +163,6 @@ def test_grpc_takes_typed_contents_and_streams_both_ways(server):
         call = channel.stream_stream(method, request.SerializeToString, response.FromString)
         sent = (request(model_name=name, input={"echo": b"hi"}, sequence_id="s") for name in ("none", "probe"))
         assert [(each.status.code, each.prediction, each.sequence_id) for each in call(sent)] == [
-            (5, b"", "s"),
+            (13, b"", "s"),
             (0, b"hi", "s"),
         ]

@@ -18,11 +18,13 @@ _CODES = {
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
     405: grpc.StatusCode.PERMISSION_DENIED,
-    409: grpc.StatusCode.ALREADY_EXISTS,
+    409: grpc.StatusCode.ABORTED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    429: grpc.StatusCode.UNAVAILABLE,
+    416: grpc.StatusCode.OUT_OF_RANGE,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
-    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _MOST_DETAIL = 2000  # Characters. Clients drop a status whose metadata is long.
 
@@ -37,7 +39,8 @@ class Method(NamedTuple):
 def status_code(error: ServingError) -> grpc.StatusCode:
     if isinstance(error, InvalidKey):
         return grpc.StatusCode.PERMISSION_DENIED
-    return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
+    other = grpc.StatusCode.FAILED_PRECONDITION if 400 <= error.status < 500 else grpc.StatusCode.INTERNAL
+    return _CODES.get(error.status, other)
 
 
 def text_metadata(call: Call) -> dict[str, str]:

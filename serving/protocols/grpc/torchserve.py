@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
-from ...errors import BadRequest, MethodNotAllowed, ServingError
+from ...errors import MethodNotAllowed, ServingError
 from ...master.master import Master
 from ...router import Router
 from ...wire import Request
@@ -38,7 +38,11 @@ class InferenceService:
 
     async def stream(self, request: Any, call: Call) -> AsyncGenerator[Fields, None]:
         if not request.model_name:
-            raise BadRequest("Parameter model_name is required.")
+            raise ServingError("Parameter model_name is required.")
+        try:
+            self._router.check_room(request.model_name, request.model_version)
+        except ServingError as error:
+            raise ServingError(str(error)) from None  # TorchServe's clients know these refusals as INTERNAL.
         headers = text_metadata(call) | {"explain": "False", "describe": "False"}
         if request.sequence_id:
             headers["ts_request_sequence_id"] = request.sequence_id

@@ -128,7 +128,7 @@ class InferenceRoutes:
         try:
             reply = await job.next_reply()
             if reply.is_error:
-                raise ServingError(reply.body.decode(), reply.status)
+                raise ServingError(reply.body.decode(), 507 if reply.status == 413 else reply.status)  # As TorchServe.
             if not job.has_more:
                 return await exchange.respond(reply.status, reply.body, reply.headers)
             await exchange.start(reply.status, reply.headers, None)

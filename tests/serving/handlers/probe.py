@@ -1,5 +1,6 @@
 """Does what a request's JSON says. It does not import torch, so it starts quickly."""
 
+import json
 import os
 import signal
 import time
@@ -18,7 +19,7 @@ def handle(data, context):
         if os.path.exists(context.model_yaml_config.get("broken_by", "")):
             raise RuntimeError("the weights are gone")
         return None
-    orders = [row["body"] if isinstance(row.get("body"), dict) else {} for row in data]
+    orders = [row["body"] if isinstance(row.get("body"), dict) else json.loads(row.get("order", "{}")) for row in data]
     if any("not_a_list" in order for order in orders):
         return "text"
     if any("too_many" in order for order in orders):
