@@ -98,6 +98,11 @@ class Results(NamedTuple):
 
 def encode(message: object, shared: mmap.mmap | None = None) -> bytes:
     """The frame for the socket. Pass `shared` only while it is this side's turn to use it."""
+    # Every batch brings one of each, and pickle takes five times as long over named tuples as over plain ones.
+    if type(message) is list:
+        message = list(map(tuple, message))
+    elif type(message) is Results:
+        message = list(map(tuple, message.replies)), *message[1:]
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     if shared is not None and SHARE_FROM_BYTES <= len(data) <= len(shared):
         shared[: len(data)] = data
@@ -105,6 +110,15 @@ def encode(message: object, shared: mmap.mmap | None = None) -> bytes:
     return FRAME.pack(len(data), False, shared is not None) + data
 
 
+def decode(data: bytes | bytearray | memoryview) -> Any:
+    message = pickle.loads(data)
+    if type(message) is list:
+        return list(map(Request._make, message))
+    if type(message) is tuple:
+        return Results(list(map(Reply._make, message[0])), *message[1:])
+    return message
+
+
 def decode_shared(shared: mmap.mmap, size: int) -> Any:
     with memoryview(shared) as view:
-        return pickle.loads(view[:size])
+        return decode(view[:size])

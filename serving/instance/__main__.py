@@ -5,7 +5,6 @@ import gc
 import logging
 import mmap
 import os
-import pickle
 import select
 import signal
 import socket
@@ -27,7 +26,7 @@ class Channel:
         self.socket = socket.socket(fileno=socket_descriptor)
         self.socket.setblocking(True)
         self.socket.set_inheritable(False)
-        self._reader = self.socket.makefile("rb", 1 << 16)
+        self._reader = open(socket_descriptor, "rb", 1 << 16, closefd=False)  # noqa: SIM115
         self._shared = mmap.mmap(memory_descriptor, 0)
         os.close(memory_descriptor)
         self._may_share = False
@@ -38,7 +37,7 @@ class Channel:
         if len(frame := self._reader.read(wire.FRAME.size)) < wire.FRAME.size:
             return None
         size, is_shared, self._may_share = wire.FRAME.unpack(frame)
-        return wire.decode_shared(self._shared, size) if is_shared else pickle.loads(self._reader.read(size))
+        return wire.decode_shared(self._shared, size) if is_shared else wire.decode(self._reader.read(size))
 
     def send(self, message: object, is_last: bool = False) -> None:
         """Only a batch's last message may use the shared memory: nothing tells us when an earlier one has been read."""

@@ -43,6 +43,7 @@ class Pool:
         self._checked_at = time.monotonic()
         self._is_dispatch_due = False
         self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
 
     @property
     def waiting(self) -> int:
@@ -65,7 +66,7 @@ class Pool:
             self._dispatch()
         elif not self._is_dispatch_due:  # Requests that were read in the same turn of the loop share the batch.
             self._is_dispatch_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+            self._loop.call_soon(self._dispatch)
 
     def update(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -141,8 +142,7 @@ class Pool:
         for job, reply in zip(jobs, results.replies):
             if not (results.suspects and job.is_suspect):
                 job.finish(reply)
-        self._metrics.apply(results.metrics)
-        self._metrics.observe(("kiln_batch_size", self._labels), len(jobs))
+        self._loop.call_soon(self._account, results.metrics, len(jobs))  # After the answers have gone out.
 
     def on_exit(self, instance: Instance, cause: str | None) -> None:
         self.crew.instances.remove(instance)
@@ -165,6 +165,10 @@ class Pool:
     def _wanted(self) -> int:
         """Even on the way to none, one worker stays for what is queued."""
         return self._target or bool(self.queue.jobs)
+
+    def _account(self, updates: list[wire.MetricUpdate], batch_size: int) -> None:
+        self._metrics.apply(updates)
+        self._metrics.observe(("kiln_batch_size", self._labels), batch_size)
 
     def _dispatch(self) -> None:
         self._is_dispatch_due = False

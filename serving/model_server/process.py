@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import mmap
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -96,7 +95,7 @@ class Process(asyncio.Protocol):
             if (end := start if is_shared else start + size) > len(buffer):
                 break
             position = end
-            self._on_message(wire.decode_shared(self._shared, size) if is_shared else pickle.loads(buffer[start:end]))
+            self._on_message(wire.decode_shared(self._shared, size) if is_shared else wire.decode(buffer[start:end]))
         del buffer[:position]
 
     def connection_lost(self, error: Exception | None) -> None:

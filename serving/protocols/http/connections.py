@@ -1,7 +1,8 @@
 """uvicorn, with what TorchServe's handlers and our limits need of a connection."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import uvicorn
@@ -13,9 +14,57 @@ MOST_CONNECTIONS = 10_000
 _IDLE_SECONDS = 650  # Longer than load balancers keep a connection, so that they never send on one that we close.
 
 
+class Line:
+    """A connection's transport. uvicorn writes a response's head and body apart, which wakes the client twice."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.is_closing = transport, transport.is_closing
+        self._held: list[bytes] | None = None
+        self._on_close: Callable[[], None] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def hold(self) -> None:
+        self._held = []
+
+    def write(self, data: bytes) -> None:
+        if self._held is None:
+            self._transport.write(data)
+        else:
+            self._held.append(data)
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held and not self.is_closing():
+            self._transport.write(b"".join(held))
+
+    def close(self) -> None:
+        self.release()
+        self._transport.close()
+
+    def on_close(self, callback: Callable[[], None] | None) -> None:
+        """ASGI's way to learn of it would cost a task for each request."""
+        self._on_close = callback
+        if self.is_closing():
+            self.report_closed()
+
+    def report_closed(self) -> None:
+        if self._on_close:
+            self._on_close()
+
+
 class _Connection(HttpToolsProtocol):
     _header_bytes = 0
     _is_in_headers = False
+
+    def connection_made(self, transport: Any) -> None:
+        self._line = Line(transport)
+        super().connection_made(cast(asyncio.Transport, self._line))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._line.report_closed()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -28,7 +77,7 @@ class _Connection(HttpToolsProtocol):
         super().on_message_begin()
         self._is_in_headers, self._header_bytes = True, 0
         self._spelled: dict[str, str] = {}
-        cast(dict[str, Any], self.scope).update(spelled_headers=self._spelled, transport=self.transport)
+        cast(dict[str, Any], self.scope).update(spelled_headers=self._spelled, line=self._line)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         super().on_header(name, value)

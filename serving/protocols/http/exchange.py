@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...errors import TooLarge
 from ..bodies import pretty_json
+from .connections import Line
 
 
 class ClientLeft(Exception):
@@ -15,11 +16,12 @@ class ClientLeft(Exception):
 
 
 class Exchange:
-    __slots__ = "_most_bytes", "_send", "headers", "id", "receive", "scope", "status"
+    __slots__ = "_most_bytes", "_send", "headers", "id", "line", "receive", "scope", "status"
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, request_id: str, most_bytes: int) -> None:
         self.scope, self.receive, self._send, self.id, self._most_bytes = scope, receive, send, request_id, most_bytes
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.line: Line = scope["line"]
         self.status = 0  # Until the response has begun.
 
     def header(self, name: bytes) -> str | None:
@@ -57,12 +59,12 @@ class Exchange:
 
     async def respond(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
         body = b"" if status in (204, 304) else body
-        await self.start(status, headers, len(body))
-        await self.write(body, False)
+        self.line.hold()
+        try:
+            await self.start(status, headers, len(body))
+            await self.write(body, False)
+        finally:
+            self.line.release()
 
     async def respond_json(self, status: int, content: Any) -> None:
         await self.respond(status, pretty_json(content).encode(errors="replace"), {"content-type": "application/json"})
-
-    def break_off(self) -> None:
-        """Ends a response that has begun without its last chunk, which is how a client can tell that it failed."""
-        self.scope["transport"].close()

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 
 from ...errors import BadRequest, ServingError, TooLarge
 from ...master.master import Master
-from ...model_server.job import Job
 from ...router import Router
 from ...wire import JSON_LENGTH_HEADER, Kind, Part, Request
 from ..metadata import is_model_ready, model_metadata, server_metadata
@@ -17,7 +16,6 @@ from .forms import parts_of
 
 log = logging.getLogger("torchkiln.serve")
 
-_WATCH_AFTER_SECONDS = 0.01  # Watching for a client to leave costs a task, so only requests that wait get one.
 _SMALL_BYTES = 16 << 10
 _ANY = "POST PUT GET"
 
@@ -123,8 +121,7 @@ class InferenceRoutes:
         headers.pop("describe", None)
         headers["url_path"], headers["explain"] = "", str(kind == "explain")
         job = self._router.submit(name, version, Request(exchange.id, kind, headers, parts))
-        watchers: list[asyncio.Task[None]] = []
-        timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, _start_watching, exchange, job, watchers)
+        exchange.line.on_close(job.abandon)
         try:
             reply = await job.next_reply()
             if reply.is_error:
@@ -140,18 +137,8 @@ class InferenceRoutes:
                 reply = await job.next_reply()
             if reply.status != 499:
                 log.warning("A stream of %s broke off: %s", name, reply.body.decode())
-            exchange.break_off()
+            exchange.line.close()  # Without the last chunk, the client can tell that it failed.
             await exchange.receive()  # Until uvicorn knows, or it would log an unfinished response.
         finally:
-            timer.cancel()
-            for watcher in watchers:
-                watcher.cancel()
+            exchange.line.on_close(None)
             self._router.close(name, version, job)
-
-
-def _start_watching(exchange: Exchange, job: Job, watchers: list[asyncio.Task[None]]) -> None:
-    async def watch() -> None:
-        await exchange.receive()  # The body has been read, so this is the disconnect.
-        job.abandon()
-
-    watchers.append(asyncio.create_task(watch()))
