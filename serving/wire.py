@@ -110,15 +110,24 @@ def encode(message: object, shared: mmap.mmap | None = None) -> bytes:
     return FRAME.pack(len(data), False, shared is not None) + data
 
 
-def decode(data: bytes | bytearray | memoryview) -> Any:
-    message = pickle.loads(data)
-    if type(message) is list:
-        return list(map(Request._make, message))
-    if type(message) is tuple:
-        return Results(list(map(Reply._make, message[0])), *message[1:])
-    return message
+class Decoder:
+    def __init__(self, shared: mmap.mmap) -> None:
+        self._shared, self._buffer = shared, bytearray()
 
-
-def decode_shared(shared: mmap.mmap, size: int) -> Any:
-    with memoryview(shared) as view:
-        return decode(view[:size])
+    def feed(self, data: bytes) -> list[tuple[Any, bool]]:
+        """The messages that are now whole, each with whether its answer may use the shared memory."""
+        buffer, position, messages = self._buffer, 0, []
+        buffer += data
+        while len(buffer) >= (start := position + FRAME.size):
+            size, is_shared, may_share = FRAME.unpack_from(buffer, position)
+            if (end := start if is_shared else start + size) > len(buffer):
+                break
+            position = end
+            message = pickle.loads(memoryview(self._shared)[:size] if is_shared else buffer[start:end])
+            if type(message) is list:
+                message = list(map(Request._make, message))
+            elif type(message) is tuple:
+                message = Results(list(map(Reply._make, message[0])), *message[1:])
+            messages.append((message, may_share))
+        del buffer[:position]
+        return messages

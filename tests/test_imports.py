@@ -12,6 +12,10 @@ STAGES = [
     *("torch_compat", "toolchain", "graph", "ir", "lowering", "planning", "loops", "cpp", "launch"),
     *("partition", "options", "compiler", "probes", "backend", "report", "__init__"),
 ]
+SERVER_LAYERS = [
+    *("errors", "wire", "metrics", "config", "archives", "hardware"),
+    *("model_server", "master", "router", "protocols", "handlers", "instance"),
+]
 
 
 def imports(path):
@@ -47,6 +51,14 @@ def test_echoing_imports_no_other_part_and_a_framework_only_in_its_adapter():
         tops = {name.split(".")[0] for name in imports(path)}
         assert tops.isdisjoint({"torchkiln", "torch_ext", "tuning", "cli", "lightning", "accelerate"}), path
         assert "transformers" not in tops or path.name == "trainer.py", path
+
+
+def test_the_servers_imports_run_one_way_and_only_instances_import_torch():
+    for path in (ROOT / "serving").glob("*/**/*.py"):
+        layer = path.relative_to(ROOT).parts[1]
+        for top, second, *_ in ((*name.split("."), "") for name in imports(path)):
+            assert top not in ("torchkiln", "ts") and (top != "torch" or layer in ("handlers", "instance")), path
+            assert top != "serving" or SERVER_LAYERS.index(second) <= SERVER_LAYERS.index(layer), path
 
 
 def test_every_part_of_the_compiler_has_a_place_in_the_order():

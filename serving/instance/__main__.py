@@ -3,7 +3,6 @@
 import faulthandler
 import gc
 import logging
-import mmap
 import os
 import select
 import signal
@@ -12,37 +11,13 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
 
 from .. import wire
 from ..hardware.topology import pin
+from .channel import Channel
 from .runner import Runner
 
 _EXIT_SECONDS = 3  # For the handler's own clean-up, once the server has hung up.
-
-
-class Channel:
-    def __init__(self, socket_descriptor: int, memory_descriptor: int) -> None:
-        self.socket = socket.socket(fileno=socket_descriptor)
-        self.socket.setblocking(True)
-        self.socket.set_inheritable(False)
-        self._reader = open(socket_descriptor, "rb", 1 << 16, closefd=False)  # noqa: SIM115
-        self._shared = mmap.mmap(memory_descriptor, 0)
-        os.close(memory_descriptor)
-        self._may_share = False
-        self._sending = threading.Lock()  # A handler may stream from threads of its own.
-
-    def receive(self) -> Any:
-        """None once the server has hung up."""
-        if len(frame := self._reader.read(wire.FRAME.size)) < wire.FRAME.size:
-            return None
-        size, is_shared, self._may_share = wire.FRAME.unpack(frame)
-        return wire.decode_shared(self._shared, size) if is_shared else wire.decode(self._reader.read(size))
-
-    def send(self, message: object, is_last: bool = False) -> None:
-        """Only a batch's last message may use the shared memory: nothing tells us when an earlier one has been read."""
-        with self._sending:
-            self.socket.sendall(wire.encode(message, self._shared if is_last and self._may_share else None))
 
 
 def main(channel: Channel) -> None:

@@ -1,5 +1,6 @@
 """What a model server is told to run."""
 
+import functools
 from dataclasses import dataclass
 
 from ..config.model import ModelSettings
@@ -15,7 +16,7 @@ class Deployment:
     working_folder: str
     environment: dict[str, str]
 
-    @property
+    @functools.cached_property
     def key(self) -> Key:
         return self.recipe.name, self.recipe.version
 

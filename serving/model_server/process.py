@@ -25,7 +25,6 @@ class Process(asyncio.Protocol):
 
     def __init__(self, folder: str, environment: dict[str, str], on_message: Callable[[Any], None]) -> None:
         self._on_message = on_message
-        self._buffer = bytearray()
         self._transport: asyncio.Transport | None = None
         self._hung_up = asyncio.Event()
         self._is_dismissed = False
@@ -43,6 +42,7 @@ class Process(asyncio.Protocol):
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+        self._decoder = wire.Decoder(self._shared)
         self.pid = self._popen.pid
         self._status = psutil.Process(self.pid)
 
@@ -88,15 +88,8 @@ class Process(asyncio.Protocol):
         return self._status.memory_info().rss if self.is_alive else 0
 
     def data_received(self, data: bytes) -> None:
-        buffer, position = self._buffer, 0
-        buffer += data
-        while len(buffer) >= (start := position + wire.FRAME.size):
-            size, is_shared, _ = wire.FRAME.unpack_from(buffer, position)
-            if (end := start if is_shared else start + size) > len(buffer):
-                break
-            position = end
-            self._on_message(wire.decode_shared(self._shared, size) if is_shared else wire.decode(buffer[start:end]))
-        del buffer[:position]
+        for message, _ in self._decoder.feed(data):
+            self._on_message(message)
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self._hung_up.is_set():

@@ -37,8 +37,8 @@ def test_large_bodies_arrive_whole_beside_small_ones(client, deploy):
 
 def test_only_large_messages_go_through_shared_memory():
     shared, large = mmap.mmap(-1, 1 << 20), [wire.Request("1", "predict", {}, [("body", "", b"x" * 100_000)])]
-    size, is_shared, _ = wire.FRAME.unpack(wire.encode(large, shared))
-    assert is_shared and wire.decode_shared(shared, size) == large
+    frame = wire.encode(large, shared)
+    assert len(frame) == wire.FRAME.size and wire.Decoder(shared).feed(frame) == [(large, True)]
     for message in b"small", b"x" * (2 << 20):
         assert message in wire.encode(message, shared)
 

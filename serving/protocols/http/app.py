@@ -18,7 +18,7 @@ _COUNTERS = {kind: (f"Requests{2 if kind < 3 else 4 if kind < 5 else 5}XX", HOST
 
 @dataclass
 class Route:
-    methods: str
+    methods: Sequence[str]
     path: str  # A part in brackets may be left out.
     answer: Callable[..., Awaitable[None]]  # Takes the exchange and the path's fields. Its docstring is for OpenAPI.
     role: Role | None
@@ -60,7 +60,7 @@ class App:
         is_known = False
         for route in self._routes:
             if match := route.pattern.fullmatch(path):
-                if method in route.methods.split():
+                if method in route.methods:
                     return route, match.groupdict()
                 is_known = True
         if is_known:

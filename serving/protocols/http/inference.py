@@ -43,7 +43,7 @@ class InferenceRoutes:
             ("GET", model, self.describe_model),
             (_ANY, "/{name}[/{version}]/predict", self.invoke),
         ]
-        return [Route(*row, "inference") for row in rows]
+        return [Route(methods.split(), path, answer, "inference") for methods, path, answer in rows]
 
     async def ping(self, exchange: Exchange) -> None:
         """Whether every model's default version has its workers."""

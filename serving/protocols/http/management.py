@@ -20,14 +20,14 @@ class ManagementRoutes:
     def routes(self) -> list[Route]:
         model = "/models/{name}[/{version}]"
         return [
-            Route("GET", "/models", self.list_models, "management", Page),
-            Route("POST", "/models", self.register, "management", Registration),
-            Route("GET", model, self.describe, "management", Describing),
-            Route("PUT", model, self.scale, "management", Scaling),
-            Route("DELETE", model, self.unregister, "management"),
-            Route("PUT", "/models/{name}/{version}/set-default", self.set_default, "management"),
-            Route("GET", "/v1/models/{name}", self.describe_for_kserve, "management"),
-            *([Route("GET", "/token", self.renew_token, "API")] if self._tokens else []),
+            Route(["GET"], "/models", self.list_models, "management", Page),
+            Route(["POST"], "/models", self.register, "management", Registration),
+            Route(["GET"], model, self.describe, "management", Describing),
+            Route(["PUT"], model, self.scale, "management", Scaling),
+            Route(["DELETE"], model, self.unregister, "management"),
+            Route(["PUT"], "/models/{name}/{version}/set-default", self.set_default, "management"),
+            Route(["GET"], "/v1/models/{name}", self.describe_for_kserve, "management"),
+            *([Route(["GET"], "/token", self.renew_token, "API")] if self._tokens else []),
         ]
 
     async def list_models(self, exchange: Exchange) -> None:
@@ -89,7 +89,7 @@ def metrics_routes(metrics: MetricStore) -> list[Route]:
         page = metrics.render([value for key, value in exchange.query() if key == "name[]"])
         await exchange.respond(200, page, {"content-type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    return [Route("GET", "/metrics", report, None)]
+    return [Route(["GET"], "/metrics", report, None)]
 
 
 def _query(exchange: Exchange) -> dict[str, Any]:

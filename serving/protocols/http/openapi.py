@@ -27,14 +27,14 @@ def description_routes(routes: Sequence[Route], has_tokens: bool) -> list[Route]
         await exchange.respond_json(200, _document(routes, has_tokens))
 
     role = routes[0].role
-    return [Route("OPTIONS", "", describe, role), Route("GET OPTIONS", "/api-description", describe, role)]
+    return [Route(["OPTIONS"], "", describe, role), Route(["GET", "OPTIONS"], "/api-description", describe, role)]
 
 
 def _document(routes: Sequence[Route], has_tokens: bool) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         for path in dict.fromkeys([re.sub(r"\[.*]", "", route.path), re.sub(r"[][]", "", route.path)]):
-            for method in route.methods.lower().split():
+            for method in map(str.lower, route.methods):
                 paths.setdefault(path, {})[method] = _operation(route, path, method, has_tokens)
     return {
         "openapi": "3.1.0",

@@ -1,0 +1,52 @@
+"""An instance's connection to its model server."""
+
+import mmap
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from .. import wire
+from ..hardware.cgroups import cpu_quota
+
+# Waking a core that has gone idle takes as long as a small model does. So while work comes this often, we stay awake.
+_AWAKE_SECONDS = 0.001
+
+
+class Channel:
+    def __init__(self, socket_descriptor: int, memory_descriptor: int) -> None:
+        self.socket = socket.socket(fileno=socket_descriptor)
+        self.socket.setblocking(True)
+        self.socket.set_inheritable(False)
+        self._shared = mmap.mmap(memory_descriptor, 0)
+        os.close(memory_descriptor)
+        self._decoder = wire.Decoder(self._shared)
+        self._messages: deque[tuple[Any, bool]] = deque()
+        self._may_share = False
+        self._sending = threading.Lock()  # A handler may stream from threads of its own.
+        self._readable = select.poll()
+        self._readable.register(self.socket, select.POLLIN)
+        self._may_stay_awake = cpu_quota(Path("/")) is None  # It would use a quota up.
+        self._is_in_demand = False
+
+    def receive(self) -> Any:
+        """None once the server has hung up."""
+        while not self._messages:
+            deadline = time.perf_counter() + _AWAKE_SECONDS
+            while self._is_in_demand and not self._readable.poll(0) and time.perf_counter() < deadline:
+                os.sched_yield()
+            if not (data := self.socket.recv(1 << 16)):
+                return None
+            self._is_in_demand = self._may_stay_awake and time.perf_counter() < deadline
+            self._messages += self._decoder.feed(data)
+        message, self._may_share = self._messages.popleft()
+        return message
+
+    def send(self, message: object, is_last: bool = False) -> None:
+        """Only a batch's last message may use the shared memory: nothing tells us when an earlier one has been read."""
+        with self._sending:
+            self.socket.sendall(wire.encode(message, self._shared if is_last and self._may_share else None))
