@@ -1,10 +1,10 @@
 """What the server prints once it is ready."""
 
-import mimetypes
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from .config.samples import read_sample
 from .master.registry import Model
 from .protocols.tokens import Tokens
 
@@ -27,14 +27,16 @@ def _hints(model: Model | None, address: str, tokens: Tokens | None, show_key: b
         curl += f" -H 'Authorization: Bearer {tokens.key('inference')}'"
     elif tokens:  # A deployment's output goes to logs, where a key must not.
         curl += f' -H "Authorization: Bearer $(jq -r .inference.key {shlex.quote(str(tokens.path))})"'
-    samples = model.deployment.recipe.warmup if model else []
+    paths = [Path(model.deployment.recipe.folder, each) for each in model.deployment.recipe.warmup] if model else []
+    samples = [path for path in paths if path.is_file()]  # A model without workers has not yet looked for them.
     if not samples:
         yield f"Try it:\n  {curl} {address}/ping"
     if model and samples:
-        path = Path(model.deployment.recipe.folder, samples[0])
-        media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+        path = samples[0]
+        kind, media_type, _ = read_sample(path)
+        route = f"v2/models/{model.key[0]}/infer" if kind == "tensors" else f"predictions/{model.key[0]}"
         data = f"-H 'Content-Type: {media_type}' --data-binary {shlex.quote(f'@{path}')}"
-        yield f"Try it:\n  {curl} {data} {address}/predictions/{model.key[0]}"
+        yield f"Try it:\n  {curl} {data} {address}/{route}"
     elif model:
         data = "-H 'Content-Type: application/json' --data '[1.0, 2.0, 3.0]'"
         yield f"Predict, with your model's input as the data:\n  {curl} {data} {address}/predictions/{model.key[0]}"

@@ -51,9 +51,14 @@ async def _serve(
     metrics = MetricStore()
     server = _model_server(settings, metrics)
     master = Master(settings, server, scratch)
-    stop = asyncio.Event()
+    loop, stop, cut_short = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+    def end_drain() -> None:
+        server.abort()
+        cut_short.set()
+
     for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, lambda: server.abort() if stop.is_set() else stop.set())
+        loop.add_signal_handler(number, lambda: end_drain() if stop.is_set() else stop.set())
 
     async def start(listeners: Listeners, tokens: Tokens | None) -> None:
         if handler:
@@ -82,7 +87,9 @@ async def _serve(
         stack.callback(watch.cancel)
         stack.push_async_callback(server.close, settings.unregister_model_timeout)
         listeners = Listeners(settings)
-        stack.push_async_callback(listeners.stop)
+        stack.push_async_callback(listeners.stop, cut_short)
+        # One deadline for both the clients and the workers.
+        stack.callback(loop.call_later, settings.unregister_model_timeout, end_drain)
         tokens = (
             None if settings.disable_token_authorization else Tokens(settings.key_file, settings.token_expiration_min)
         )

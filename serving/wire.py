@@ -53,6 +53,7 @@ class Recipe:
     warmup: list[str]
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
+    declared_metrics: list[tuple[str, str, str, list[str]]]  # Type, name, unit, dimensions.
     decodes_input: bool
     limits_image_pixels: bool
     max_response_size: int

@@ -1,6 +1,7 @@
 """From a model's URL to a folder that is ready to load."""
 
 import hashlib
+import os
 import re
 import subprocess
 import sys
@@ -40,9 +41,10 @@ class ModelStore:
             path = self._required_folder() / url
         else:
             raise ModelNotFound(f"Relative path is not allowed in url: {url}")
-        if path.is_dir():
+        # Unlike Path's, these do not raise on a name that is too long.
+        if os.path.isdir(path):
             return open_folder(path)
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise ModelNotFound(f"Model not found at: {url}")
         unpack(path, scratch / "model", self._settings.max_unpacked_size)
         return open_folder(scratch / "model")
@@ -88,7 +90,8 @@ class ModelStore:
                         file.write(chunk)
                 return Path(partial, "download").replace(path)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            raise DownloadFailed(f"Failed to download archive from: {url} ({str(error).splitlines()[0]})") from None
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise DownloadFailed(f"Failed to download archive from: {url} ({cause})") from None
 
 
 def _is_remote(url: str) -> bool:

@@ -24,7 +24,7 @@ from pydantic import (
 )
 
 from ..errors import SettingError, summarize
-from .files import read_properties
+from .files import read_properties, read_yaml
 from .model import MemoryLimit, Seconds, Workers
 
 log = logging.getLogger("torchkiln.serve")
@@ -34,7 +34,7 @@ _UNSUPPORTED = {
     *("async_logging", "cpp_log_config", "cpu_launcher_args", "cpu_launcher_enable", "debug"),
     *("disable_system_metrics", "initial_distribution_port", "initial_worker_port", "io_ratio", "ipex_enable"),
     *("ipex_gpu_enable", "keystore", "keystore_pass", "keystore_type", "log_config", "metric_time_interval"),
-    *("metrics_config", "metrics_format", "netty_client_threads", "number_of_netty_threads", "plugins_path"),
+    *("metrics_format", "netty_client_threads", "number_of_netty_threads", "plugins_path"),
     *("prefer_direct_buffer", "python", "system_metrics_cmd", "use_native_io", "vmargs", "workflow_store"),
     *(f"grpc_{api}_max_connection_age{end}" for api in ("inference", "management") for end in ("_ms", "_grace_ms")),
     *(f"ts_header_key_sequence_{mark}" for mark in ("id", "start", "end")),
@@ -87,6 +87,20 @@ class TorchServeSnapshot(BaseModel):
     models: ModelTable
 
 
+class DeclaredMetric(BaseModel):
+    name: str
+    unit: str = ""
+    dimensions: list[str] = []
+
+
+class MetricsConfig(BaseModel):
+    """Only the handlers' part: the server's own metrics are always on."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    model_metrics: dict[Literal["counter", "gauge", "histogram"], list[DeclaredMetric] | None] | None = None
+
+
 class ServerSettings(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -94,6 +108,7 @@ class ServerSettings(BaseModel):
     management_address: Listener = Address("http", "127.0.0.1", 8081)
     metrics_address: Listener = Address("http", "127.0.0.1", 8082)
     enable_metrics_api: bool = True
+    metrics_config: Annotated[MetricsConfig, BeforeValidator(lambda path: read_yaml(Path(path)))] = MetricsConfig()
     grpc_inference_address: str = "127.0.0.1"
     grpc_management_address: str = "127.0.0.1"
     grpc_inference_port: Port = 7070

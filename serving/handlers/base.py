@@ -92,9 +92,9 @@ class BaseHandler:
         else:
             results = self.postprocess(self.inference(self.preprocess(data)))
         counts = self._examples_per_request
-        if counts and isinstance(results, list) and len(results) == sum(counts) != len(counts):
+        if counts and isinstance(results, list) and len(results) == sum(counts):
             each = iter(results)
-            results = [list(itertools.islice(each, count)) for count in counts]
+            results = [next(each) if count == 1 else list(itertools.islice(each, count)) for count in counts]
         context.metrics.add_time("HandlerTime", round((time.perf_counter() - started) * 1000, 2))
         return results
 
@@ -158,6 +158,7 @@ class BaseHandler:
 
     @staticmethod
     def _aligned(rows: list[TensorRow]) -> list[TensorRow]:
-        if any(list(row.inputs) != list(rows[0].inputs) for row in rows):
-            raise ValueError("The requests of this batch name different inputs.")  # Each then runs alone.
+        kinds = {tuple((name, getattr(each, "dtype", None)) for name, each in row.inputs.items()) for row in rows}
+        if len(kinds) > 1:
+            raise ValueError("The requests of this batch have different inputs or datatypes.")  # Each then runs alone.
         return rows

@@ -32,7 +32,16 @@ def setup_ort_session(model_pt_path: str, map_location: str | None) -> Any:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     providers = ["CUDAExecutionProvider"] * (map_location == "cuda") + ["CPUExecutionProvider"]
-    return runtime.InferenceSession(model_pt_path, options, providers)
+
+    class Session(runtime.InferenceSession):  # type: ignore[name-defined]
+        def __call__(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+            """As a module, for the default `inference`."""
+            given = dict(zip((each.name for each in self.get_inputs()), args)) | kwargs
+            arrays = self.run(None, {name: each.numpy(force=True) for name, each in given.items()})
+            outputs = tuple(map(torch.from_numpy, arrays))
+            return outputs[0] if len(outputs) == 1 else outputs
+
+    return Session(model_pt_path, options, providers)
 
 
 def load_ahead_of_time(path: str, device: str | None) -> Any:

@@ -86,6 +86,10 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     """In place, so that every reference to the model, and its `generate`, gets the compiled code."""
     import torch
 
+    from ...torch_ext.options import parse_options
+
+    parse_options(options)  # Without a warm-up, a wrong option would otherwise fail each request of a ready worker.
+
     def models_in(holder: Any) -> list[torch.nn.Module]:
         if isinstance(model := getattr(holder, "model", None), torch.nn.Module):
             return [model]

@@ -16,8 +16,10 @@ from .bodies import is_tensor, parse_json
 class _Conventional(np.ndarray):
     """Handlers read `row.get("data") or row.get("body")`, which a plain array refuses."""
 
+    is_input = False  # What is computed from one is an ordinary array again.
+
     def __bool__(self) -> bool:
-        return self.base is not None and self.size > 0 if self.size != 1 else bool(self.item())
+        return self.is_input or super().__bool__()
 
 
 def read(request: Request, recipe: Recipe) -> TensorRow | None:
@@ -56,8 +58,11 @@ def read(request: Request, recipe: Recipe) -> TensorRow | None:
         raise BadRequest(f"The body has {len(raw)} bytes more than its inputs take.")
     _check_signature(inputs, recipe.inputs)
     for name in inputs.keys() & {"data", "body"}:
-        is_file = inputs[name].dtype == object and inputs[name].size == 1
-        inputs[name] = bytearray(inputs[name].item()) if is_file else inputs[name].view(_Conventional)
+        if inputs[name].dtype == object and inputs[name].size == 1:
+            inputs[name] = bytearray(inputs[name].item())
+        else:
+            inputs[name] = inputs[name].view(_Conventional)
+            inputs[name].is_input = True
     return TensorRow(document, inputs)
 
 

@@ -1,15 +1,16 @@
 """Runs one batch through the handler."""
 
 import logging
-import mimetypes
 import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..config.samples import read_sample
 from ..errors import ServingError
 from ..handlers.context import Context, PredictionException, RequestProcessor
+from ..handlers.metrics import MetricTypes
 from ..handlers.rows import TensorRow
 from ..wire import Chunks, Recipe, Reply, Request, Results, error_reply
 from . import bodies
@@ -34,18 +35,20 @@ class Runner:
             limit_max_image_pixels=recipe.limits_image_pixels,
             model_yaml_config=recipe.config,
         )
+        for kind, name, unit, dimensions in recipe.declared_metrics:
+            self.context.metrics.add_metric_to_cache(name, unit, dimensions, MetricTypes(kind))
         entry = load_handler(recipe, self.context)
         self._entry = wrap(entry, recipe.envelope) if recipe.envelope else entry
 
     def warm_up(self) -> Iterator[None]:
         """Yields after each batch. Every size runs, since a compiled graph may hold for only some of them."""
         paths = [Path(self._recipe.folder, file) for file in self._recipe.warmup]
-        samples = {path: (mimetypes.guess_type(path)[0] or "", path.read_bytes()) for path in paths}
+        samples = {path: read_sample(path) for path in paths}
         largest = self._recipe.batch_size
         # The second size that the compiler sees is the one that it tunes its general graph for.
         for size in dict.fromkeys([1, largest, *range(2, largest)]):
-            for path, (media_type, body) in samples.items():
-                requests = [Request(f"warm-up-{n}", "predict", {}, [("body", media_type, body)]) for n in range(size)]
+            for path, (kind, media_type, body) in samples.items():
+                requests = [Request(f"warm-up-{n}", kind, {}, [("body", media_type, body)]) for n in range(size)]
                 self.context.on_chunks = lambda results: None
                 try:
                     self._call([self._row(request) for request in requests], requests)

@@ -137,6 +137,7 @@ class Master:
                 shutil.rmtree(scratch)
                 raise
             entry.name, entry.version = deployment.key
+            entry.is_renamed = entry.name != archive.entry("modelName")
             return Model(entry, deployment, scratch)
 
         return await asyncio.to_thread(open_model)

@@ -53,6 +53,11 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         warmup=kiln.warmup,
         inputs=[spec.model_dump() for spec in kiln.inputs],
         outputs=[spec.model_dump() for spec in kiln.outputs],
+        declared_metrics=[
+            (kind, each.name, each.unit, each.dimensions)
+            for kind, metrics in (server.metrics_config.model_metrics or {}).items()
+            for each in metrics or ()
+        ],
         decodes_input=server.decode_input_request,
         limits_image_pixels=server.limit_max_image_pixels,
         max_response_size=int(server.max_response_size),

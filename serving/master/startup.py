@@ -11,7 +11,9 @@ def startup_entries(settings: ServerSettings, store: ModelStore, saved: list[Ent
     named: list[Entry] = []
     for item in settings.load_models:
         if item.lower() == "all":
-            named += [Entry(url=url) for url in store.urls()]
+            # The first version of a model is its default, so those that were there before stay ahead.
+            urls = store.urls()
+            named += [Entry(url=url) for url in dict.fromkeys([*(old.url for old in saved), *urls]) if url in urls]
         elif item.lower() != "standalone":
             match = re.fullmatch(r"([^=:/]+?)\s*=\s*(.+)", item)  # A URL's query has its own `=`.
             named.append(Entry(name=match[1], url=match[2]) if match else Entry(url=item))
@@ -23,11 +25,15 @@ def startup_entries(settings: ServerSettings, store: ModelStore, saved: list[Ent
     entries, left = [], saved[:]
     for entry in named:
         # What the management API has changed since still holds.
-        known = next((old for old in left if old.url == entry.url and entry.name in (None, old.name)), None)
+        known = next((old for old in left if _is_same(old, entry)), None)
         if known:
             left.remove(known)
         entries.append((known or entry).model_copy(update={"name": entry.name, "is_from_operator": True}))
     return entries + [entry for entry in left if not entry.is_from_operator]
+
+
+def _is_same(old: Entry, named: Entry) -> bool:
+    return old.url == named.url and (old.name == named.name if named.name else not old.is_renamed)
 
 
 def is_configured_default(settings: ServerSettings, name: str, version: str) -> bool:

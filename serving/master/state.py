@@ -22,6 +22,7 @@ class Entry(BaseModel):
     version: str | None = None
     handler: str | None = None
     settings: dict[str, Any] = {}  # Given through the management API.
+    is_renamed: bool = False  # Its name is not the manifest's.
     is_default: bool = False
     is_from_operator: bool = False  # Named at the start, and not by a client.
 

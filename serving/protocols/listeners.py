@@ -1,7 +1,8 @@
 """Puts the APIs on their addresses."""
 
 import asyncio
-import math
+import contextlib
+import resource
 import socket
 import ssl
 from pathlib import Path
@@ -28,6 +29,8 @@ from .management import Management
 from .tokens import Tokens
 
 _BACKLOG = 2048
+_MOST_FILES = 1 << 16
+_LAST_WORDS_SECONDS = 0.5  # For the refusals of a drain that was cut short to go out.
 
 
 class Listeners:
@@ -40,6 +43,7 @@ class Listeners:
         self._http: list[tuple[HttpServer, asyncio.Task[None]]] = []
         self._grpc: list[Any] = []
         self._check_certificate()
+        _allow_many_connections()
         wanted = {"inference": settings.inference_address, "management": settings.management_address}
         for api, address in (
             wanted | ({"metrics": settings.metrics_address} if settings.enable_metrics_api else {})
@@ -76,16 +80,26 @@ class Listeners:
             own += description_routes(own[:], tokens is not None)
             self._start_http(App(own, tokens, metrics, router.new_id, settings.max_request_size), address, listener)
 
-    async def stop(self) -> None:
+    async def stop(self, cut_short: asyncio.Event) -> None:
         """Takes no more requests, and waits for the answers to those that it has."""
         for server, _ in self._http:
             server.should_exit = True
-        stopping = [server.stop(self._settings.unregister_model_timeout) for server in self._grpc]
-        await asyncio.gather(*stopping, *(task for _, task in self._http))
+        patience = self._settings.unregister_model_timeout + _LAST_WORDS_SECONDS
+        impatience = asyncio.create_task(self._hang_up_after(cut_short))
+        await asyncio.gather(*(server.stop(patience) for server in self._grpc), *(task for _, task in self._http))
+        impatience.cancel()
         for address, listener in self._sockets.items():
             listener.close()
             if address.startswith("unix:"):
                 Path(address.removeprefix("unix:")).unlink(missing_ok=True)
+
+    async def _hang_up_after(self, cut_short: asyncio.Event) -> None:
+        """On clients that neither finish their request nor read their answer."""
+        await cut_short.wait()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for server, _ in self._http:
+            server.drop_connections()
+        await asyncio.gather(*(server.stop(None) for server in self._grpc))
 
     def _check_certificate(self) -> None:
         key, certificate = self._settings.private_key_file, self._settings.certificate_file
@@ -107,7 +121,7 @@ class Listeners:
             str(each) if address.startswith("https") else None
             for each in (settings.private_key_file, settings.certificate_file)
         )
-        server = HttpServer(app, key, certificate, math.ceil(settings.unregister_model_timeout))
+        server = HttpServer(app, key, certificate)
         self._http.append((server, asyncio.create_task(server.serve([listener]))))
 
     async def _start_grpc(self, api: str, host: str, port: int, services: list[Any]) -> None:
@@ -126,6 +140,14 @@ class Listeners:
         await server.start()
         self._grpc.append(server)
         self.addresses[f"gRPC {api}"] = host_and_port(host, port)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files would refuse clients, and new workers too."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _MOST_FILES:
+        with contextlib.suppress(ValueError):  # macOS has a ceiling below its hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _MOST_FILES else _MOST_FILES, hard))
 
 
 def _listen(api: str, address: Address) -> socket.socket:

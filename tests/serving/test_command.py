@@ -1,8 +1,10 @@
 """`torchkiln serve`, from the start to a restart."""
 
+import contextlib
 import json
 import os
 import re
+import resource
 import shutil
 import socket
 import stat
@@ -15,7 +17,7 @@ import httpx
 import pytest
 
 from benchmarks.serving import servers
-from tests.serving.harness import PROBE, archive, key, serving, serving_store
+from tests.serving.harness import HANDLERS, PROBE, archive, key, serving, serving_store
 
 PING = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Ping"
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
@@ -127,6 +129,58 @@ def test_registered_models_survive_a_restart_even_a_violent_one(tmp_path):
         assert client.describe()["modelVersion"] == "2"
 
 
+def test_loading_all_models_keeps_the_names_and_the_default_from_before(tmp_path):
+    archive(tmp_path, "probe", version="9", file="9.mar")
+    with serving_store(tmp_path, "--models", "all") as client:
+        client.register(archive(tmp_path, "probe", version="10", file="10.mar"))
+        client.register(archive(tmp_path, "other", minWorkers=0), model_name="renamed", batch_size=3)
+    with serving_store(tmp_path, "--models", "all") as client:
+        assert [each["modelName"] for each in client.management.get("/models").json()["models"]] == [
+            "other",
+            "probe",
+            "renamed",
+        ]
+        assert (client.describe()["modelVersion"], client.describe("renamed")["batchSize"]) == ("9", 3)
+
+
+def test_more_connections_than_the_soft_limit_on_files(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))  # For the server to inherit.
+    with contextlib.ExitStack() as stack:
+        try:
+            client = stack.enter_context(serving(tmp_path, PROBE, "--dt"))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for _ in range(200):
+            stack.enter_context(socket.create_connection(("127.0.0.1", client.inference.base_url.port)))
+        assert client.inference.get("/ping", timeout=5).status_code == 200
+
+
+def test_the_metrics_that_metrics_config_declares_can_be_looked_up(tmp_path):
+    (tmp_path / "metrics.yaml").write_text(
+        "dimensions: [&name ModelName]\nts_metrics: {}\n"
+        "model_metrics:\n  gauge:\n    - {name: Rows, unit: count, dimensions: [*name]}\n  counter:\n"
+    )
+    (tmp_path / "rows.py").write_text(
+        "from ts.metrics.metric_type_enum import MetricTypes\n"
+        "def handle(data, context):\n"
+        "    context.metrics.get_metric('Rows', MetricTypes.GAUGE).add_or_update(7, [context.model_name])\n"
+        "    return ['ok']\n"
+    )
+    with serving(tmp_path, "rows.py", "--dt", "--set", "metrics_config=metrics.yaml") as client:
+        assert client.ask("rows").text == "ok"
+        assert re.search(r'Rows{Hostname=".*",ModelName="rows"} 7.0', client.metrics.get("/metrics").text)
+
+
+def test_a_warm_up_file_may_be_an_open_inference_request(tmp_path):
+    (tmp_path / "model-config.yaml").write_text("batchSize: 2\nkiln: {warmup: a.json, compile: false}")
+    (tmp_path / "a.json").write_text('{"inputs": [{"name": "x", "datatype": "INT8", "shape": [2], "data": [3, 4]}]}')
+    shutil.copy(HANDLERS / "mirror.py", tmp_path)
+    with serving(tmp_path, "mirror.py") as client:
+        output = subprocess.check_output(re.search(r"curl .*", client.server.log)[0] + " -sf", shell=True)
+    assert json.loads(output)["outputs"][0]["data"] == [3, 4]
+
+
 def test_the_state_of_version_1_opens(tmp_path):
     for version in "12":
         archive(tmp_path, "probe", version=version, file=f"{version}.mar")
@@ -168,6 +222,7 @@ def test_start_and_stop(tmp_path):
         (["none.py"], "no file none.py"),
         (["broken.py"], 'broken.py", line 1'),
         (["empty.py"], "must define a function"),
+        ([str(HANDLERS / "compiled.py"), "--config-file", "typo.yaml"], "disabel"),
         (["legacy.py"], "does not provide ts.handler_utils.micro_batching"),
         (["--model-store", "none"], "not a folder"),
         (["--model-store", ".", "--models", "none.mar"], "Model not found at: none.mar"),
@@ -178,7 +233,12 @@ def test_start_and_stop(tmp_path):
     ],
 )
 def test_a_start_that_fails_names_the_cause(tmp_path, arguments, cause):
-    files = {"broken.py": "1 / 0", "empty.py": "", "legacy.py": "import ts.handler_utils.micro_batching"}
+    files = {
+        "broken.py": "1 / 0",
+        "empty.py": "",
+        "typo.yaml": "kiln: {options: {disabel: []}}",
+        "legacy.py": "import ts.handler_utils.micro_batching",
+    }
     for name, text in (files | {"newer.json": '{"version": 99}'}).items():
         (tmp_path / name).write_text(text)
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -2,16 +2,28 @@
 
 import asyncio
 import os
+import queue
+import random
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
 import psutil
 import pytest
 
 from tests.serving.harness import archive, serving_store
+from torchkiln.serving.protocols.grpc.messages import MESSAGES
+
+CONVERSE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/StreamPredictions2"
+MANAGE = "/org.pytorch.serve.grpc.management.ManagementAPIsService/"
+STATE = "store/.kiln-state.json"
+
+
+def grpc_channel(client, api):
+    return grpc.insecure_channel(client.server.addresses[f"gRPC {api}"], [("grpc.enable_http_proxy", 0)])
 
 
 @pytest.mark.parametrize("workers, batch_size", [(1, 1), (2, 4)])
@@ -102,6 +114,15 @@ def test_a_stream_that_breaks_is_not_run_again_and_does_not_look_whole(client, d
         assert len((tmp_path / fault).read_text().split()) == 1
 
 
+def test_a_client_far_behind_a_stream_holds_up_nobody_and_is_cut_off(client, deploy):
+    deploy()
+    order = {"stream": ["x" * 1_000_000], "repeat": 100}
+    with client.inference.stream("POST", "/predictions/probe", json=order) as unread:
+        assert client.ask(who=1).json()["who"] == 1
+        with pytest.raises(httpx.RemoteProtocolError):
+            unread.read()
+
+
 def test_a_handler_that_cannot_load_shows_its_traceback(client, deploy, tmp_path):
     message = deploy(broken_by=str(tmp_path), expect=500).json()["message"]
     assert "probe.py" in message and message.endswith("RuntimeError: the weights are gone")
@@ -120,17 +141,22 @@ def test_a_model_whose_replacement_cannot_load_refuses_at_once_and_recovers(clie
     assert client.ask().status_code == 200
 
 
-def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(client, deploy, tmp_path):
+@pytest.mark.parametrize("padding", [0, 70_000])
+def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(client, deploy, tmp_path, padding):
     deploy(jobQueueSize=2)
-    body = b'{"note": "%s"}' % bytes(tmp_path / "ran")
+    body = b'{"note": "%s"}' % bytes(tmp_path / "ran") + b" " * padding
     request = b"POST /predictions/probe HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
     with client.blocked(tmp_path) as enqueue:
         first = enqueue(who=1)
         with socket.create_connection(("127.0.0.1", client.inference.base_url.port)) as leaver:
-            leaver.sendall(request % (len(body), body))
+            leaver.sendall(request % (len(body), b""))
+            client.waiting()  # By now the server waits for the body.
+            client.server.process.send_signal(signal.SIGSTOP)  # So that it reads the body in one piece.
+            leaver.sendall(body)
+            client.server.process.send_signal(signal.SIGCONT)
             client.wait_for(lambda: client.waiting() == 2)
             assert client.ask().status_code == 503
-        client.wait_for(lambda: client.waiting() == 1)
+        client.server.wait_for(lambda: client.waiting() == 1, 10)
         second = enqueue(who=2)
     assert first.result().status_code == second.result().status_code == 200 and not (tmp_path / "ran").exists()
 
@@ -191,3 +217,82 @@ def test_workers_end_when_the_server_is_killed_even_if_they_hang(tmp_path):
         client.wait_for((tmp_path / "began").exists)
         client.server.process.kill()
         assert not psutil.wait_procs([worker], 10)[1] or worker.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_drain_ends_at_a_second_signal_whatever_the_clients_do(tmp_path):
+    with serving_store(tmp_path, "--models", archive(tmp_path, "probe")) as client, ThreadPoolExecutor() as pool:
+        with (
+            socket.create_connection(("127.0.0.1", client.inference.base_url.port)) as stalled,
+            grpc_channel(client, "inference") as channel,
+        ):
+            stalled.sendall(b"POST /predictions/probe HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf")
+            orders = queue.SimpleQueue()
+            orders.put(MESSAGES["PredictionsRequest"](model_name="probe").SerializeToString())
+            next(conversation := channel.stream_stream(CONVERSE)(iter(orders.get, None)))
+            running = pool.submit(client.ask, note=str(tmp_path / "began"), sleep=100)
+            client.wait_for((tmp_path / "began").exists)
+            client.server.process.terminate()
+            client.wait_for(lambda: "Stopping" in client.server.log)
+            client.server.process.terminate()
+            try:
+                assert client.server.process.wait(10) == 0
+            finally:
+                orders.put(None)
+                conversation.cancel()
+        assert running.result().json()["message"] == "The model was stopped before it answered."
+
+
+def test_a_drain_ends_at_its_timeout_with_an_answer(tmp_path):
+    arguments = "--models", archive(tmp_path, "probe"), "--set", "unregister_model_timeout=0.5"
+    with serving_store(tmp_path, *arguments) as client, ThreadPoolExecutor() as pool:
+        running = pool.submit(client.ask, note=str(tmp_path / "began"), sleep=100)
+        client.wait_for((tmp_path / "began").exists)
+        client.server.process.terminate()
+        assert running.result().status_code == 503 and client.server.process.wait(10) == 0
+
+
+def test_sigterm_while_a_model_loads(tmp_path):
+    with serving_store(tmp_path) as client:
+        client.register(archive(tmp_path, "probe", load_seconds=100), synchronous=False)
+        family = client.server.processes()
+        client.server.process.terminate()
+        assert client.server.process.wait(10) == 0 and len(family) == 2 and not family[1].is_running()
+
+
+def test_a_management_call_is_carried_out_even_if_its_client_stops_waiting(shared_server, client, deploy, tmp_path):
+    def call_and_leave(method, kind, **fields):
+        with grpc_channel(client, "management") as channel, pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            channel.unary_unary(MANAGE + method)(MESSAGES[kind](**fields).SerializeToString(), timeout=0.5)
+
+    url = archive(shared_server[0], "probe", load_seconds=1)
+    call_and_leave("RegisterModel", "RegisterModelRequest", url=url, synchronous=True)
+    client.server.wait_for(lambda: (state := shared_server[0] / STATE).exists() and url in state.read_text(), 10)
+    with client.blocked(tmp_path):
+        call_and_leave("UnregisterModel", "ModelName", name="probe")
+    client.server.wait_for(lambda: client.register(url).status_code == 200, 10)
+
+
+def test_management_calls_at_random_and_at_once_leave_the_server_whole(shared_server, client):
+    urls = {each: archive(shared_server[0], "probe", version=each, file=f"{each}.mar") for each in "12"}
+
+    def act(seed):
+        draw = random.Random(seed)
+        version, wait = draw.choice("12"), draw.choice(["true", "false"])
+        return draw.choice(
+            [
+                lambda: client.register(urls[version], synchronous=wait),
+                lambda: client.management.delete(f"/models/probe/{version}"),
+                lambda: client.management.put(f"/models/probe/{version}?min_worker={seed % 3}&synchronous={wait}"),
+                lambda: client.management.put(f"/models/probe/{version}/set-default"),
+                lambda: client.management.get("/models/probe/all"),
+                lambda: client.ask(sleep=0.05),
+            ]
+        )().status_code
+
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(act, range(200))) <= {200, 202, 403, 404, 409, 503}
+    for version, url in urls.items():
+        client.register(url)
+        client.management.put(f"/models/probe/{version}?min_worker=1&synchronous=true")
+        assert client.ask(f"probe/{version}", who=0).json()["version"] == version
+    assert len(client.server.processes()) == 3

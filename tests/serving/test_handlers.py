@@ -13,7 +13,8 @@ from PIL import Image
 
 from tests.serving.handlers.tiny_models import Classifier
 from tests.serving.harness import HANDLERS, serving
-from torchkiln.serving import Context, Dimension, MetricTypes
+from torchkiln.serving import BaseHandler, Context, Dimension, MetricTypes
+from torchkiln.serving.handlers.rows import TensorRow
 from torchkiln.serving.instance.bodies import encode
 from torchkiln.serving.metrics import MOST_CUSTOM_SERIES, MetricStore
 
@@ -95,6 +96,33 @@ def test_entry_points(client, deploy, tmp_path, file, source):
     (tmp_path / file.partition(":")[0]).write_text(source)
     deploy(handler=tmp_path / file)
     assert client.ask().text == "ok"
+
+
+def test_an_onnx_model_needs_no_handler_of_its_own(client, deploy, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    source = '<ir_version: 8, opset_import: ["": 17]> g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(source), tmp_path / "net.onnx")
+    deploy("net", handler="base_handler", files={"serializedFile": tmp_path / "net.onnx"})
+    assert predict(client, "net", json=[1.0, -2.0]) == [-1.0, 2.0]
+
+
+class Sums(BaseHandler):
+    model, device = torch.nn.Identity(), "cpu"
+
+    def postprocess(self, data):
+        return data.sum(1).tolist()
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (2, 0), (0, 1, 2), (1, 1), (3, 2)])
+def test_a_requests_result_does_not_depend_on_the_others_in_its_batch(counts):
+    rows = [TensorRow({}, {"x": torch.full((count, 2), place)}) for place, count in enumerate(counts)]
+    context = Context("m", ".", {})
+    assert Sums().handle(rows, context) == [Sums().handle([row], context)[0] for row in rows]
+
+
+def test_requests_of_different_datatypes_are_not_joined():
+    with pytest.raises(ValueError, match="different"):
+        Sums().preprocess([TensorRow({}, {"x": torch.ones(1, 2, dtype=each)}) for each in (torch.int64, torch.float32)])
 
 
 def test_a_tensor_result_takes_nothing_else_of_its_batch_along():

@@ -31,6 +31,7 @@ def server(tmp_path_factory):
         folder, "linear", "base_handler", files={"serializedFile": folder / "model.pt"}, batchSize=8, kiln=SIGNATURE
     )
     archive(folder, "mirror", HANDLERS / "mirror.py")
+    archive(folder, "conventional", HANDLERS / "conventional.py")
     archive(folder, "probe")
     with serving_store(folder, "--models", "all") as client:
         client.model = model
@@ -146,6 +147,12 @@ def test_plain_results_become_tensors(server, result, outputs):
     request = {"id": "7", "inputs": [{"name": "x", "shape": [], "datatype": "BOOL", "data": [True]}], "return": result}
     answer = server.inference.post("/v2/models/probe/infer", json=request).json()
     assert (answer["id"], [tuple(each.values()) for each in answer["outputs"]]) == ("7", outputs)
+
+
+def test_an_input_named_data_is_found_as_handlers_look_for_it_even_if_it_is_zero(server):
+    for given in [0.0], [0.0, 1.0]:
+        (got,) = infer(server, "json", "conventional", {"data": np.array(given)}, ["output"])
+        assert got.tolist() == [*given, 0]
 
 
 def test_grpc_takes_typed_contents_and_streams_both_ways(server):

@@ -40,6 +40,7 @@ def test_what_is_past_a_limit_or_malformed_is_refused_with_the_cause(client, dep
     assert b" 400 " in raw(client, b"GET /ping HTTP/1.1\r\nLong: " + b"a" * 70_000)
     for query in "min_worker=-1", "min_worker=x", "min_worker=100000":
         assert "min_worker" in client.management.put(f"/models/probe?{query}").json()["message"]
+    assert client.register("a" * 5000).json()["type"] == "ModelNotFoundException"
     assert client.ask().status_code == 200
 
 
@@ -54,6 +55,7 @@ def test_bodies_as_people_send_them(client, deploy):
     assert row(b"a=%ff%00+", FORM) == {"a": repr(bytearray(b"\xff\x00 "))}
     assert row(b'{"header": "x-TRACE"}', JSON | {"X-Trace": "7"}) == ["7"]
     assert row(b'{"header": "explain"}', JSON | {"explain": "True"}) == ["False"]
+    assert row(b'{"header": "describe"}', JSON | {"Describe": "True"}) == ["False"]
 
 
 @pytest.mark.parametrize("seed", range(20))

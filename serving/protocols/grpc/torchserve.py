@@ -1,7 +1,8 @@
 """TorchServe's two services."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Any
 
 from ...errors import MethodNotAllowed, ServingError
@@ -9,7 +10,7 @@ from ...master.master import Master
 from ...router import Router
 from ...wire import Request
 from ..bodies import pretty_json, validated
-from ..management import Management, Page, Registration, Scaling
+from ..management import Answer, Management, Page, Registration, Scaling
 from .service import Call, Method, status_code, text_metadata
 
 Fields = dict[str, Any]
@@ -91,22 +92,27 @@ class ManagementService:
     async def register(self, request: Any, call: Call) -> Fields:
         self._check_model_api()
         registration = validated(Registration, _given(request) | {"synchronous": request.synchronous})
-        return {"text": (await self._management.register(registration)).text}
+        return await _carry_out(self._management.register(registration))
 
     async def unregister(self, request: Any, call: Call) -> Fields:
         self._check_model_api()
-        return {"text": (await self._management.unregister(request.name, request.version)).text}
+        return await _carry_out(self._management.unregister(request.name, request.version))
 
     async def scale(self, request: Any, call: Call) -> Fields:
         scaling = validated(Scaling, _given(request))
-        return {"text": (await self._management.scale(request.name, request.version, scaling)).text}
+        return await _carry_out(self._management.scale(request.name, request.version, scaling))
 
     async def set_default(self, request: Any, call: Call) -> Fields:
-        return {"text": (await self._management.set_default(request.name, request.version)).text}
+        return await _carry_out(self._management.set_default(request.name, request.version))
 
     def _check_model_api(self) -> None:
         if not self._may_change_models:
             raise MethodNotAllowed("Model API disabled")
+
+
+async def _carry_out(change: Awaitable[Answer]) -> Fields:
+    """gRPC cancels a call whose client has left, which would leave the change half made."""
+    return {"text": (await asyncio.shield(change)).text}
 
 
 def _given(request: Any) -> Fields:

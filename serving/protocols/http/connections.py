@@ -17,6 +17,8 @@ _IDLE_SECONDS = 650  # Longer than load balancers keep a connection, so that the
 class Line:
     """A connection's transport. uvicorn writes a response's head and body apart, which wakes the client twice."""
 
+    read_on: Callable[[], None]  # After a large piece of a body, uvicorn stops reading.
+
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self.is_closing = transport, transport.is_closing
         self._held: list[bytes] | None = None
@@ -61,6 +63,7 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         self._line = Line(transport)
         super().connection_made(cast(asyncio.Transport, self._line))
+        self._line.read_on = self.flow.resume_reading
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
@@ -89,7 +92,7 @@ class _Connection(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, key_file: str | None, certificate_file: str | None, drain_seconds: int) -> None:
+    def __init__(self, app: ASGIApp, key_file: str | None, certificate_file: str | None) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -105,11 +108,14 @@ class HttpServer(uvicorn.Server):
                 date_header=False,
                 limit_concurrency=MOST_CONNECTIONS,
                 timeout_keep_alive=_IDLE_SECONDS,
-                timeout_graceful_shutdown=drain_seconds,
                 ssl_keyfile=key_file,
                 ssl_certfile=certificate_file,
             )
         )
+
+    def drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

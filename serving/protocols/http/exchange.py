@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 
 from ...errors import TooLarge
 from ..bodies import pretty_json
@@ -40,6 +41,8 @@ class Exchange:
             chunks.append(message["body"])
             size += len(chunks[-1])
             if not message["more_body"] and size <= self._most_bytes:
+                if size > HIGH_WATER_LIMIT:
+                    self.line.read_on()  # Or we would not notice if the client left.
                 return b"".join(chunks)
         raise TooLarge(f"The request is larger than max_request_size, {self._most_bytes:,} bytes.")
 

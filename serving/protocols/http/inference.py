@@ -118,7 +118,8 @@ class InferenceRoutes:
     async def _run(self, exchange: Exchange, name: str, version: str | None, kind: Kind, parts: list[Part]) -> None:
         headers = exchange.scope["spelled_headers"]
         # The handler reads these flags from a batch's first request, so a client must not be able to set them.
-        headers.pop("describe", None)
+        if b"describe" in exchange.headers:
+            headers["describe"] = "False"
         headers["url_path"], headers["explain"] = "", str(kind == "explain")
         job = self._router.submit(name, version, Request(exchange.id, kind, headers, parts))
         exchange.line.on_close(job.abandon)

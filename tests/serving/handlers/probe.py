@@ -34,7 +34,7 @@ def obey(order, row, index, context):
     while "until" in order and not Path(order["until"]).exists():
         time.sleep(0.005)
     time.sleep(order.get("sleep", 0))
-    for chunk in order.get("stream", ()):
+    for chunk in order.get("stream", []) * order.get("repeat", 1):
         send_intermediate_predict_response({index: chunk}, {index: context.request_ids[index]}, "", 200, context)
         while "gate" in order and not Path(order["gate"]).exists():
             time.sleep(0.005)

@@ -1,0 +1,30 @@
+"""Warm-up files, each of which is a request's body."""
+
+import json
+import mimetypes
+from pathlib import Path
+from typing import NamedTuple
+
+from ..wire import Kind
+
+
+class Sample(NamedTuple):
+    kind: Kind
+    media_type: str
+    body: bytes
+
+
+def read_sample(path: Path) -> Sample:
+    media_type, body = mimetypes.guess_type(path)[0] or "application/octet-stream", path.read_bytes()
+    return Sample("tensors" if media_type == "application/json" and _has_tensors(body) else "predict", media_type, body)
+
+
+def _has_tensors(body: bytes) -> bool:
+    try:
+        document = json.loads(body)
+    except ValueError:
+        return False
+    match document:
+        case {"inputs": [{"datatype": _}, *_]}:
+            return True
+    return False
