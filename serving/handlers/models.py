@@ -56,5 +56,6 @@ def pt2_compile_arguments(config: dict[str, Any]) -> dict[str, Any] | None:
         return {"backend": section}
     if not section or ("export" in section and "compile" not in section):
         return None
-    arguments = dict(section.get("compile", section))
+    given = section.get("compile", section)
+    arguments = dict(given) if isinstance(given, dict) else {"enable": given}
     return arguments if arguments.pop("enable", True) else None

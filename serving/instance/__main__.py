@@ -69,3 +69,5 @@ if __name__ == "__main__":
         main(own_channel)
     except ConnectionError:
         sys.exit(1)  # The server is gone.
+    finally:
+        own_channel.socket.shutdown(socket.SHUT_RDWR)  # A thread of the handler's may keep the process alive.

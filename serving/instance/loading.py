@@ -30,7 +30,7 @@ def load_handler(recipe: Recipe, context: Context) -> Entry:
     ts_names.provide()
     sys.path[:0] = recipe.folder, *recipe.import_paths
     file, _, name = recipe.handler.partition(":")
-    stem = file.replace("\\", "/").rpartition("/")[2].removesuffix(".py")
+    stem = file.replace("\\", "/").rpartition("/")[2].removesuffix(".py").removeprefix("ts.torch_handler.")
     if stem in _BUILT_IN and not Path(recipe.folder, f"{stem}.py").is_file():
         module, name = importlib.import_module("..", __package__), _BUILT_IN[stem]
     else:
@@ -103,5 +103,7 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     for model in models:
         if isinstance(model, torch.jit.ScriptModule):
             log.warning("kiln cannot compile TorchScript, so it runs as it is. Archive a state dict with --model-file.")
+        elif hasattr(model, "_orig_mod"):
+            log.warning("The model is already compiled, so it keeps its backend and is only warmed up.")
         else:
-            getattr(model, "_orig_mod", model).compile(backend="kiln", options=options)
+            model.compile(backend="kiln", options=options)

@@ -100,6 +100,12 @@ def test_a_hung_worker_is_replaced_and_its_request_runs_once_more(client, deploy
     assert client.ask(who=1).status_code == 200 and "responseTimeout, 0.5 s" in client.server.log
 
 
+def test_a_handler_that_exits_is_replaced_at_once_even_if_a_thread_lives_on(client, deploy):
+    deploy()
+    response = client.inference.post("/predictions/probe", json={"exit": 1}, timeout=20)
+    assert response.json()["message"] == "Worker died." and client.ask(who=1).json()["who"] == 1
+
+
 def test_a_worker_over_its_memory_limit_is_replaced(client, deploy):
     deploy(kiln={"memory": "150 MiB"})
     assert client.ask(hoard=300).json()["message"] == "Worker died."

@@ -1,5 +1,6 @@
 """Loading, compiling and the built-in handlers. The differential test has what TorchServe does alike."""
 
+import importlib.util
 import io
 import re
 import subprocess
@@ -12,8 +13,9 @@ import transformers
 from PIL import Image
 
 from tests.serving.handlers.tiny_models import Classifier
-from tests.serving.harness import HANDLERS, serving
+from tests.serving.harness import HANDLERS, archive, serving
 from torchkiln.serving import BaseHandler, Context, Dimension, MetricTypes
+from torchkiln.serving.handlers.models import pt2_compile_arguments
 from torchkiln.serving.handlers.rows import TensorRow
 from torchkiln.serving.instance.bodies import encode
 from torchkiln.serving.metrics import MOST_CUSTOM_SERIES, MetricStore
@@ -60,6 +62,34 @@ def test_pt2_compile_is_honoured(client, deploy):
     assert predict(client, "net", json="text")["code"] == 400
 
 
+def test_a_model_that_pt2_compiles_keeps_its_backend_and_is_warmed_up(client, deploy, tmp_path):
+    (tmp_path / "a.json").write_text("[1.0]")
+    (tmp_path / "own.py").write_text(
+        "import torch\nfrom torchkiln.serving import BaseHandler\nseen = []\n"
+        "torch._dynamo.register_backend(lambda graph, _: seen.append('own') or graph, 'own')\n"
+        "class Net(torch.nn.Module):\n def forward(self, x): return -x\n"
+        "class Own(BaseHandler):\n model = Net()\n def postprocess(self, data): return [seen] * len(data)\n"
+    )
+    config = {"pt2": {"compile": {"enable": True, "backend": "own"}}, "kiln": {"warmup": "a.json"}, "batchSize": 3}
+    deploy("net", handler=tmp_path / "own.py", extra=[tmp_path / "a.json"], **config)
+    assert predict(client, "net", json=[1.0]) == ["own", "own"]
+
+
+@pytest.mark.parametrize(
+    "section, arguments",
+    [("eager", {"backend": "eager"}), ({"compile": True}, {}), ({"compile": None}, None), ({"export": {}}, None)],
+)
+def test_the_forms_of_pt2(section, arguments):
+    assert pt2_compile_arguments({"pt2": section}) == arguments
+
+
+def test_a_built_in_handler_may_be_named_by_its_module(shared_server, client, tmp_path):
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1, 2),)), tmp_path / "net.pt2")
+    url = archive(shared_server[0], "net", files={"serializedFile": tmp_path / "net.pt2"})
+    client.register(url, handler="ts.torch_handler.base_handler").raise_for_status()
+    assert predict(client, "net", json=[-1.0, 2.0]) == [0.0, 2.0]
+
+
 def test_a_state_dict_and_images_of_any_kind(client, deploy, tmp_path):
     source = (HANDLERS / "tiny_models.py").read_text()
     (tmp_path / "net.py").write_text(source[: source.index("class Segmenter")])
@@ -100,6 +130,8 @@ def test_entry_points(client, deploy, tmp_path, file, source):
 
 def test_an_onnx_model_needs_no_handler_of_its_own(client, deploy, tmp_path):
     onnx = pytest.importorskip("onnx")
+    if not importlib.util.find_spec("onnxruntime"):  # Not imported: only the server has its telemetry off.
+        pytest.skip("onnxruntime is not installed.")
     source = '<ir_version: 8, opset_import: ["": 17]> g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }'
     onnx.save(onnx.parser.parse_model(source), tmp_path / "net.onnx")
     deploy("net", handler="base_handler", files={"serializedFile": tmp_path / "net.onnx"})

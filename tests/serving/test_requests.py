@@ -1,6 +1,7 @@
 """Where we go beyond TorchServe: limits, malformed requests and the API's description."""
 
 import contextlib
+import gzip
 import json
 import random
 import socket
@@ -36,6 +37,9 @@ def test_what_is_past_a_limit_or_malformed_is_refused_with_the_cause(client, dep
     ]:
         response = client.inference.post("/predictions/probe", **request)
         assert response.status_code == status and cause in response.json()["message"], response.text
+    for content, status in (gzip.compress(b"[1]")[:-4], 400), (b"junk", 400), (gzip.compress(bytes(7_000_000)), 413):
+        zipped = client.inference.post("/v2/models/probe/infer", content=content, headers={"Content-Encoding": "gzip"})
+        assert zipped.status_code == status
     assert b" 413 " in raw(client, b"POST /predictions/probe HTTP/1.1\r\nContent-Length: 9999999999\r\n\r\n")
     assert b" 400 " in raw(client, b"GET /ping HTTP/1.1\r\nLong: " + b"a" * 70_000)
     for query in "min_worker=-1", "min_worker=x", "min_worker=100000":

@@ -1,6 +1,7 @@
 """The routes of the inference address."""
 
 import asyncio
+import contextlib
 import logging
 import zlib
 from collections.abc import Awaitable, Callable
@@ -107,12 +108,13 @@ class InferenceRoutes:
         return parts_of(exchange.header(b"content-type") or "", await exchange.body())
 
     def _inflate(self, body: bytes, encoding: str) -> bytes:
-        try:
-            body = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, self._most_bytes + 1)  # gzip or deflate.
-        except zlib.error:
-            raise BadRequest(f"The body cannot be read as {encoding}. gzip and deflate are supported.") from None
+        inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # gzip or deflate.
+        with contextlib.suppress(zlib.error):  # Then it has not reached its end.
+            body = inflater.decompress(body, self._most_bytes + 1)
         if len(body) > self._most_bytes:
             raise TooLarge(f"The request inflates to more than max_request_size, {self._most_bytes:,} bytes.")
+        if not inflater.eof:
+            raise BadRequest(f"The body cannot be read as {encoding}. gzip and deflate are supported.")
         return body
 
     async def _run(self, exchange: Exchange, name: str, version: str | None, kind: Kind, parts: list[Part]) -> None:

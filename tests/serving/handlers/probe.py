@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -43,6 +44,9 @@ def obey(order, row, index, context):
         time.sleep(5)
     if "crash" in order:
         os.kill(os.getpid(), signal.SIGKILL)
+    if "exit" in order:
+        threading.Thread(target=time.sleep, args=[100]).start()
+        raise SystemExit
     if "refuse" in order:
         raise PredictionException("not today", order["refuse"])
     if "raise" in order:
