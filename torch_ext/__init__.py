@@ -6,9 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .probes.comparison import CheckError
     from .report.explain import Report, explain, recording
+    from .sparsity.conversion import sparse
 
-__all__ = ["CheckError", "Report", "explain", "recording"]
-_HOMES = {"CheckError": ".probes.comparison", **dict.fromkeys(("Report", "explain", "recording"), ".report.explain")}
+__all__ = ["CheckError", "Report", "explain", "recording", "sparse"]
+_HOMES = {
+    "sparse": ".sparsity.conversion",
+    "CheckError": ".probes.comparison",
+    **dict.fromkeys(("Report", "explain", "recording"), ".report.explain"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ from .launch.runner import Runner
 from .options import Options, parse_options
 from .partition import partition
 from .probes.check import with_checks
+from .sparsity.gradients import with_sparse_gradients
 from .torch_compat import GraphCompiler, capture, weight_positions
 
 
@@ -56,4 +57,5 @@ def compile_module(
         return partition(joint, joint_inputs, disabled=options.disable, **settings)
 
     compilers = compiler("inference"), compiler("forward"), compiler("backward")
-    return capture(module, inputs, *compilers, split, DECOMPOSITIONS if toolchain else {})
+    compiled = capture(module, inputs, *compilers, split, DECOMPOSITIONS if toolchain else {})
+    return with_sparse_gradients(module, compiled)

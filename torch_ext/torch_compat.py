@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 
 __all__ = [
+    "DISABLED_TORCH_FUNCTION",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -33,12 +34,23 @@ __all__ = [
     "unset_fake_temporarily",
 ]
 
+DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 GraphCompiler: TypeAlias = Callable[[GraphModule], Boxed]
 
 
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:
     return operator._schema
+
+
+def make_wrapper(cls: type, shape: Sequence[int], **options: Any) -> Any:
+    """A tensor of a subclass, with no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, **options)  # type: ignore[arg-type]
+
+
+def expression_of(size: torch.SymInt) -> Any:
+    """In SymPy."""
+    return size.node.expr
 
 
 def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:

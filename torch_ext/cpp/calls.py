@@ -2,7 +2,16 @@
 
 from collections.abc import Iterator
 
-from ..ir.contraction import Attention, AttentionGradient, Convolution, Matmul, Transposition, WeightGradient
+from ..ir.contraction import (
+    Attention,
+    AttentionGradient,
+    Convolution,
+    Matmul,
+    SampledProduct,
+    SparseProduct,
+    Transposition,
+    WeightGradient,
+)
 from ..ir.index import Axis, Index
 from ..ir.scalar import Constant, walk
 from ..ir.tensor import Buffer
@@ -51,6 +60,12 @@ class _Fields:
                 return [sizes, self.matrices("left"), self.matrices("right")]
             case Transposition():
                 return [self.sizes(problem.batches, problem.rows, problem.columns), self.matrices("source")]
+            case SampledProduct():
+                sizes = self.sizes(problem.columns, problem.shared, int(problem.dtype.itemsize == 8))
+                return [sizes, *map(self.matrices, ("left", "right", "rows", "columns"))]
+            case SparseProduct():
+                sizes = self.sizes(problem.rows, problem.columns, int(problem.dtype.itemsize == 8))
+                return [sizes, *map(self.matrices, ("values", "starts", "columns", "dense"))]
             case Convolution():
                 weight = [self.address("weight"), self.sizes(int(self.operands["weight"].channels_last))]
                 return [*self.patches(problem, problem.batches), *weight]

@@ -31,7 +31,7 @@ def emit_kernel(kernel: Kernel, vector_bytes: int) -> KernelSource:
         lines = _function(entry, body, names)
     else:
         unpack = [
-            "const float* const tile_data = tile.data;",
+            f"const auto* const tile_data = (const {TYPES[kernel.routine.contraction.dtype]}*)tile.data;",
             f"const int64_t tile_stride = tile.stride, {TILE_ROW} = tile.row, {TILE_COLUMN} = tile.column;",
             "const int64_t tile_rows = tile.rows, tile_columns = tile.columns;",
         ]

@@ -58,6 +58,16 @@ class Rule:
         return not self.targets or target in self.targets
 
 
+@dataclass(frozen=True)
+class Formula:
+    """A rewrite that changed the amount of work. Each pair is before and after, at the traced sizes."""
+
+    texts: list[tuple[str, str]]  # For each result.
+    flops: tuple[int, int]
+    bytes: tuple[int, int]
+    line: str | None
+
+
 def rule(*targets: object, when: Callable[[Node], bool] | None = None) -> Callable[[RuleFunction], Rule]:
     """Make a rule for the calls of `targets`, or of any operator, for which `when` holds."""
     return lambda function: Rule(function.__name__, function, frozenset(targets), when)
@@ -76,6 +86,7 @@ class Editor:
         self.module = module
         self.graph = module.graph
         self.rewrites: Counter[str] = Counter()
+        self.formulas: list[Formula] = []
         self._erased: set[Node] = set()
         self._emitted: list[Node] = []
         self._current: Node | None = None
@@ -103,6 +114,10 @@ class Editor:
             if matching and _is_ordinary(node) and any(self._try(each, node) for each in matching):
                 pending.extend(reversed(self._emitted))
                 budget -= 1
+
+    def attempt(self, name: str, node: Node, function: RuleFunction) -> bool:
+        """Offer one node to one function, for a pass that chooses its own order."""
+        return _is_ordinary(node) and self._try(Rule(name, function), node)
 
     def emit(self, target: Target, *args: Any, **kwargs: Any) -> Node:
         """Add a call before the node that the running rule looks at. It is taken back if the rule comes to nothing."""
@@ -182,7 +197,7 @@ class Editor:
         return [(node, x) for node, x in inputs if isinstance(x, torch.SymInt) and not free_unbacked_symbols(x)]
 
     def _try(self, candidate: Rule, node: Node) -> bool:
-        self._current, self._emitted = node, []
+        self._current, self._emitted, formulas = node, [], len(self.formulas)
         new = candidate.function(self, node)
         replaced = new is not None and (
             self.replace(node, new, candidate.name, self._emitted) or self._replace_by_copy(node, new, candidate.name)
@@ -191,6 +206,8 @@ class Editor:
             if not unused.users and unused not in self._erased:
                 self.graph.erase_node(unused)
                 self._erased.add(unused)
+        if not replaced:
+            del self.formulas[formulas:]
         return replaced
 
     def _replace_by_copy(self, old: Node, new: Node, name: str) -> bool:

@@ -47,7 +47,7 @@ class Hazards:
     def __init__(self, graph: Graph) -> None:
         self._output = graph.output_node()
         # The backward part of a joint graph runs after every write, and after the caller has had the outputs.
-        self._joint = any(map(_is_tangent, graph.find_nodes(op="placeholder")))
+        self.is_joint = any(map(_is_tangent, graph.find_nodes(op="placeholder")))
         self._written: set[Node] = set()
         self._late: set[Node] = set()
         self._uses: defaultdict[Node, int] = defaultdict(int)
@@ -75,7 +75,7 @@ class Hazards:
             return False
         if isinstance(old.meta["val"], tuple | list):
             escaping = self.escapes(old) + self.escapes(new)
-            return escaping == 0 or (escaping == 1 and not self._joint)
+            return escaping == 0 or (escaping == 1 and not self.is_joint)
         if self._output in old.users and not self._may_return(old, new):
             return False
         old_base, new_base = base_of(old), base_of(new)
@@ -83,7 +83,7 @@ class Hazards:
             return True
         if old_base in self._written or (new_base in self._written and self._uses[old] & READ_LATE):
             return False
-        if self._joint and (self.escapes(new_base) or (new_base.op == "placeholder" and not _is_tangent(new_base))):
+        if self.is_joint and (self.escapes(new_base) or (new_base.op == "placeholder" and not _is_tangent(new_base))):
             return False  # The partitioner might save it, and the caller may overwrite it before the backward pass.
         return not self.escapes(old) or self._may_change_base(old, new)
 
@@ -97,7 +97,7 @@ class Hazards:
             pending.extend(self._mark_inputs(pending.pop()))
 
     def _reads_too_late(self, old: Node, emitted: Iterable[Node]) -> bool:
-        if not self._written or not (self._joint or old in self._late):
+        if not self._written or not (self.is_joint or old in self._late):
             return False
         reads = {x for node in emitted if not is_view(node) for x in node.all_input_nodes}
         return any(map(self.is_written, reads.difference(old.all_input_nodes)))
@@ -113,7 +113,7 @@ class Hazards:
         old_base, new_base = base_of(old), base_of(new)
         if not _is_fresh(old_base) or not _is_fresh(new_base) or self.escapes(new_base):
             return False
-        return _is_only_view(old) and (not self._joint or _is_only_read_by(new, old))
+        return _is_only_view(old) and (not self.is_joint or _is_only_read_by(new, old))
 
     def _mark_inputs(self, node: Node) -> list[Node]:
         """Add what `node` does to the uses of its inputs, and return those that gained any."""

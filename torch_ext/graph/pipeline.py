@@ -1,22 +1,25 @@
 """The graph passes in order, and the driver that verifies and records them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
 from ..torch_compat import disable_current_modes, unset_fake_temporarily
-from .editor import Editor
+from .editor import Editor, Formula
 from .passes.cancel_slices import cancel_slices
 from .passes.cse import cse
 from .passes.dce import dce
 from .passes.eliminate_noops import eliminate_noops
 from .passes.fold_constants import fold_constants
 from .passes.reduce_strength import reduce_strength
+from .passes.restrict_to_entries import restrict_to_entries
 from .passes.scalarize import scalarize
 from .passes.shrink_saved import shrink_saved
 from .passes.simplify_algebra import simplify_algebra
 from .passes.sink import sink
+from .passes.stream_rows import stream_rows
+from .passes.sum_product import sum_product
 from .verify import Verifier
 
 PASSES: list[Callable[[Editor], None]] = [
@@ -32,7 +35,15 @@ PASSES: list[Callable[[Editor], None]] = [
     eliminate_noops,  # Again, for the transposes that sinking brought together.
     cse,  # Late, when equal values are spelled alike.
     dce,
+    # These weigh who else needs a value, so they follow `cse`.
+    restrict_to_entries,  # First: a product that is needed only at some entries no longer counts as needed.
+    sum_product,
+    restrict_to_entries,  # Again, for the products that were found.
+    stream_rows,
 ]
+# Most graphs give the last four nothing to do, and are spared these.
+AFTER_ALGEBRA: list[Callable[[Editor], None]] = [eliminate_noops, cse]
+_ALGEBRA = {run.__name__ for run in (restrict_to_entries, sum_product, stream_rows)}
 PASS_NAMES: tuple[str, ...] = tuple(dict.fromkeys(run.__name__ for run in PASSES))
 
 
@@ -44,17 +55,24 @@ class PassRecord:
     nodes_before: int
     nodes_after: int
     rewrites: Mapping[str, int]
+    formulas: Sequence[Formula] = ()
 
 
 def optimize(
     module: GraphModule, disabled: Collection[str] = (), changed_by: Callable[[str], None] = lambda name: None
 ) -> list[PassRecord]:
     """Run the passes on `module.graph` in place. Call `module.recompile()` before running the module itself."""
-    records = []
+    records: list[PassRecord] = []
+
+    def passes() -> Iterator[Callable[[Editor], None]]:
+        yield from PASSES
+        if any(record.rewrites and record.name in _ALGEBRA for record in records):
+            yield from AFTER_ALGEBRA
+
     # Folding computes on real tensors, whatever mode the caller traces in.
     with unset_fake_temporarily(), disable_current_modes():
         verifier = Verifier(module)
-        for run in PASSES:
+        for run in passes():
             if run.__name__ in disabled:
                 continue
             editor, nodes_before = Editor(module), len(module.graph.nodes)
@@ -62,5 +80,6 @@ def optimize(
             if editor.rewrites:
                 verifier.check(after=run.__name__)
                 changed_by(run.__name__)
-            records.append(PassRecord(run.__name__, nodes_before, len(module.graph.nodes), dict(editor.rewrites)))
+            sizes = nodes_before, len(module.graph.nodes)
+            records.append(PassRecord(run.__name__, *sizes, dict(editor.rewrites), editor.formulas))
     return records

@@ -104,3 +104,14 @@ def pack_mask(mask: Tensor, row_shape: list[int]) -> Tensor:
 def unpack_mask(bits: Tensor, row_shape: list[int]) -> Tensor:
     rows = (bits[..., None] >> torch.arange(8) & 1).flatten(-2)
     return rows[..., : math.prod(row_shape)].unflatten(-1, row_shape).bool().contiguous()
+
+
+@_define("(Tensor x, Tensor vectors) -> Tensor", lambda x, vectors: x.new_empty(x.shape[0], vectors.shape[1]))
+def project_rows(x: Tensor, vectors: Tensor) -> Tensor:
+    """A product that is lowered to loops, so that it can share one pass over `x` with `combine_rows`."""
+    return x @ vectors
+
+
+@_define("(Tensor x, Tensor weights) -> Tensor", lambda x, weights: x.new_empty(x.shape[1], weights.shape[1]))
+def combine_rows(x: Tensor, weights: Tensor) -> Tensor:
+    return x.T @ weights

@@ -11,12 +11,14 @@ from .index import Index, ceil_divide, product
 from .scalar import Scalar
 from .tensor import Buffer, Stage
 
+_GATHERED = 4  # The cost of a multiply-add whose operand comes from anywhere in memory.
+
 
 class TileElement(Scalar):
     """The routine's result at (batch, row, column), while its tile is still in cache."""
 
-    def __init__(self, batch: Index, row: Index, column: Index) -> None:
-        super().__init__(torch.float32, indices=(batch, row, column))
+    def __init__(self, batch: Index, row: Index, column: Index, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(dtype, indices=(batch, row, column))
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class Contraction:
     columns: Index
     operands: dict[str, Stage]
     side_results: list[Buffer] = field(default_factory=list, kw_only=True)  # Dense; the routine writes them itself.
+    dtype: torch.dtype = field(default=torch.float32, kw_only=True)
 
     @property
     def depth(self) -> Index:
@@ -61,6 +64,30 @@ class Transposition(Contraction):
     @property
     def depth(self) -> Index:
         return 1
+
+
+@dataclass(eq=False)
+class SampledProduct(Contraction):
+    """`left @ right.T` at the entries that `rows` and `columns` list. The result is one row."""
+
+    routine = "sampled_product"
+    shared: Index
+
+    @property
+    def depth(self) -> Index:
+        return self.shared * _GATHERED
+
+
+@dataclass(eq=False)
+class SparseProduct(Contraction):
+    """The CSR matrix of `values`, `starts` and `columns`, times `dense`."""
+
+    routine = "sparse_product"
+    entries: Index
+
+    @property
+    def work(self) -> Index:
+        return (self.entries + self.rows) * self.columns * _GATHERED
 
 
 class Window(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Container
 from ..ir.index import Index, axes_of, bound, hint, is_within, maximum, substitute
 from ..ir.scalar import Checked, Load, Scalar
 from ..ir.tensor import Buffer
-from ..planning.cost import CACHE_BYTES
+from ..units import CACHE_BYTES
 from .ir import Kernel, Let, Loop, Span, Statement, Store, Update, flatten, used_by
 
 

@@ -28,5 +28,5 @@ def operands_of(**tensors: Tensor) -> dict[str, Stage]:
 
 def result_of(contraction: Contraction) -> Buffer:
     shape = (contraction.batches, contraction.rows, contraction.columns)
-    stage = stage_of(Tensor(shape, torch.float32, lambda at: TileElement(*at)))
-    return Buffer(shape, torch.float32, [stage], contraction)
+    stage = stage_of(Tensor(shape, contraction.dtype, lambda at: TileElement(at[0], at[1], at[2], contraction.dtype)))
+    return Buffer(shape, contraction.dtype, [stage], contraction)

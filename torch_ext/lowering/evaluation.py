@@ -8,6 +8,7 @@ from torch.fx.node import map_aggregate
 
 from ..ir.scalar import Scalar
 from ..ir.tensor import Tensor
+from ..sparsity.operators import kiln
 from ..torch_compat import FakeTensorMode, OpOverload
 from .building import converted, elementwise, filled, store
 from .expansion import NOT_GENERATED, expand
@@ -29,6 +30,7 @@ _TAKES_EMPTY = frozenset(
         *(aten.cat, aten.sum, aten.prod, aten.mean, aten.any, aten.all, aten.dot, aten.native_batch_norm_backward),
         *(aten.var, aten.std, aten.var_mean, aten.linalg_vector_norm, aten.vdot),
         *(aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided),
+        kiln.densify,
     }
 )
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)

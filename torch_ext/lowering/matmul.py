@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
+from ..graph.primitives import kiln
 from ..ir.contraction import Matmul
 from ..ir.dtypes import HALVES, computed_as
 from ..ir.index import Index, divide_exactly, hint
 from ..ir.scalar import Scalar
-from ..ir.tensor import Indices, Tensor
+from ..ir.tensor import Buffer, Indices, Tensor, stage_of
 from .arithmetic import scaled
 from .building import elementwise, fold, number, reduce, widened
 from .contractions import operands_of, require_floats, result_of
@@ -131,3 +132,18 @@ def addr(x: Tensor, vec1: Tensor, vec2: Tensor, beta: Any, alpha: Any) -> Tensor
     if vec1.dtype == torch.bool or vec1.dtype != vec2.dtype:
         raise Unsupported("it multiplies booleans, or operands of two types")
     return _added(x, elementwise(Scalar.__mul__, reshape(vec1, (*vec1.shape, 1)), vec2), beta, alpha)
+
+
+@lowers(kiln.project_rows.default)
+def project_rows(x: Tensor, vectors: Tensor) -> Tensor:
+    (rows, depth), count = x.shape, vectors.shape[1]
+    turned = transpose(vectors, 0, 1)
+    along = Buffer(turned.shape, x.dtype, [stage_of(turned)], strides=(depth, 1), must_store=True).read()
+    return fold("add", (rows, count), lambda _: [depth], lambda at, k: x.at([at[0], *k]) * along.at([at[1], *k]))
+
+
+@lowers(kiln.combine_rows.default)
+def combine_rows(x: Tensor, weights: Tensor) -> Tensor:
+    (rows, width), count = x.shape, weights.shape[1]
+    sums = fold("add", (count, width), lambda _: [rows], lambda at, i: x.at([*i, at[1]]) * weights.at([*i, at[0]]))
+    return transpose(sums, 0, 1)

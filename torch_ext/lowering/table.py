@@ -20,6 +20,7 @@ from . import (
     reductions,
     scatter,
     searching,
+    sparse,
     special,
     views,
 )
@@ -28,6 +29,7 @@ from .registry import Lowering
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
     *(losses, matmul, normalization, padding, pooling, prims, reductions, scatter, searching, special, views),
+    sparse,
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

@@ -1,4 +1,4 @@
-"""The cost model. One unit is an addition on one vector lane, or a byte moved to or from an outer cache."""
+"""The cost model of loop nests, in the unit of units.py."""
 
 import math
 from collections.abc import Iterable
@@ -7,9 +7,7 @@ from ..ir.index import hint
 from ..ir.operators import OPERATORS
 from ..ir.scalar import Access, Apply, Checked, Position, Scalar, Uniform, Within
 
-LAUNCH = 20_000  # One more kernel, and the barrier before it.
 WORTH_THREADS = 300_000  # Below this, waking the other threads costs more than they save.
-CACHE_BYTES = 256 * 1024  # What a thread can leave in cache between two passes over a row.
 RANDOM_DRAW = 70
 
 

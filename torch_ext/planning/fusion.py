@@ -104,7 +104,7 @@ class _Fuser:
     def new_group(self, nest: Nest) -> Group:
         if nest.contraction:
             return RoutineGroup([nest], nest.contraction, self.schedule.operands[nest.contraction])
-        is_ragged = nest.chunks is not None and nest.chunks[0] % nest.chunks[1] != 0
+        is_ragged = nest.chunks is not None and len(nest.axes) == 1 and nest.chunks[0] % nest.chunks[1] != 0
         return RowGroup([nest], nest.position.extent, nest.chunks if is_ragged else None)
 
     def join(self, nest: Nest, needs: list[Step], reads: list[Buffer]) -> Group | None:

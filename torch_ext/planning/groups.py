@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..ir.contraction import Contraction
 from ..ir.index import Axis, Index, divide_exactly, hint, is_size, minimum, stride_of, substitute, total
 from ..ir.tensor import Buffer, dense_strides, unflatten
+from ..units import CACHE_BYTES, LAUNCH
 from . import cost
 from .nest import Footprint, Nest, refine, spread, stays_in_row
 from .operands import Operands
@@ -51,17 +52,17 @@ class RowGroup(Group):
     """
 
     rows: Index
-    chunks: tuple[Index, int] | None = None  # Nests of this many points are cut into rows of this length.
+    chunks: tuple[Index, int] | None = None  # So many finer rows, taken so many at a time; the last has fewer.
 
     def cut(self, nest: Nest, row: Axis, chunks: tuple[Index, int] | None) -> tuple[Index, Axis | None] | None:
         """The nest's position as a row and an axis within it, if it can be cut so."""
         points = nest.position.extent
+        if chunks and nest.chunks != chunks and (width := divide_exactly(points, chunks[0])) is not None:
+            part = Axis(minimum(chunks[0] - row * chunks[1], chunks[1]) * width)
+            return row * chunks[1] * width + part, part
         if (length := divide_exactly(points, row.extent)) is not None:
             within = None if length == 1 else Axis(length)
             return row * length + (within or 0), within
-        if chunks and points == chunks[0]:
-            within = Axis(minimum(points - row * chunks[1], chunks[1]))
-            return row * chunks[1] + within, within
         return None
 
     def admit(self, nest: Nest, threads: int) -> bool:
@@ -74,7 +75,7 @@ class RowGroup(Group):
         for rows, chunks in self.candidates(nest):
             saved = self.bytes_saved(nest, Axis(rows), chunks)
             if saved is not None:
-                if cost.duration(work + added, hint(rows), threads) > apart + cost.LAUNCH + saved / threads:
+                if cost.duration(work + added, hint(rows), threads) > apart + LAUNCH + saved / threads:
                     return False
                 self.nests.append(nest)
                 self.rows, self.chunks = rows, chunks
@@ -86,10 +87,9 @@ class RowGroup(Group):
         if self.chunks:
             yield self.rows, self.chunks
             return
-        if nest.chunks and self.rows == nest.chunks[0] and divide_exactly(*nest.chunks) is None:
-            # Only members with one point to a row can be cut into the same chunks.
-            if all(member.position.extent == self.rows for member in self.nests):
-                yield nest.position.extent, nest.chunks
+        if nest.chunks and divide_exactly(*nest.chunks) is None and divide_exactly(self.rows, nest.chunks[0]):
+            if all(member.chunks != nest.chunks for member in self.nests):
+                yield nest.axes[0].extent, nest.chunks
             return
         counts: dict[Index, None] = {self.rows: None, 1: None}
         for member in (nest, *self.nests):
@@ -130,7 +130,7 @@ class RowGroup(Group):
         if not shared:
             return None
         size = sum(hint(buffer.elements) * buffer.dtype.itemsize for buffer in shared)
-        return size if size <= cost.CACHE_BYTES * hint(row.extent) else 0
+        return size if size <= CACHE_BYTES * hint(row.extent) else 0
 
 
 def _alike(first: Index, second: Index, row: Axis) -> bool:

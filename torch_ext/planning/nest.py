@@ -70,7 +70,7 @@ class Nest:
     overwrites: bool = False
     contraction: Contraction | None = None
     inlined: tuple[Origin, ...] = ()
-    chunks: tuple[Index, int] | None = None  # For the first half of a split total: its terms, and those to a chunk.
+    chunks: tuple[Index, int] | None = None  # Where the first axis numbers chunks: all terms, and those to a chunk.
 
     @cached_property
     def nodes(self) -> list[Scalar]:

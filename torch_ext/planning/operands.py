@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import torch
-
-from ..ir.contraction import Attention, Contraction, Convolution, WeightGradient
+from ..ir.contraction import Attention, Contraction, Convolution, SampledProduct, SparseProduct, WeightGradient
 from ..ir.index import Axis, Index, axes_of, hint, is_size, stride_of
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import Buffer, Indices, dense_strides
@@ -29,7 +27,7 @@ Operands: TypeAlias = dict[str, StridedOperand]
 
 def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indices) -> StridedOperand | None:
     """The operand where it already lies, or None if it has to be copied out first."""
-    if not isinstance(value, Load) or value.mask is not None or value.inputs or value.buffer.dtype != torch.float32:
+    if not isinstance(value, Load) or value.mask is not None or value.inputs or value.buffer.dtype != value.dtype:
         return None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
     batch, walked = (0, indices) if has_planes else (indices[0], indices[1:])
@@ -53,7 +51,7 @@ def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indice
             channels_last = name == "weight" and follows(dense_strides(shape, CHANNELS_LAST))
             if not channels_last:
                 return None
-    elif isinstance(contraction, Attention):
+    elif isinstance(contraction, Attention | SampledProduct | SparseProduct):
         is_broadcast_mask = name == "mask" and strides[1] == 0
         if not (is_broadcast_mask or follows((0, 1), first=1)):
             return None

@@ -66,7 +66,7 @@ def _split(nest: Nest, chunk: int, by_columns: bool) -> tuple[Nest, Nest]:
     shape = tuple(axis.extent for axis in axes)
     strides = dense_strides(shape)
     partials = Buffer(shape, nest.value.dtype, strides=strides, origin=nest.origin)
-    is_whole = len(axes) == 1 and not kept
+    is_whole = axes[0] is number and not kept
     partial = nest.rewritten({divided: number * chunk + within}, buffer=partials, axes=axes, inner=(within, *kept))
     partial.offset, partial.chunks = dot(axes, strides), (divided.extent, chunk) if is_whole else None
 

@@ -57,7 +57,14 @@ def _tiled(nest: Nest, schedule: Schedule) -> list[Nest] | None:
     turning = Transposition(*shape, {})
     schedule.operands[turning] = {"source": StridedOperand(source, substitute(offset, start), at[0], (1, step))}
     turned = Buffer(shape, torch.float32, strides=dense_strides(shape), origin=nest.origin)
-    first = Nest(turned, dot(at, dense_strides(shape)), TileElement(*at), tile_axes, nest.origin, contraction=turning)
+    first = Nest(
+        turned,
+        dot(at, dense_strides(shape)),
+        TileElement(at[0], at[1], at[2]),
+        tile_axes,
+        nest.origin,
+        contraction=turning,
+    )
 
     order = [*others, row, column]
     element = Load(turned, (dot(order, dense_strides([axis.extent for axis in order])),))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..graph.editor import Formula
 from ..torch_compat import private_compilation, replacing_backend
 from .gradients import run_backward
 from .page import render_page
@@ -29,6 +30,12 @@ class Report:
     @property
     def fallbacks(self) -> list[Fallback]:
         return [fallback for graph in self.graphs for fallback in graph.fallbacks]
+
+    @property
+    def rewrites(self) -> list[Formula]:
+        """Those that changed the amount of work, each with its formulas, FLOPs and bytes before and after."""
+        records = (record for graph in self.graphs for record in (*graph.joint_passes, *graph.passes))
+        return [formula for record in records for formula in record.formulas]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page that needs no other file and no network."""

@@ -11,7 +11,7 @@ import jinja2
 from ..probes.wording import counted, short_line, short_operators
 from .drawing import BOX_HEIGHT, BOX_WIDTH, Drawing, Owner, draw
 from .summary import Fallback, GraphSummary, KernelSummary, Launches, by_time
-from .text import NO_GRAPH, arena_size, duration
+from .text import NO_GRAPH, arena_size, duration, savings
 
 _GOLDEN_ANGLE = 137.5
 _FIRST_HUE, _HUES = 60, 270  # Reds and oranges are left to ATen.
@@ -55,6 +55,7 @@ def render_page(graphs: Sequence[GraphSummary]) -> str:
         box_width=BOX_WIDTH,
         box_height=BOX_HEIGHT,
         no_graph=NO_GRAPH,
+        savings=savings,
     )
 
 

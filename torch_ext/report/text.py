@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..graph.editor import Formula
 from ..graph.pipeline import PassRecord
 from ..probes.wording import counted, short_line, short_operators
 from .summary import GraphSummary, Launches, by_time
@@ -25,6 +26,10 @@ def duration(seconds: float | None) -> str:
 
 def arena_size(graph: GraphSummary) -> str:
     return f"{graph.arena_bytes:,} bytes" if isinstance(graph.arena_bytes, int) else "sized at run time"
+
+
+def savings(formula: Formula) -> str:
+    return "FLOPs {:,} -> {:,}, bytes {:,} -> {:,}".format(*formula.flops, *formula.bytes)
 
 
 def headline(graph: GraphSummary) -> str:
@@ -62,7 +67,11 @@ def _pass_lines(title: str, passes: Sequence[PassRecord]) -> Iterator[str]:
         yield f"\n{title} (nodes before and after)"
     for record in active:
         rules = ", ".join(f"{rule} x{count}" for rule, count in record.rewrites.items())
-        yield f"  {record.name:<17}{record.nodes_before:>5} ->{record.nodes_after:>5}  {rules}"
+        yield f"  {record.name:<20}{record.nodes_before:>5} ->{record.nodes_after:>5}  {rules}"
+        for formula in record.formulas:
+            for before, after in formula.texts:
+                yield f"      {before}\n   -> {after}"
+            yield f"      {savings(formula)}" + (f"  {_clipped(short_line(formula.line))}" if formula.line else "")
 
 
 def _cost(launches: Launches) -> str:

@@ -6,7 +6,7 @@ namespace kiln {
 
 // A finished block of the result, still in cache: data[i * stride + j] is result[batch, row + i, column + j].
 struct Tile {
-  const float* data;
+  const float* data;  // Doubles, where the problem says so.
   int64_t stride, batch, row, rows, column, columns;
 };
 
@@ -29,13 +29,26 @@ struct Matmul {
   Matrices left, right;
 };
 
-// The padding comes before the input and may be negative. Whatever lies outside the input counts as zero.
+// result[entry] = left[rows[entry], :] . right[columns[entry], :], as one row.
+// Here and in the next, each operand is one matrix with a column stride of 1, and indices are int32.
+struct SampledProduct {
+  int64_t entries, depth, is_double;
+  Matrices left, right, rows, columns;
+};
+
+// result[row, :] = the sum of values[entry] * dense[columns[entry], :], from starts[row] up to starts[row + 1].
+struct SparseProduct {
+  int64_t rows, width, is_double;
+  Matrices values, starts, columns, dense;
+};
+
 // result[batch] = source[batch], whose row stride is 1. No size is 0.
 struct Transposition {
   int64_t batches, rows, columns;
   Matrices source;
 };
 
+// The padding comes before the input and may be negative. Whatever lies outside the input counts as zero.
 struct Window {
   int64_t input, output, kernel, stride, padding, dilation;
 };

@@ -1,0 +1,1 @@
+"""Sparse matrices that take part in dense formulas, compiled or not."""

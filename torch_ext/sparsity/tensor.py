@@ -1,0 +1,88 @@
+"""The tensor that `sparse` returns. To autograd and Dynamo it is an ordinary matrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from ..torch_compat import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper, schema_of
+from .operators import kiln, require_room
+from .pattern import Pattern
+
+
+class SparseMatrix(Tensor):
+    """Operators without a rule get its dense form, which the compiler may still do away with."""
+
+    stored: Tensor
+    is_transposed: bool  # The pattern is that of its transpose.
+    __torch_function__ = DISABLED_TORCH_FUNCTION
+
+    def __new__(cls, stored: Tensor, pattern: Sequence[Tensor], shape: Sequence[int], is_transposed: bool) -> Any:
+        return make_wrapper(cls, shape, dtype=stored.dtype, device=stored.device)
+
+    def __init__(self, stored: Tensor, pattern: Sequence[Tensor], shape: Sequence[int], is_transposed: bool) -> None:
+        self.stored, self.is_transposed = stored, is_transposed
+        vars(self).update(zip(Pattern._fields, pattern))
+
+    @property
+    def pattern(self) -> Pattern:
+        return Pattern(*(getattr(self, name) for name in Pattern._fields))
+
+    @property
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        return self.pattern.coordinates(self.is_transposed)
+
+    def holding(self, stored: Tensor) -> "SparseMatrix":
+        return SparseMatrix(stored, self.pattern, self.shape, self.is_transposed)
+
+    def flipped(self) -> "SparseMatrix":
+        return SparseMatrix(self.stored, self.pattern, self.shape[::-1], not self.is_transposed)
+
+    def is_like(self, other: "SparseMatrix") -> bool:
+        return self.pattern.columns is other.pattern.columns and self.is_transposed == other.is_transposed
+
+    def densified(self, operation: str) -> Tensor:
+        if type(self.stored) is Tensor and self.stored.is_cpu:  # While tracing, it may yet be removed.
+            require_room(self.shape, self.dtype, operation)
+        dense = kiln.densify(self.stored, self.pattern, self.shape[::-1] if self.is_transposed else self.shape)
+        return dense.t().contiguous() if self.is_transposed else dense
+
+    def to_dense(self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Tensor:
+        return torch.cat([self]).to(dtype or self.dtype)  # Any operator without a rule, so that gradients flow.
+
+    def to_sparse_coo(self) -> Tensor:
+        indices = torch.stack(self.coordinates)
+        return torch.sparse_coo_tensor(indices, self.stored, self.shape, check_invariants=False).coalesce()
+
+    def to_sparse_csr(self, dense_dim: int | None = None) -> Tensor:
+        return self.to_sparse_coo().to_sparse_csr()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"sparse({self.shape[0]} x {self.shape[1]}, {self.stored.shape[0]} entries of {self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return ["stored", *Pattern._fields], self.is_transposed
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], is_transposed: bool, shape: Any, strides: Any) -> "SparseMatrix":
+        return SparseMatrix(inner["stored"], [inner[name] for name in Pattern._fields], shape, is_transposed)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from .rules import apply_rule  # The rules make matrices of this class.
+
+        kwargs = kwargs or {}
+        if (result := apply_rule(operator, args, kwargs)) is not NotImplemented:
+            return result
+        for position, argument in enumerate(schema_of(operator).arguments):
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            if argument.alias_info and argument.alias_info.is_write and isinstance(given, cls):
+                raise NotImplementedError(
+                    f"{operator} would write where a sparse matrix stores nothing. Use the form that is not in place."
+                )
+        args, kwargs = map_aggregate(
+            (args, kwargs), lambda each: each.densified(str(operator)) if isinstance(each, cls) else each
+        )
+        return operator(*args, **kwargs)
