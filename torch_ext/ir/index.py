@@ -327,8 +327,8 @@ def _floor_divide(numerator: Index, divisor: Index) -> Index:
     whole, rest = _split_multiples(numerator, divisor)
     if is_within(rest, divisor):
         return whole
-    if is_within(rest + divisor, divisor):
-        return whole - 1
+    if is_size(rest) and (count := divide_exactly(rest + 1, divisor)) is not None:  # The bound of an unflattened axis.
+        return whole + count - 1
     if isinstance(rest, Operation) and rest.kind == "//":
         return whole + rest.left // (rest.right * divisor)
     for _, size in _by_variables(rest):

@@ -67,6 +67,8 @@ class SparseMatrix(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], is_transposed: bool, shape: Any, strides: Any) -> "SparseMatrix":
+        # While tracing, this also tells torch that the sizes are one symbol.
+        assert all(inner[name].shape == inner["stored"].shape for name in ("rows", "columns", "order", "ordered_rows"))
         return SparseMatrix(inner["stored"], [inner[name] for name in Pattern._fields], shape, is_transposed)
 
     @classmethod

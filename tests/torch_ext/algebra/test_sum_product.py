@@ -182,14 +182,11 @@ STREAMED = {
 @pytest.mark.parametrize("name", STREAMED)
 @pytest.mark.parametrize("rows, columns, dynamic", [(16_384, 1, False), (15_003, 3, False), (15_003, 4, True)])
 def test_a_tall_matrix_is_read_once(name, rows, columns, dynamic, two_threads):
-    compiled = compile_formula(STREAMED[name], dynamic)
-    for count in [rows, 130, 7][: 1 + 2 * dynamic]:
-        check(
-            compiled.function,
-            STREAMED[name],
-            torch.randn(count, 50),
-            torch.rand(count, columns),
-            torch.randn(50, columns) / 7,
-        )
+    compiled = compile_formula(STREAMED[name])
+    for count in [rows, 130, 7] if dynamic else [rows]:
+        x, p = torch.randn(count, 50), torch.rand(count, columns)
+        for each in [x, p] * dynamic:
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        check(compiled.function, STREAMED[name], x, p, torch.randn(50, columns) / 7)
     (compilation,) = compiled.compilations
     assert sum(any(list(map(hint, each.shape)) == [rows, 50] for each in step.reads) for step in compilation.steps) == 1

@@ -74,9 +74,9 @@ def diagonal_of_trace_gradient(editor: Editor, node: Node) -> Node | None:
     zeros, _, positions, value = cast(Sequence[Node], first_input(node).args)
     if zeros.target is not aten.zeros.default or positions.target is not aten.arange.start_step:
         return None
-    start, _, step = (each.meta["val"] if isinstance(each, Node) else each for each in positions.args)
+    start, end, step = (each.meta["val"] if isinstance(each, Node) else each for each in positions.args)
     size, *others = value_of(node).shape
-    if not all_equal([*others, start, step, *value_of(positions).shape], [size, 0, size + 1, size]):
+    if not all_equal([*others, start, end, step], [size, 0, size * (size + 1), size + 1]):
         return None
     return emit_traced(editor, lambda read: torch.diag_embed(read(value).to(value_of(node).dtype).expand(size)))
 
