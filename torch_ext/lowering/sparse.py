@@ -5,7 +5,7 @@ import torch
 from ..ir.contraction import Contraction, SampledProduct, SparseProduct
 from ..ir.index import Index, Lookup
 from ..ir.scalar import cast
-from ..ir.tensor import Indices, Tensor, stage_of
+from ..ir.tensor import Indices, Tensor, dense_strides, stage_of
 from ..sparsity.operators import kiln
 from .building import filled, widened
 from .contractions import result_of
@@ -43,6 +43,8 @@ def _routine_result(contraction: Contraction, out: Result, **operands: Tensor) -
         raise Unsupported("the routine for sparse matrices works on floats")
     contraction.dtype = torch.float64 if out.dtype == torch.float64 else torch.float32
     for name, tensor in operands.items():
+        if tensor.whole and tensor.whole.strides is None:  # Or each routine that reads it would need its own copy.
+            tensor.whole.strides = dense_strides(tensor.shape)
         matrix = reshape(tensor, (1, 1, *tensor.shape)[-3:])
         contraction.operands[name] = stage_of(widened(matrix, out.dtype) if tensor.dtype.is_floating_point else matrix)
     return reshape(result_of(contraction).read(), out.shape)

@@ -251,7 +251,8 @@ def test_pass_refuses(name, function, x):
     assert set(rewrites) <= {"delay_cheap_node"}
 
 
-@pytest.mark.parametrize("name", [name for name in PASS_NAMES if name != "shrink_saved"])  # That is in ../training.
+# The others are in ../training and ../algebra.
+@pytest.mark.parametrize("name", [x for x in PASS_NAMES[: PASS_NAMES.index("dce") + 1] if x != "shrink_saved"])
 def test_every_rule_has_a_case(name):
     rules = getattr(importlib.import_module(f"torchkiln.torch_ext.graph.passes.{name}"), "RULES", ())
     assert {rule.name for rule in rules} <= {case[0] for case in FIRES[name]}
