@@ -61,10 +61,14 @@ class _Fields:
             case Transposition():
                 return [self.sizes(problem.batches, problem.rows, problem.columns), self.matrices("source")]
             case SampledProduct():
-                sizes = self.sizes(problem.columns, problem.shared, int(problem.dtype.itemsize == 8))
+                sizes = self.sizes(
+                    problem.columns, problem.shared, problem.dense_elements, int(problem.dtype.itemsize == 8)
+                )
                 return [sizes, *map(self.matrices, ("left", "right", "rows", "columns"))]
             case SparseProduct():
-                sizes = self.sizes(problem.rows, problem.columns, int(problem.dtype.itemsize == 8))
+                sizes = self.sizes(
+                    problem.rows, problem.columns, problem.dense_elements, int(problem.dtype.itemsize == 8)
+                )
                 return [sizes, *map(self.matrices, ("values", "starts", "columns", "dense"))]
             case Convolution():
                 weight = [self.address("weight"), self.sizes(int(self.operands["weight"].channels_last))]

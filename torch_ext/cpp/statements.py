@@ -13,6 +13,7 @@ from .syntax import ACROSS_LANES, Block, operation, value_type
 from .values import TILE_COLUMN, TILE_ROW, Values
 
 _ENOUGH_SHARES = 512  # Once the outer loops have this many points, the inner ones are not divided.
+_BEYOND_CACHES = 8 << 20  # Elements.
 _SCALAR: Sequence[Block | None] = (None,)
 _TILE_BOUNDS = (
     ("tile.batch", "tile.batch + 1"),
@@ -137,6 +138,9 @@ class Statements:
         if any(isinstance(statement, Update) for statement in statements):
             cost = sum(operation_cost(value) + isinstance(value, Access) for value in varying)
             copies = 4 if cost <= 6 else 2 if cost <= 16 else 1
+            streams = sum(isinstance(x, Access) and hint(x.buffer.elements) >= _BEYOND_CACHES for x in varying)
+            if streams > 2 and loop.accumulators:  # Memory sets the pace, and serves streams best in step.
+                copies = 1
             while copies > 1 and copies * lanes > hint(upper_extent(loop.axis)):
                 copies //= 2
         return [Block(loop.axis, lanes, copy, is_aligned=loop.span is not Span.TILE) for copy in range(copies)]

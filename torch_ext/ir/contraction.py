@@ -72,6 +72,7 @@ class SampledProduct(Contraction):
 
     routine = "sampled_product"
     shared: Index
+    dense_elements: Index  # They tell the routine whether its operands fit in a cache.
 
     @property
     def depth(self) -> Index:
@@ -84,6 +85,7 @@ class SparseProduct(Contraction):
 
     routine = "sparse_product"
     entries: Index
+    dense_elements: Index
 
     @property
     def work(self) -> Index:

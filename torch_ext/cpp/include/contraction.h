@@ -32,13 +32,13 @@ struct Matmul {
 // result[entry] = left[rows[entry], :] . right[columns[entry], :], as one row.
 // Here and in the next, each operand is one matrix with a column stride of 1, and indices are int32.
 struct SampledProduct {
-  int64_t entries, depth, is_double;
+  int64_t entries, depth, dense_elements, is_double;
   Matrices left, right, rows, columns;
 };
 
 // result[row, :] = the sum of values[entry] * dense[columns[entry], :], from starts[row] up to starts[row + 1].
 struct SparseProduct {
-  int64_t rows, width, is_double;
+  int64_t rows, width, dense_elements, is_double;
   Matrices values, starts, columns, dense;
 };
 

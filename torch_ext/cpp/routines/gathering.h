@@ -4,8 +4,7 @@
 
 namespace kiln {
 
-// Rows are asked for this many entries ahead, since no hardware prefetcher can guess them.
-constexpr int64_t entries_ahead = 8;
+constexpr int most_vectors = 8;  // Of one row, in registers.
 
 template <class T>
 constexpr int lanes_of = lane_count * sizeof(float) / sizeof(T);
@@ -15,12 +14,23 @@ const T* data_of(const Matrices& matrices, const Epilogue& epilogue) {
   return static_cast<const T*>(matrices.locate(epilogue.arguments, 0));
 }
 
-// Once a row has begun, the hardware fetches the rest of a long one.
-template <class T>
-KILN_INLINE void prefetch_row(const T* row, int64_t length) {
-  const int64_t bytes = lesser(length * sizeof(T), 512);
-  for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(reinterpret_cast<const char*>(row) + byte);
-  __builtin_prefetch(reinterpret_cast<const char*>(row) + bytes - 1);
-}
+// Asks for a row some entries ahead, since no hardware prefetcher can guess it.
+struct Prefetcher {
+  int64_t last;
+  bool is_in_memory;  // From the last cache, asking for more than a row's first line only slows the loads.
+
+  Prefetcher(int64_t entries, int64_t dense_bytes) : last(entries - 1), is_in_memory(dense_bytes > 16 << 20) {}
+
+  int64_t ahead_of(int64_t entry) const { return lesser(entry + 8, last); }
+
+  template <int Vectors>
+  void fetch(const void* row) const {
+    __builtin_prefetch(row);
+    if (!is_in_memory) return;
+    KILN_UNROLL for (int byte = 64; byte <= Vectors * lane_count * 4; byte += 64) {
+      __builtin_prefetch(static_cast<const char*>(row) + byte);
+    }
+  }
+};
 
 }  // namespace kiln

@@ -4,7 +4,6 @@
 namespace kiln {
 namespace {
 
-constexpr int most_vectors = 8;
 constexpr int64_t tile_rows = 32;
 constexpr int64_t block_entries = 128;  // Summed apart, for accuracy.
 constexpr int64_t row_weight = 4;       // A row costs as much as this many entries, even if it is empty.
@@ -13,7 +12,8 @@ template <class T>
 struct Operands {
   const T *values, *dense;
   const int32_t *starts, *columns;
-  int64_t stride, last;
+  int64_t stride;
+  Prefetcher prefetcher;
 };
 
 // The first row that has at least this much work before it.
@@ -41,11 +41,12 @@ void multiply_rows(const Operands<T> x, Range rows, int64_t column, int64_t widt
       const bool is_first = entry == x.starts[row];
       Vec<T, lanes> sums[Vectors] = {};
       for (const int64_t end = lesser(entry + block_entries, x.starts[row + 1]); entry < end; ++entry) {
-        prefetch_row(x.dense + x.columns[lesser(entry + entries_ahead, x.last)] * x.stride + column, Vectors * lanes);
+        x.prefetcher.template fetch<Vectors>(x.dense + x.columns[x.prefetcher.ahead_of(entry)] * x.stride + column);
         const T* const source = x.dense + x.columns[entry] * x.stride + column;
         const auto value = splat<lanes>(x.values[entry]);
         KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[v] = fma(v + 1 < Vectors ? load<lanes>(source + v * lanes) : load<lanes>(source + v * lanes, rest), value, sums[v]);
+          const T* const from = source + v * lanes;
+          sums[v] = fma(v + 1 < Vectors ? load<lanes>(from) : load<lanes>(from, rest), value, sums[v]);
         }
       }
       KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -75,7 +76,7 @@ void multiply(const Team& team, const SparseProduct& problem, const Epilogue& ep
   const int32_t* const starts = data_of<int32_t>(problem.starts, epilogue);
   const Operands<T> x = {data_of<T>(problem.values, epilogue),        data_of<T>(problem.dense, epilogue), starts,
                          data_of<int32_t>(problem.columns, epilogue), problem.dense.row_stride,
-                         starts[problem.rows] - 1};
+                         {starts[problem.rows], int64_t(problem.dense_elements * sizeof(T))}};
   const Range work = team.share(starts[problem.rows] + problem.rows * row_weight);
   const Range own = {row_after(starts, problem.rows, work.begin), row_after(starts, problem.rows, work.end)};
   const int64_t step = problem.width == 1 ? tile_rows * widest : tile_rows;

@@ -13,6 +13,7 @@ from ..algebra.evaluation import Evaluator
 from ..algebra.lifting import ADDED_PRODUCTS, LIFTS, PRODUCTS, Lifter
 from ..algebra.plans import Planner
 from ..algebra.terms import Factor, TooLarge, elementary, fresh_dim, normalize
+from ..algebra.turning import turn_last, turn_twice
 from ..backgrounds import Backgrounds, as_sparse, is_elementwise_matrix, transposed_source
 from ..editor import Editor, Formula, rule
 from ..nodes import argument, first_input, is_view, source_line
@@ -83,6 +84,7 @@ def restrict_to_entries(editor: Editor) -> None:
 
     pushes = [sample_transpose, sample_sparse, sample_elementwise, sample_product]
     editor.apply([keep_zeros, use_entries, share_sample, *map(remembering, pushes)])
+    editor.apply([turn_twice, turn_last])
 
 
 def _operands(node: Node) -> tuple[Node, Node, Node]:
