@@ -18,6 +18,7 @@ from .launch.runner import Runner, make_runner
 from .launch.schedule import plan_launches
 from .loops.build import build_kernel
 from .loops.ir import Kernel
+from .loops.outer import join_outer_products
 from .loops.room import check_room
 from .loops.verify import verify_kernel
 from .lowering.lower import lower
@@ -60,6 +61,7 @@ def compile_graph(
     groups, private = fuse(tile_transposes(coalesce(inline(program))), torch.get_num_threads())
     steps = [group if isinstance(group, Call) else build_kernel(group, private) for group in groups]
     steps = [step for step in steps if isinstance(step, Call) or step.body or step.writes]
+    steps = join_outer_products(steps)
     check_room(module, steps)
     sources = {}
     for kernel in steps:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 import time
 import warnings
@@ -59,7 +60,7 @@ def race(names: Sequence[str], rounds: int) -> Rows:
 
 
 def factorize(sizes: Sequence[int], iterations: int = 20) -> Rows:
-    yield ["size", "entries", "sparse() s", "compile s", "iterations s", "ns an entry and iteration", "peak GiB more"]
+    yield ["size", "entries", "sparse() s", "iterations s", "ns an entry and iteration", "peak GiB more"]
     for size in sizes:
         torch.manual_seed(0)
         torch.compiler.reset()
@@ -68,7 +69,7 @@ def factorize(sizes: Sequence[int], iterations: int = 20) -> Rows:
         resident, started = _kibibytes("VmRSS"), time.perf_counter()
         x, step = sparse(counts), torch.compile(function, backend="kiln")
         marks, losses = [started, time.perf_counter()], []
-        step(x, w, h)
+        step(x, w, h)  # It compiles.
         marks.append(time.perf_counter())
         for _ in range(iterations):
             w, h, loss = step(x, w, h)
@@ -76,14 +77,12 @@ def factorize(sizes: Sequence[int], iterations: int = 20) -> Rows:
         marks.append(time.perf_counter())
         if not losses[-1] < losses[0]:
             raise RuntimeError(f"The objective did not fall: {losses}")
-        converting, first, iterating = (later - earlier for earlier, later in zip(marks, marks[1:]))
+        converting, _, iterating = (later - earlier for earlier, later in itertools.pairwise(marks))
         entries, peak = len(counts.values()), (_kibibytes("VmHWM") - resident) / 2**20
-        compiling = first - iterating / iterations
         yield [
             f"{size:,}",
             f"{entries:,}",
             converting,
-            compiling,
             iterating,
             iterating / iterations / entries * 1e9,
             peak,

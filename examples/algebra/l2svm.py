@@ -1,4 +1,4 @@
-"""A support vector machine with squared hinge loss: nonlinear conjugate gradients, and Newton's method along each line."""
+"""A support vector machine with squared hinge loss: conjugate gradients, and Newton's method along each line."""
 
 from collections.abc import Callable
 

@@ -85,6 +85,10 @@ class Master:
         return model
 
     async def unregister(self, name: str, version: str | None) -> None:
+        missing = [each for each in self._unopened if each.name == name and each.version == (version or each.version)]
+        if missing and (version or name not in self.registry.defaults):
+            self._unopened = [each for each in self._unopened if each not in missing]
+            return self._save()
         model = self.registry.find(name, version)
         self.registry.check_removable(model)
         await self._remove(model)

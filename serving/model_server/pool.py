@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -42,6 +43,7 @@ class Pool:
         self._busy_seconds = 0.0
         self._checked_at = time.monotonic()
         self._is_dispatch_due = False
+        self._has_refused_ticket = False  # With tickets nothing waits, so a refusal is the sign of too few workers.
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
@@ -54,6 +56,7 @@ class Pool:
         if not settings.max_workers or (crew.load_error and not crew.ready) or self.waiting >= settings.job_queue_size:
             raise NoRoom("")
         if settings.use_job_ticket and len(self.queue.jobs) >= sum(not each.batches for each in crew.ready):
+            self._has_refused_ticket = True
             raise NoRoom("")
 
     def submit(self, job: Job) -> None:
@@ -107,6 +110,9 @@ class Pool:
             instance.check(now, most_bytes)
         seconds, self._checked_at = now - self._checked_at, now
         wait, busy, self._busy_seconds = self.queue.take_wait(now), self._busy_seconds, 0.0
+        if self._has_refused_ticket:
+            wait, self._has_refused_ticket = math.inf, False
+            self._target = self._target or min(1, settings.max_workers)
         if self.crew.is_settled(self._target):  # While a worker loads, the wait says nothing of how many are needed.
             busy = max(busy, sum(seconds for each in instances if each.batches and now - each.heard_at > seconds))
             target = self._scaler.advise(settings, self._target, seconds, wait, busy)

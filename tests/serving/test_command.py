@@ -244,3 +244,11 @@ def test_a_start_that_fails_names_the_cause(tmp_path, arguments, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = run(tmp_path, *(each.format(taken=taken.getsockname()[1]) for each in arguments))
     assert done.returncode == 1 and cause in done.stderr and done.stderr.splitlines()[-1].startswith("Error: ")
+
+
+def test_a_saved_model_whose_archive_is_gone_can_be_deleted(tmp_path):
+    archive(tmp_path, "probe", version="1", file="1.mar")
+    shutil.copy(Path(__file__).with_name("state-1.json"), state := tmp_path / "store/.kiln-state.json")
+    with serving_store(tmp_path) as client:
+        assert [client.management.delete("/models/probe/2").status_code for _ in range(2)] == [200, 404]
+    assert [each["url"] for each in json.loads(state.read_text())["models"]] == ["1.mar"]

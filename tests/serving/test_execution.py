@@ -112,3 +112,9 @@ def test_metrics_have_torchserves_names_and_a_handlers_own(client, deploy):
     for name in "Things", "Requests2XX", "QueueTime", "PredictionTime", "ts_queue_latency_microseconds":
         assert f"\n{name}{{" in page
     assert "Things" not in (some := client.metrics.get("/metrics?name[]=QueueTime").text) and "QueueTime" in some
+
+
+def test_refused_tickets_add_a_worker(client, deploy):
+    deploy(minWorkers=0, maxWorkers=1, useJobTicket=True)
+    assert client.ask().status_code == 503
+    client.wait_for(lambda: client.ask().status_code == 200)

@@ -15,10 +15,12 @@ from ..ir.contraction import (
 from ..ir.index import Axis, Index
 from ..ir.scalar import Constant, walk
 from ..ir.tensor import Buffer
-from ..loops.ir import Routine
+from ..loops.ir import Kernel, Routine
 from .names import Names
 from .statements import indented
 from .values import Values
+
+PROLOGUE = "_entries"
 
 
 def locators(routine: Routine, names: Names, kernel: str) -> Iterator[tuple[str, str]]:
@@ -30,18 +32,23 @@ def locators(routine: Routine, names: Names, kernel: str) -> Iterator[tuple[str,
             yield signature, f"return {names.parameter(operand.buffer)} + ({start});"
 
 
-def routine_call(routine: Routine, values: Values, kernel: str) -> list[str]:
-    problem = routine.contraction
+def routine_call(kernel: Kernel, values: Values, prefix: str) -> list[str]:
+    assert kernel.routine is not None and kernel.routine_name is not None
+    problem, address = kernel.routine.contraction, values.names.argument
     lines: list[str] = []
     for node in walk(problem.scale) if isinstance(problem, Attention) else ():
         lines += [] if isinstance(node, Constant) else values.let(node, None)
-    kind = type(problem).__name__
+    kind, fields = type(problem).__name__, _Fields(kernel.routine, values, prefix).all()
+    if kernel.prologue and (first := kernel.prologue.routine):
+        parts = [_braced(*_Fields(first, values, prefix + PROLOGUE).all()), _braced(*fields)]
+        parts += [f"(Routine<{type(each).__name__}>){address(each.routine)}" for each in (first.contraction, problem)]
+        kind, fields = "OuterProduct", [*parts, _braced(f"{prefix}{PROLOGUE}_finish", "arguments")]
     return [
         *lines,
         f"const {kind} problem{{",
-        *indented([f"{field}," for field in _Fields(routine, values, kernel).all()]),
+        *indented([f"{field}," for field in fields]),
         "};",
-        f"((Routine<{kind}>){values.names.argument(problem.routine)})(team, problem, {{{kernel}_finish, arguments}});",
+        f"((Routine<{kind}>){address(kernel.routine_name)})(team, problem, {{{prefix}_finish, arguments}});",
     ]
 
 

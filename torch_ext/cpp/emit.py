@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..ir.index import Index, ceil_divide
 from ..loops.ir import Kernel
-from .calls import locators, routine_call
+from .calls import PROLOGUE, locators, routine_call
 from .names import Names, Parameter
 from .statements import Statements, indented
 from .syntax import SPECIAL_NAMESPACE, TYPES
@@ -25,23 +25,16 @@ class KernelSource:
 
 def emit_kernel(kernel: Kernel, vector_bytes: int) -> KernelSource:
     names = Names()
-    body = [*_local_rows(kernel, names), *Statements(kernel, names, vector_bytes).lines()]
     entry = f"KILN_EXPORT void {_PLACEHOLDER}(const Team& team, const int64_t* arguments)"
     if kernel.routine is None:
+        body = [*_local_rows(kernel, names), *Statements(kernel, names, vector_bytes).lines()]
         lines = _function(entry, body, names)
     else:
-        unpack = [
-            f"const auto* const tile_data = (const {TYPES[kernel.routine.contraction.dtype]}*)tile.data;",
-            f"const int64_t tile_stride = tile.stride, {TILE_ROW} = tile.row, {TILE_COLUMN} = tile.column;",
-            "const int64_t tile_rows = tile.rows, tile_columns = tile.columns;",
-        ]
-        signature = f"static void {_PLACEHOLDER}_finish(const Team& team, const int64_t* arguments, const Tile& tile)"
-        lines = _function(signature, unpack + body, names)
-        for signature, statement in locators(kernel.routine, names, _PLACEHOLDER):
-            lines += _function(signature, [statement], names)
-        lines += _function(entry, routine_call(kernel.routine, Values(kernel, names), _PLACEHOLDER), names)
+        lines = _callbacks(kernel.prologue, names, vector_bytes, _PLACEHOLDER + PROLOGUE) if kernel.prologue else []
+        lines += _callbacks(kernel, names, vector_bytes, _PLACEHOLDER)
+        lines += _function(entry, routine_call(kernel, Values(kernel, names), _PLACEHOLDER), names)
     text = "\n".join(lines)
-    kind = kernel.routine.contraction.routine if kernel.routine else "loops"
+    kind = kernel.routine_name or "loops"
     name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
     return KernelSource(name, text.replace(_PLACEHOLDER, name), list(names.parameters))
 
@@ -50,6 +43,24 @@ def translation_unit(kernels: Iterable[str]) -> str:
     body = "\n\n".join(kernels)
     rare = '#include "special.h"\n' if SPECIAL_NAMESPACE in body else ""
     return f'#include "kernel.h"\n{rare}\nnamespace kiln {{\n\n{body}\n\n}}  // namespace kiln\n'
+
+
+def _callbacks(kernel: Kernel, names: Names, vector_bytes: int, prefix: str) -> list[str]:
+    """The functions that a routine calls: its epilogue, and those that find its operands."""
+    assert kernel.routine is not None
+    body = [
+        f"const auto* const tile_data = (const {TYPES[kernel.routine.contraction.dtype]}*)tile.data;",
+        f"const int64_t tile_stride = tile.stride, {TILE_ROW} = tile.row, {TILE_COLUMN} = tile.column;",
+        "const int64_t tile_rows = tile.rows, tile_columns = tile.columns;",
+        *_local_rows(kernel, names),
+        *Statements(kernel, names, vector_bytes).lines(),
+    ]
+    lines = _function(
+        f"static void {prefix}_finish(const Team& team, const int64_t* arguments, const Tile& tile)", body, names
+    )
+    for signature, statement in locators(kernel.routine, names, prefix):
+        lines += _function(signature, [statement], names)
+    return lines
 
 
 def _function(signature: str, body: Sequence[str], names: Names) -> list[str]:

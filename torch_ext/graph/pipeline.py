@@ -12,6 +12,7 @@ from .passes.cse import cse
 from .passes.dce import dce
 from .passes.eliminate_noops import eliminate_noops
 from .passes.fold_constants import fold_constants
+from .passes.follow_columns import follow_columns
 from .passes.reduce_strength import reduce_strength
 from .passes.restrict_to_entries import restrict_to_entries
 from .passes.scalarize import scalarize
@@ -39,11 +40,12 @@ PASSES: list[Callable[[Editor], None]] = [
     restrict_to_entries,  # First: a product that is needed only at some entries no longer counts as needed.
     sum_product,
     restrict_to_entries,  # Again, for the products that were found.
+    follow_columns,
     stream_rows,
 ]
-# Most graphs give the last four nothing to do, and are spared these.
+# Most graphs give the last five nothing to do, and are spared these.
 AFTER_ALGEBRA: list[Callable[[Editor], None]] = [eliminate_noops, cse]
-_ALGEBRA = {run.__name__ for run in (restrict_to_entries, sum_product, stream_rows)}
+_ALGEBRA = {run.__name__ for run in (restrict_to_entries, sum_product, follow_columns, stream_rows)}
 PASS_NAMES: tuple[str, ...] = tuple(dict.fromkeys(run.__name__ for run in PASSES))
 
 

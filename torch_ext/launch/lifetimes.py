@@ -42,7 +42,7 @@ def _overwritable(kernel: Kernel, target: Buffer) -> Iterator[Buffer]:
     """The buffers of which the kernel reads each element only just before it writes that element of `target`."""
     statements = list(flatten(kernel.body))
     stores = [each for each in statements if isinstance(each, Store) and each.buffer is target]
-    if len(stores) != 1 or stores[0].may_collide or kernel.locals:
+    if len(stores) != 1 or stores[0].may_collide or kernel.locals or kernel.prologue:
         return
     [store] = stores
     bodies = [kernel.body, *(each.body for each in statements if isinstance(each, Loop))]

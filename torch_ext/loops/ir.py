@@ -88,6 +88,11 @@ class Kernel:
     routine: Routine | None = None
     locals: dict[Buffer, Index] = field(default_factory=dict)  # Each worker has this many elements to itself.
     writes_input: bool = False
+    prologue: Kernel | None = None  # The routine runs it on each few rows' entries, just before it needs their values.
+
+    @property
+    def routine_name(self) -> str | None:
+        return "outer_product" if self.prologue else self.routine.contraction.routine if self.routine else None
 
     @property
     def may_fault(self) -> bool:
@@ -98,16 +103,22 @@ class Kernel:
         return self.routine is not None or any(isinstance(s, Loop) and s.span is Span.PARALLEL for s in self.body)
 
     @property
+    def loaded(self) -> list[Buffer]:
+        return [s.value.buffer for s in flatten(self.body) if isinstance(s, Let) and isinstance(s.value, Load)]
+
+    @property
     def reads(self) -> list[Buffer]:
-        loads = [s.value.buffer for s in flatten(self.body) if isinstance(s, Let) and isinstance(s.value, Load)]
         operands = [operand.buffer for operand in self.routine.operands.values()] if self.routine else []
-        return [buffer for buffer in dict.fromkeys(operands + loads) if buffer not in self.locals]
+        if self.prologue:
+            operands = self.prologue.reads + [buffer for buffer in operands if buffer not in self.prologue.writes]
+        return [buffer for buffer in dict.fromkeys(operands + self.loaded) if buffer not in self.locals]
 
     @property
     def writes(self) -> list[Buffer]:
         stores = [statement.buffer for statement in flatten(self.body) if isinstance(statement, Store)]
         sides = self.routine.contraction.side_results if self.routine else []
-        return [buffer for buffer in dict.fromkeys(stores + sides) if buffer not in self.locals]
+        first = self.prologue.writes if self.prologue else []
+        return [buffer for buffer in dict.fromkeys(first + stores + sides) if buffer not in self.locals]
 
 
 def flatten(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -10,7 +10,7 @@ from .ir import Kernel, Let, Loop, Statement, Store, Update
 
 
 def format_kernel(kernel: Kernel) -> str:
-    return "\n".join(_Printer().lines(kernel.body, ""))
+    return "\n".join(_Printer().lines([*(kernel.prologue.body if kernel.prologue else ()), *kernel.body], ""))
 
 
 class _Printer:

@@ -43,8 +43,10 @@ def operators_of(compilation: Compilation) -> dict[Kernel, list[str]]:
     contracted = set(contractions.values())
     result = {}
     for kernel in kernels:
-        own = contractions.get(kernel.routine.contraction) if kernel.routine else None
-        origins = [each for each in kernel.origins if each == own or each not in contracted] or kernel.origins
+        own = [
+            contractions.get(each.routine.contraction) for each in (kernel, kernel.prologue) if each and each.routine
+        ]
+        origins = [each for each in kernel.origins if each in own or each not in contracted] or kernel.origins
         result[kernel] = list({whole.get(each.node, each.node): each.operator for each in origins}.values())
     return result
 

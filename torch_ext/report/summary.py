@@ -133,8 +133,8 @@ def _summarize_kernel(
 
 
 def _kind(kernel: Kernel) -> str:
-    if kernel.routine:
-        return kernel.routine.contraction.routine
+    if kernel.routine_name:
+        return kernel.routine_name
     if any(isinstance(statement, Loop) and statement.accumulators for statement in flatten(kernel.body)):
         return "reduction"
     return "scatter" if kernel.overwrites else "elementwise"

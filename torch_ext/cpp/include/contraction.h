@@ -94,4 +94,13 @@ struct AttentionGradient {
 template <class Problem>
 using Routine = void (*)(const Team&, const Problem&, const Epilogue&);
 
+// A sparse product whose values are made on the way: `finish_entries` stores them from the sampled product.
+struct OuterProduct {
+  SampledProduct sampled;
+  SparseProduct sparse;
+  Routine<SampledProduct> sample;
+  Routine<SparseProduct> multiply;
+  Epilogue finish_entries;
+};
+
 }  // namespace kiln

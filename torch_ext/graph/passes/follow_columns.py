@@ -1,0 +1,48 @@
+"""Computes a sparse matrix's values column by column where only a product with its transpose reads them.
+
+They then come in the order in which that product needs them, and the two can be one kernel.
+"""
+
+import torch
+from torch.fx import Node
+
+from ...sparsity.operators import kiln
+from ..editor import Editor, rule
+from ..nodes import first_input, is_elementwise
+from ..values import all_equal, is_plain, value_of
+
+aten = torch.ops.aten
+_REORDER = aten._unsafe_index.Tensor
+_DEEPEST = 16
+
+
+def follow_columns(editor: Editor) -> None:
+    products = editor.graph.find_nodes(op="call_function", target=kiln.sparse_product.default)
+    editor.apply([reorder_operands], [first_input(product) for product in products])
+
+
+def _operands_by_entry(node: Node) -> list[Node]:
+    if node.target is kiln.sampled_product.default:
+        return [each for each in node.args[2:] if isinstance(each, Node)]
+    return [
+        each
+        for each in node.all_input_nodes
+        if is_plain(each) and all_equal(value_of(each).shape, value_of(node).shape)
+    ]
+
+
+def _owns_a_product(node: Node, depth: int = 0) -> bool:
+    if len(node.users) > 1 or depth > _DEEPEST:
+        return False
+    if node.target is kiln.sampled_product.default:
+        return True
+    return is_elementwise(node) and any(_owns_a_product(each, depth + 1) for each in _operands_by_entry(node))
+
+
+@rule(_REORDER, when=lambda node: value_of(first_input(node)).dim() == 1)
+def reorder_operands(editor: Editor, node: Node) -> Node | None:
+    if not _owns_a_product(source := first_input(node)):
+        return None
+    reordered = {each: editor.emit(_REORDER, each, node.args[1]) for each in _operands_by_entry(source)}
+    args, kwargs = torch.fx.map_arg((source.args, source.kwargs), lambda each: reordered.get(each, each))
+    return editor.emit(source.target, *args, **kwargs)
