@@ -45,7 +45,7 @@ def schema_of(operator: OpOverload) -> torch.FunctionSchema:
 
 def make_wrapper(cls: type, shape: Sequence[int], **options: Any) -> Any:
     """A tensor of a subclass, with no memory of its own."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, **options)  # type: ignore[arg-type]
+    return torch.Tensor._make_wrapper_subclass(cls, shape, **options)
 
 
 def expression_of(size: torch.SymInt) -> Any:
