@@ -7,14 +7,15 @@ from torch.fx import Node
 
 from ..sparsity.operators import kiln
 from ..sparsity.tensor import SparseMatrix
-from ..sparsity.zeros import Fill, background, is_pointwise
-from .nodes import first_input, is_pure
+from ..sparsity.zeros import LOSSES, Fill, background, is_pointwise
+from .nodes import argument, first_input, is_pure
 from .tracing import Read
 from .values import all_equal, is_plain, value_of
 from .views import ALIASES, PERMUTES, permutation_of
 
 aten = torch.ops.aten
 _DEEPEST = 24
+_FILLS: dict[object, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # Where each takes its number.
 
 
 class Background(NamedTuple):
@@ -27,8 +28,17 @@ class Background(NamedTuple):
         return self.pattern[1::-1] if self.is_transposed else self.pattern[:2]
 
 
+def is_unreduced_loss(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in LOSSES and argument(node, "reduction") == 0
+
+
 def is_elementwise_matrix(node: Node) -> bool:
-    return is_pointwise(node.target) and is_pure(node) and is_plain(node) and value_of(node).dim() == 2
+    return (
+        (is_pointwise(node.target) or is_unreduced_loss(node))
+        and is_pure(node)
+        and is_plain(node)
+        and value_of(node).dim() == 2
+    )
 
 
 def transposed_source(node: Node) -> Node | None:
@@ -73,7 +83,7 @@ class Backgrounds:
 
 
 def _constant(node: Node) -> complex | None:
-    number = {aten.full.default: 1, aten.scalar_tensor.default: 0}.get(node.target)
+    number = _FILLS.get(node.target)
     value = None if number is None else node.args[number]
     return value if isinstance(value, int | float) else None
 

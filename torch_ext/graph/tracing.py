@@ -1,5 +1,6 @@
 """Lets a rule state its replacement as ordinary torch code."""
 
+import logging
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from .values import value_of
 
 Read = Callable[[Node], Any]
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Pow": operator.pow}
+_SHAPES_LOG = logging.getLogger("torch.fx.experimental.symbolic_shapes")
 
 
 class _Inexpressible(Exception):
@@ -27,11 +29,19 @@ def emit_traced(editor: Editor, function: Callable[[Read], torch.Tensor]) -> Nod
     None if that would take a guard on a symbolic size.
     """
     recorder = _Recorder(editor)
+    _SHAPES_LOG.addFilter(_is_no_refusal)
     try:
         with refusing_guards(editor.fake_mode), enable_python_dispatcher(), torch.no_grad(), recorder:
             return recorder.node_for(function(recorder.read))
     except (_Inexpressible, NotImplementedError):
         return None
+    finally:
+        _SHAPES_LOG.removeFilter(_is_no_refusal)
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """Torch warns of each guard that we refuse, and the user can do nothing about those."""
+    return not str(record.msg).startswith("failed during evaluate_expr")
 
 
 class _Recorder(TorchDispatchMode):

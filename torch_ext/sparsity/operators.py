@@ -1,4 +1,4 @@
-"""The operators that sparse formulas come down to. These functions define them, and run them where nothing is compiled."""
+"""The operators that sparse formulas come down to. These functions define them, and run them uncompiled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -14,11 +14,19 @@ from .zeros import Fill, background, is_pointwise
 
 aten = torch.ops.aten
 RULES: dict[OpOverload, Callable[..., Any]] = {}
+_FACTORIES = {aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros}
 
 
 def apply_rule(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if operator in RULES:
         return RULES[operator](*args, **kwargs)
+    if operator.overloadpacket in _FACTORIES:
+        return operator(args[0].stored, *args[1:], **kwargs)
+    if operator is aten.zero_.default:
+        args[0].stored.zero_()
+        return args[0]
+    if operator is aten.copy_.default:
+        return _copy(*args[:2])
     if not is_pointwise(operator):
         return NotImplemented
     if not schema_of(operator).is_mutable:
@@ -31,6 +39,17 @@ def apply_rule(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
             target.stored.copy_(result.stored)
             return target
     return NotImplemented
+
+
+def _copy(target: Tensor, source: Tensor) -> Any:
+    """Between matrices with the same entries, as when a module loads its buffers."""
+    if not (isinstance(target, SparseMatrix) and isinstance(source, SparseMatrix) and target.shape == source.shape):
+        return NotImplemented
+    is_traced = type(target.stored) is not Tensor
+    if not target.is_like(source) and (is_traced or not all(map(torch.equal, target.coordinates, source.coordinates))):
+        return NotImplemented
+    target.stored.copy_(source.stored)
+    return target
 
 
 def _rule(*operators: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -72,9 +91,16 @@ def at_entries(operand: Any, lead: SparseMatrix) -> Any:
     return kiln.sample(dense if dense.dim() == 2 else dense.unsqueeze(0), *lead.coordinates)
 
 
-@_rule(aten.alias.default, aten.detach.default)
+@_rule(aten.alias.default)
 def _same(x: SparseMatrix) -> SparseMatrix:
     return x.holding(x.stored)
+
+
+@_rule(aten.detach.default)
+def _detach(x: SparseMatrix) -> Any:
+    """Autograd detaches what it keeps as a `.grad`. That must be dense: optimizers and later passes add to it."""
+    running = torch._C._current_autograd_node()
+    return NotImplemented if running and running.name().endswith("AccumulateGrad") else _same(x)
 
 
 @_rule(aten.view.default, aten._unsafe_view.default, aten.expand.default)
@@ -136,7 +162,7 @@ def _mv(x: Tensor, vector: Tensor) -> Any:
     return _mm(x, vector.unsqueeze(1)).squeeze(1).clone()
 
 
-@_rule(aten.addmm.default)
+@_rule(aten.addmm.default, aten._sparse_addmm.default)
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     if isinstance(bias, SparseMatrix):
         return NotImplemented
@@ -193,6 +219,11 @@ def _norm(x: SparseMatrix, order: float = 2, dim: Any = None, keepdim: bool = Fa
     if result is NotImplemented:
         return result
     return (result if order in (0, 1, math.inf) else result ** (1 / order)).to(dtype or x.dtype)
+
+
+@_rule(aten.dist.default)
+def _dist(x: Tensor, other: Tensor, order: float = 2) -> Any:
+    return torch.linalg.vector_norm(x - other, order)
 
 
 @_rule(aten.var.correction)

@@ -15,11 +15,15 @@ _GRADIENTS = frozenset(
     getattr(aten, f"{name}_backward")
     for name in (
         *("elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "logit", "mish", "sigmoid", "silu"),
-        *("softplus", "tanh", "threshold"),
+        *("log_sigmoid", "softplus", "tanh", "threshold"),
     )
 )
-_QUOTIENTS = _GRADIENTS | {aten.div, aten.xlogy, aten.special_xlog1py}
-_UNTAGGED = _GRADIENTS | {aten._to_copy, aten.gelu, aten.leaky_relu, aten.softplus, aten.masked_fill}
+_LOSSES = "mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"
+_LOSS_GRADIENTS = frozenset(getattr(aten, f"{name}_backward") for name in _LOSSES)
+# Elementwise if told not to reduce.
+LOSSES = _LOSS_GRADIENTS | {getattr(aten, name) for name in (*_LOSSES, "binary_cross_entropy_with_logits")}
+_QUOTIENTS = _GRADIENTS | _LOSS_GRADIENTS | {aten.div, aten.xlogy, aten.special_xlog1py}
+_UNTAGGED = _GRADIENTS | {aten._to_copy, aten.gelu, aten.leaky_relu, aten.softplus, aten.masked_fill, aten.masked_fill_}
 
 
 class Fill(NamedTuple):
@@ -52,6 +56,7 @@ def background(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
     def real(operand: Any) -> Any:
         if not isinstance(operand, Fill):
             return operand
+        assert operand.value is not None
         return torch.full(() if operand.is_scalar else (1,), operand.value, dtype=operand.dtype)
 
     with unset_fake_temporarily(), disable_current_modes():

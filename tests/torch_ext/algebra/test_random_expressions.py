@@ -43,7 +43,8 @@ class Expression:
         if not depth:
             is_sparse = self.with_sparse and draw.random() < 0.4
             self.inputs.append(random_sparse(rows, columns, 0.08) if is_sparse else torch.rand(rows, columns) - 0.2)
-            return lambda inputs, position=len(self.inputs) - 1: inputs[position]
+            position = len(self.inputs) - 1
+            return lambda inputs: inputs[position]
         same, step = (rows, columns), draw.choice([1, 2])
         forms = [
             *[(torch.matmul, (rows, k), (k, columns))] * 5,

@@ -31,7 +31,15 @@ FORMULAS = {
     "two patterns": lambda x, w, u, v: ((x * w) @ v, (x - 2 * w) @ v, (x + x**2) @ v),
     "gradient of a squared loss": lambda x, w, u, v: (u @ v.T - x) @ v,
     "squared loss": lambda x, w, u, v: ((x - u @ v.T) ** 2).sum(),
-    "as a norm": lambda x, w, u, v: torch.linalg.norm(x - u.detach() @ v.detach().T) * u,
+    "as a norm": lambda x, w, u, v: torch.linalg.norm(x - u @ v.T) ** 2,
+    "as a distance": lambda x, w, u, v: torch.dist(x, u @ v.mT),
+    "unreduced, then summed": lambda x, w, u, v: F.mse_loss(u @ v.T, x, reduction="none").sum(),
+    "weighted losses": lambda x, w, u, v: sum(
+        (w * loss(u @ v.T, x, reduction="none")).sum()
+        for loss in (F.mse_loss, F.huber_loss, F.binary_cross_entropy_with_logits)
+    ),
+    "norms of a sparse result": lambda x, w, u, v: (x * u[:, :1]).norm(dim=1),
+    "weighted logsigmoid": lambda x, w, u, v: (w * F.logsigmoid(u @ v.T)).sum(),
     "as a mean": lambda x, w, u, v: F.mse_loss(u @ v.T, x),
     "weighted squared loss": lambda x, w, u, v: (w * (x - u @ v.T) ** 2).sum(),
     "masked by itself": lambda x, w, u, v: ((x != 0) * (x - u @ v.T)).square().sum(1),
@@ -77,6 +85,44 @@ def test_the_routines_at_every_width(rank, dtype, two_threads):
     args = inputs(500, 450, rank, dtype=dtype)
     check(compiled.function, FORMULAS["quotient from the left"], *args, tolerance=100 * torch.finfo(dtype).eps)
     assert not compiled.fallbacks
+
+
+def test_torchs_own_sparse_products():
+    def formula(x, w, u, v):
+        return torch.sparse.mm(x, v), torch.sparse.addmm(u, x, v, beta=2, alpha=3)
+
+    compiled = compile_formula(formula)
+    for run in formula, compiled.function:
+        check(run, lambda x, w, u, v: (x @ v, 2 * u + 3 * x @ v), *inputs(grad=True))
+    assert compiled.largest < ROWS * COLUMNS / 4
+
+
+def test_a_norm_of_zero_has_a_gradient_of_zero():
+    def formula(x, w, u, v):
+        return (x - u @ v.T).norm(dim=1)
+
+    x, w, u, v = inputs(grad=True)
+    kept = (torch.arange(ROWS) % 2)[:, None]
+    compiled = compile_formula(formula)
+    check(compiled.function, formula, x * kept, w, (u * kept).detach().requires_grad_(), v)
+    assert compiled.largest < ROWS * COLUMNS / 4
+
+
+def test_a_huge_value_at_the_zeros_leaves_the_entries_their_digits():
+    def formula(x, v):
+        return (1 / (x + 1e-20)) @ v
+
+    x, v = F.pad(torch.rand(ROWS, 2) + 1, (0, COLUMNS)), F.pad(torch.rand(2, 3), (0, 0, 0, COLUMNS))
+    check(compile_formula(formula).function, formula, sparse(x), v)
+
+
+def test_a_matrix_beside_its_transpose():
+    def formula(x, w, u, v):
+        return (x * x.T).sum(1) * u[:, 0], (x + x.T) @ v
+
+    compiled = compile_formula(formula)
+    check(compiled.function, formula, *inputs(ROWS, ROWS, grad=True))
+    assert compiled.largest < ROWS * ROWS / 4
 
 
 def test_half_precision():
@@ -140,6 +186,50 @@ def test_a_matrix_without_entries(shape):
         check(run, formula, *args)
 
 
+def both_ways(function):
+    return function, compile_formula(function).function
+
+
+def test_the_gradient_that_a_parameter_keeps_is_dense():
+    x, w = random_sparse(9, 7, 0.3), random_sparse(9, 7, 0.3)
+    for run in both_ways(lambda x, weight: (x * weight).sum()):
+        weight = torch.zeros(9, 7, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=1, momentum=0.5)
+        for each in x, w:
+            optimizer.zero_grad(set_to_none=False)
+            run(each, weight).backward()
+            weight.sum().backward()
+            optimizer.step()
+        assert_near(weight, -1.5 * (x + 1) - (w + 1))
+
+
+def test_writes_reach_the_entries_or_are_refused():
+    for run in both_ways(lambda x: x.T.mul_(2).sum(1)):
+        x = sparse(torch.eye(2, 3))
+        assert run(x).tolist() == [2, 2, 0] and x.to_dense().tolist() == [[2, 0, 0], [0, 2, 0]]
+    for write in lambda: x.__setitem__(0, 5), lambda: x.fill_diagonal_(5), lambda: x.copy_(sparse(torch.ones(2, 3))):
+        with pytest.raises(NotImplementedError, match="stores nothing"):
+            write()
+    assert x.zero_().sum() == 0
+
+
+def test_a_module_loads_a_sparse_buffer():
+    module = torch.nn.Module()
+    module.register_buffer("x", sparse(torch.eye(2)))
+    module.load_state_dict({"x": sparse(3 * torch.eye(2))})
+    assert module.x.to_dense().tolist() == [[3, 0], [0, 3]]
+
+
+def test_inference_mode_keeps_a_matrix_sparse():
+    made_outside, v = huge(), torch.ones(1_000_000, 1)
+    with torch.inference_mode():
+        made_inside = huge()
+        for run in both_ways(lambda x, v: (x.T @ v + x.double().sum(), x.detach() @ x.new_ones(len(v)))):
+            for x in made_outside, made_inside:
+                assert [each.flatten()[:2].tolist() for each in run(x, v)] == [[1001, 1000], [1, 0]]
+    assert (made_inside.T @ v).sum() == 1000
+
+
 def huge(size=1_000_000):
     indices = torch.arange(0, size, 1000).expand(2, -1)
     return sparse(torch.sparse_coo_tensor(indices, torch.ones(size // 1000), (size, size), check_invariants=False))
@@ -196,5 +286,5 @@ def test_bad_input_names_the_cause(make, cause):
 def test_explain_and_check():
     args = inputs()
     report = explain(FORMULAS["quotient from the left"], *args, options={"check": True})
-    assert {"sampled_product", "sparse_product"} <= {kernel.kind for kernel in report.kernels}
+    assert "outer_product" in {kernel.kind for kernel in report.kernels}
     assert f"only at {len(args[0].stored):,} entries" in str(report)

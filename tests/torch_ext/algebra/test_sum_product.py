@@ -1,5 +1,7 @@
 """Formulas that no rule names, in several spellings, and what must be left alone."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torchkiln.torch_ext import explain
 from torchkiln.torch_ext.ir.index import hint
 
 N = 96
-# Each takes the matrices a, b and c, and a vector v. None needs more than a few operations for each element of a matrix.
+# Each takes the matrices a, b and c, and a vector v. None needs more than a few operations a matrix element.
 QUADRATIC = {
     "sum of a product": lambda a, b, c, v: (a @ b).sum(),
     "by einsum": lambda a, b, c, v: torch.einsum("ik,jk->ij", a, b).mean(),
@@ -156,6 +158,23 @@ def test_an_operand_that_is_overwritten_is_read_in_time():
 
     a, b = torch.rand(2, N, N).unbind()
     assert_near(compile_formula(formula).function(a.clone(), b), (a @ b).sum())
+
+
+@pytest.mark.parametrize("shape, step", [((3, 3), 1), ((), 2)])
+def test_a_fill_that_is_no_diagonal(shape, step):
+    def formula(value):
+        return torch.zeros(shape).flatten().index_fill(0, torch.arange(0, 1, step), value).view(shape) * 2
+
+    check(compile_formula(formula).function, formula, torch.tensor(2.0))
+
+
+def test_a_plan_that_needs_a_guard_is_dropped_quietly(caplog, monkeypatch):
+    def formula(a, b):
+        return (b.T @ a.T)[1:-1:3].mean()
+
+    monkeypatch.setattr(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "handlers", [caplog.handler])
+    check(compile_formula(formula, True).function, formula, torch.rand(90, 70, requires_grad=True), torch.rand(70, 80))
+    assert "evaluate_expr" not in caplog.text
 
 
 def test_explain_shows_the_formula(tmp_path):

@@ -76,6 +76,8 @@ class Evaluator:
             tensor = tensor.diagonal(0, first, second)
             indices = [*(index for dim, index in enumerate(indices) if dim not in (first, second)), twice]
         tensor = tensor.to(self._dtype)
+        if factor.is_guarded:
+            return Named(tensor.reciprocal().masked_fill(tensor == 0, 0), indices)
         return Named(tensor.reciprocal() if factor.is_divisor else tensor, indices)
 
     def _product(self, left: Named, right: Named, plan: Product) -> Named:
@@ -127,7 +129,7 @@ def _scaled(tensor: Tensor, scale: Scale) -> Tensor:
         number * math.prod(n for n in times if isinstance(n, int)) / math.prod(n for n in over if isinstance(n, int))
     )
     for size in (size for size in times if not isinstance(size, int)):
-        tensor = tensor * size
+        tensor = aten.mul.Tensor(tensor, size)
     for size in (size for size in over if not isinstance(size, int)):
-        tensor = tensor / size
+        tensor = aten.div.Tensor(tensor, size)
     return tensor if number == 1 else tensor * number

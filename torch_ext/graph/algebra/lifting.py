@@ -28,6 +28,7 @@ WINDOWS = frozenset({aten.slice.Tensor, aten.select.int, aten.diagonal.default, 
 ADDITIONS = frozenset({aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.rsub.Scalar})
 DIAGONALS = frozenset({aten.diag_embed.default, aten.diagonal_backward.default, aten.eye.default, aten.eye.m})
 _MOST_STEPS = 400
+_LARGEST_BACKGROUND = 1e6  # It is taken from each entry, and a larger one would leave too few digits of that.
 _MEAN, _NO_REDUCTION = 1, 0
 
 
@@ -42,11 +43,14 @@ class Lifter:
             raise TooLarge
         return terms
 
+    def is_open(self, node: Node) -> bool:
+        return node in self._opened
+
     def at(self, node: Node, dims: Dims) -> Sum:
         if (steps := self._steps) > _MOST_STEPS:
             raise TooLarge
         self._steps = steps + 1
-        if node not in self._opened:
+        if not self.is_open(node):
             return [Term(factors=(Factor(node, dims),))]
         is_whole = len(set(dims)) == 2 and all(len(dim.indices) == 1 and not dim.cuts for dim in dims)
         found = self._backgrounds.of(node) if self._backgrounds and is_whole else None
@@ -55,7 +59,7 @@ class Lifter:
         lift = LIFTS.get(node.target) if node.target is not aten.linalg_vector_norm.default else None
         if lift and (terms := lift(self, node, dims)) is not None:
             return terms
-        if found and math.isfinite(abs(found.value)):
+        if found and abs(found.value) <= _LARGEST_BACKGROUND:
             return [Term(factors=(Factor(node, dims, background=found),)), Term(Scale(found.value.real))]
         return [Term(factors=(Factor(node, dims),))]
 
@@ -248,6 +252,27 @@ def _divide(lifter: Lifter, node: Node, dims: Dims) -> Sum | None:
     return lifter.product(lifter.operand(node.args[0], dims), inverse)
 
 
+def is_guarded_quotient(node: Node) -> bool:
+    """`(a / b).masked_fill(b == 0, 0)` with a broadcast `b`, as in the gradient of a norm."""
+    quotient, mask, value = node.args
+    if not isinstance(quotient, Node) or quotient.target is not aten.div.Tensor or value != 0:
+        return False
+    divisor = quotient.args[1]
+    if not isinstance(mask, Node) or mask.target is not aten.eq.Scalar or mask.args != (divisor, 0):
+        return False
+    return not all_equal(value_of(mask).shape, value_of(node).shape)
+
+
+@_lifts(aten.masked_fill.Scalar)
+def _divide_unless_zero(lifter: Lifter, node: Node, dims: Dims) -> Sum | None:
+    if not is_guarded_quotient(node) or not lifter.is_open(first_input(node)):
+        return None
+    dividend, divisor = first_input(node).args
+    assert isinstance(divisor, Node)
+    inverse = Factor(divisor, broadcast_dims(divisor, dims), is_divisor=True, is_guarded=True)
+    return lifter.product(lifter.operand(dividend, dims), [Term(factors=(inverse,))])
+
+
 @_lifts(*PRODUCTS, *ADDED_PRODUCTS)
 def _matmul(lifter: Lifter, node: Node, dims: Dims) -> Sum | None:
     left: Any
@@ -299,7 +324,9 @@ def _residual(lifter: Lifter, node: Node, dims: Dims) -> Sum:
 @_lifts(aten.mse_loss.default)
 def _squared_error(lifter: Lifter, node: Node, dims: Dims) -> Sum | None:
     shape, reduction = value_of(first_input(node)).shape, argument(node, "reduction")
-    if reduction == _NO_REDUCTION or not all_equal(shape, value_of(argument(node, "target")).shape):
+    if reduction == _NO_REDUCTION:
+        return lifter.product(*(_residual(lifter, node, dims) for _ in range(2)))
+    if not all_equal(shape, value_of(argument(node, "target")).shape):
         return None
     source = tuple(map(fresh_dim, shape))
     terms = aggregate(lifter.product(*(_residual(lifter, node, source) for _ in range(2))), source)

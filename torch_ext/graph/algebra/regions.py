@@ -8,12 +8,12 @@ from torch.fx import Node
 
 from ...sparsity.operators import kiln
 from ...torch_compat import hint_of
-from ..backgrounds import Backgrounds
+from ..backgrounds import Backgrounds, is_unreduced_loss
 from ..editor import checkpoint_of
 from ..nodes import is_view
 from ..values import has_plain_operands, is_plain, value_of
 from .cost import elements
-from .lifting import ADDED_PRODUCTS, ADDITIONS, DIAGONALS, LIFTS, PRODUCTS, REDUCTIONS, WINDOWS
+from .lifting import ADDED_PRODUCTS, ADDITIONS, DIAGONALS, LIFTS, PRODUCTS, REDUCTIONS, WINDOWS, is_guarded_quotient
 
 aten = torch.ops.aten
 MATMULS = PRODUCTS | ADDED_PRODUCTS
@@ -36,7 +36,8 @@ class Regions:
 
     def is_liftable(self, node: Node) -> bool:
         """Half precision is left alone: each of its roundings is the user's."""
-        if node.target not in LIFTS and not self.is_sparse(node):
+        has_lift = is_guarded_quotient(node) if node.target is aten.masked_fill.Scalar else node.target in LIFTS
+        if not has_lift and not self.is_sparse(node):
             return False
         if not is_plain(node) or not has_plain_operands(node) or 0 in map(hint_of, value_of(node).shape):
             return False
@@ -90,7 +91,7 @@ class Regions:
             for user in pending.pop().users:
                 if not self.is_liftable(user) or value_of(user).dtype != value_of(shared).dtype:
                     return []
-                if user.target in SHRINKING:
+                if user.target in SHRINKING and not is_unreduced_loss(user):
                     roots[user] = None
                 elif user not in seen:
                     seen.add(user)

@@ -53,6 +53,7 @@ class Factor:
     node: Node
     dims: tuple[Dim, ...]
     is_divisor: bool = False
+    is_guarded: bool = False  # A divisor whose zeros give zero.
     background: Background | None = None  # It stands for the node less its background, and so is sparse.
 
     @property
@@ -152,7 +153,7 @@ def reading_of(factor: Factor, summed: tuple[Index, ...], numbers: dict[Index, i
         return (numbers.setdefault(index, len(numbers)), str(index.size)) if index in summed else index
 
     dims = tuple((tuple(map(name, dim.indices)), dim.cuts) for dim in factor.dims)
-    return factor.node, factor.is_divisor, factor.background, dims
+    return factor.node, factor.is_divisor, factor.is_guarded, factor.background, dims
 
 
 def _shape_of(term: Term) -> object:

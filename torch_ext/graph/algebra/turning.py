@@ -1,4 +1,4 @@
-"""Rules that spare transposing copies. The sparse routines want a factor's rows contiguous, however the user holds it."""
+"""Rules that spare transposing copies. The sparse routines want a factor's rows contiguous, however it is held."""
 
 import torch
 from torch.fx import Node
@@ -27,7 +27,11 @@ def turn_twice(editor: Editor, node: Node) -> Node | None:
     return (source := _turned_from(node)) and _turned_from(source)
 
 
-@rule(when=is_elementwise_matrix)
+def spare_turns(editor: Editor) -> None:
+    given = set(editor.graph.nodes)  # What has been turned once must not be turned back.
+    editor.apply([turn_twice, rule(when=lambda node: node in given and is_elementwise_matrix(node))(turn_last)])
+
+
 def turn_last(editor: Editor, node: Node) -> Node | None:
     """Works in the layout that a product came in, if the other operands are at hand in that layout too."""
     tensors = [source for source in node.all_input_nodes if is_plain(source) and value_of(source).dim()]
@@ -40,7 +44,7 @@ def turn_last(editor: Editor, node: Node) -> Node | None:
         elif not all_equal(value_of(source).shape, value_of(node).shape):
             matrix = source if value_of(source).dim() == 2 else editor.emit(aten.unsqueeze.default, source, 0)
             turned[source] = editor.emit(aten.permute.default, matrix, [1, 0])
-        elif any(_turned_from(copy) is source for view in source.users for copy in view.users):
+        elif any(_turned_from(copy) is source and copy not in tensors for view in source.users for copy in view.users):
             turned[source] = _turn(editor, source)
         else:
             return None

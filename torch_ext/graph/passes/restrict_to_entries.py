@@ -1,5 +1,6 @@
 """Computes only at a sparse matrix's entries what is needed only there, or is zero everywhere else."""
 
+import operator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..algebra.evaluation import Evaluator
 from ..algebra.lifting import ADDED_PRODUCTS, LIFTS, PRODUCTS, Lifter
 from ..algebra.plans import Planner
 from ..algebra.terms import Factor, TooLarge, elementary, fresh_dim, normalize
-from ..algebra.turning import turn_last, turn_twice
+from ..algebra.turning import spare_turns
 from ..backgrounds import Backgrounds, as_sparse, is_elementwise_matrix, transposed_source
 from ..editor import Editor, Formula, rule
 from ..nodes import argument, first_input, is_view, source_line
@@ -82,9 +83,9 @@ def restrict_to_entries(editor: Editor) -> None:
 
         return type(each)(each.name, function, each.targets)
 
-    pushes = [sample_transpose, sample_sparse, sample_elementwise, sample_product]
+    pushes = [sample_transpose, sample_sparse, sample_elementwise, sample_one_of_two, sample_product]
     editor.apply([keep_zeros, use_entries, share_sample, *map(remembering, pushes)])
-    editor.apply([turn_twice, turn_last])
+    spare_turns(editor)
 
 
 def _operands(node: Node) -> tuple[Node, Node, Node]:
@@ -122,6 +123,17 @@ def sample_elementwise(editor: Editor, node: Node) -> Node | None:
     if not is_elementwise_matrix(source) or _is_broadcast(source):
         return None
     return _elementwise_at(editor, source, rows, columns)
+
+
+@rule(_SAMPLE)
+def sample_one_of_two(editor: Editor, node: Node) -> Node | None:
+    """`logsigmoid` is elementwise too, but has a second result for its gradient."""
+    source, rows, columns = _operands(node)
+    if source.target is not operator.getitem or first_input(source).target is not aten.log_sigmoid_forward.default:
+        return None
+    if _is_broadcast(source) or not (both := _elementwise_at(editor, first_input(source), rows, columns)):
+        return None
+    return editor.emit(operator.getitem, both, source.args[1])
 
 
 def _elementwise_at(editor: Editor, node: Node, rows: Node, columns: Node) -> Node | None:

@@ -32,7 +32,7 @@ _LEAST_SAVING = 2000
 _MOST_CHOICES = 6
 # The search ends after this many products of two plans: a bound on time that gives the same result on any machine.
 _STEPS, _STEPS_PER_NODE = 20_000, 20
-_SCATTERS = {
+_SCATTERS: dict[object, Any] = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
     aten.diagonal.default: aten.diagonal_scatter.default,
@@ -74,9 +74,10 @@ def diagonal_of_trace_gradient(editor: Editor, node: Node) -> Node | None:
     zeros, _, positions, value = cast(Sequence[Node], first_input(node).args)
     if zeros.target is not aten.zeros.default or positions.target is not aten.arange.start_step:
         return None
-    start, end, step = (each.meta["val"] if isinstance(each, Node) else each for each in positions.args)
-    size, *others = value_of(node).shape
-    if not all_equal([*others, start, end, step], [size, 0, size * (size + 1), size + 1]):
+    steps: list[Any] = [each.meta["val"] if isinstance(each, Node) else each for each in positions.args]
+    size, *others = value_of(node).shape or [0]
+    is_flat = all_equal(value_of(zeros).shape, [size * size])
+    if not is_flat or not all_equal([*others, *steps], [size, 0, size * (size + 1), size + 1]):
         return None
     return emit_traced(editor, lambda read: torch.diag_embed(read(value).to(value_of(node).dtype).expand(size)))
 
@@ -184,7 +185,7 @@ def _windows_to(node: Node) -> list[Node]:
 
 def _memory_order(node: Node) -> list[int]:
     value = value_of(node)
-    order = sorted(range(value.dim()), key=lambda dim: -hint_of(value.stride(dim)))
+    order = sorted(range(value.dim()), key=lambda dim: -hint_of(value.stride()[dim]))
     sized = [dim for dim in order if hint_of(value.shape[dim]) != 1]
     return sorted(order) if sized == sorted(sized) else order
 
