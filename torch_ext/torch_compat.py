@@ -48,6 +48,12 @@ def make_wrapper(cls: type, shape: Sequence[int], **options: Any) -> Any:
     return torch.Tensor._make_wrapper_subclass(cls, shape, **options)
 
 
+def is_accumulating_gradient() -> bool:
+    """Whether autograd is storing a leaf's `.grad` just now."""
+    running = torch._C._current_autograd_node()
+    return running is not None and running.name().endswith("AccumulateGrad")
+
+
 def expression_of(size: torch.SymInt) -> Any:
     """In SymPy."""
     return size.node.expr

@@ -1,33 +1,22 @@
 """Operators of our own, for what ATen has no word for. The functions define them; lowerings do the work in practice."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
-kiln = torch.ops.kiln
+from ..library import define
+from ..library import kiln as kiln  # Taken from here, it is sure to hold these operators.
+
 TAP_RADIX = 16  # A window's tap at (y, x) is stored as the byte y * TAP_RADIX + x.
 NO_TAP = 255  # The window passes no gradient on.
 
-_LIBRARY = torch.library.Library("kiln", "DEF")
 _WORD = 0xFFFFFFFF
 
 
-def _define(schema: str, fake: Callable[..., Tensor]) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        name = _LIBRARY.define(function.__name__ + schema)
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"kiln::{name}", fake, lib=_LIBRARY)
-        return function
-
-    return register
-
-
-@_define("(Tensor seed, SymInt[] size) -> Tensor", lambda seed, size: seed.new_empty(size, dtype=torch.float32))
+@define("(Tensor seed, SymInt[] size) -> Tensor", lambda seed, size: seed.new_empty(size, dtype=torch.float32))
 def uniform(seed: Tensor, size: Sequence[int]) -> Tensor:
     """The stream that a seed names, in [0, 1): Threefry-2x32 of each position, as in cpp/include/random.h."""
     position = torch.arange(math.prod(size), device=seed.device)
@@ -46,7 +35,7 @@ def _corners(size: Sequence[int], stride: Sequence[int], padding: Sequence[int])
     return rows[:, None], columns
 
 
-@_define(
+@define(
     "(Tensor x, Tensor pooled, int[] kernel_size, int[] stride, int[] padding, bool ceil_mode) -> Tensor",
     lambda x, pooled, *window: torch.empty_like(pooled, dtype=torch.uint8),
 )
@@ -65,7 +54,7 @@ def _like_input(grad: Tensor, taps: Tensor, size: Sequence[int], channels_last: 
     return torch.empty(size, dtype=grad.dtype, device=grad.device, memory_format=layout)
 
 
-@_define(
+@define(
     "(Tensor grad, Tensor taps, SymInt[] size, bool channels_last, int[] kernel_size, int[] stride, int[] padding)"
     " -> Tensor",
     _like_input,
@@ -90,14 +79,14 @@ def _packed(mask: Tensor, row_shape: Sequence[int]) -> Tensor:
     return mask.new_empty((*mask.shape[: -len(row_shape)], -(-math.prod(row_shape) // 8)), dtype=torch.uint8)
 
 
-@_define("(Tensor mask, int[] row_shape) -> Tensor", _packed)
+@define("(Tensor mask, int[] row_shape) -> Tensor", _packed)
 def pack_mask(mask: Tensor, row_shape: list[int]) -> Tensor:
     """The last dimensions, of shape `row_shape`, as a row of bits: the lowest bit of each byte comes first."""
     rows = F.pad(mask.flatten(-len(row_shape)), (0, -math.prod(row_shape) % 8))
     return (rows.unflatten(-1, (-1, 8)) << torch.arange(8)).sum(-1, dtype=torch.uint8).contiguous()
 
 
-@_define(
+@define(
     "(Tensor bits, int[] row_shape) -> Tensor",
     lambda bits, row_shape: bits.new_empty((*bits.shape[:-1], *row_shape), dtype=torch.bool),
 )
@@ -106,12 +95,12 @@ def unpack_mask(bits: Tensor, row_shape: list[int]) -> Tensor:
     return rows[..., : math.prod(row_shape)].unflatten(-1, row_shape).bool().contiguous()
 
 
-@_define("(Tensor x, Tensor vectors) -> Tensor", lambda x, vectors: x.new_empty(x.shape[0], vectors.shape[1]))
+@define("(Tensor x, Tensor vectors) -> Tensor", lambda x, vectors: x.new_empty(x.shape[0], vectors.shape[1]))
 def project_rows(x: Tensor, vectors: Tensor) -> Tensor:
     """A product that is lowered to loops, so that it can share one pass over `x` with `combine_rows`."""
     return x @ vectors
 
 
-@_define("(Tensor x, Tensor weights) -> Tensor", lambda x, weights: x.new_empty(x.shape[1], weights.shape[1]))
+@define("(Tensor x, Tensor weights) -> Tensor", lambda x, weights: x.new_empty(x.shape[1], weights.shape[1]))
 def combine_rows(x: Tensor, weights: Tensor) -> Tensor:
     return x.T @ weights

@@ -7,6 +7,7 @@ from ..ir.index import Index, Lookup
 from ..ir.scalar import cast
 from ..ir.tensor import Indices, Tensor, dense_strides, stage_of
 from ..sparsity.operators import kiln
+from ..sparsity.pattern import Pattern
 from .building import filled, widened
 from .contractions import result_of
 from .registry import Result, Table, Unsupported
@@ -26,6 +27,12 @@ def sample(dense: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return Tensor(
         rows.shape, dense.dtype, lambda at: dense.at([_position(rows, at, height), _position(columns, at, width)])
     )
+
+
+@lowers(kiln.by_columns.default)
+def by_columns(values: Tensor, pattern: list[Tensor]) -> Tensor:
+    order = pattern[Pattern._fields.index("order")]
+    return Tensor(values.shape, values.dtype, lambda at: values.at([_position(order, at, values.shape[0])]))
 
 
 @lowers(kiln.densify.default)

@@ -1,17 +1,17 @@
 """The operators that sparse formulas come down to. These functions define them, and run them uncompiled."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
-kiln = torch.ops.kiln
+from ..library import define
+from ..library import kiln as kiln  # Taken from here, it is sure to hold these operators.
+from .pattern import Pattern
 
-_LIBRARY = torch.library.Library("kiln", "FRAGMENT")
 _BLOCK_ELEMENTS = 1 << 20
 
 
@@ -28,33 +28,29 @@ def require_room(shape: Sequence[int], dtype: torch.dtype, operation: str) -> No
         )
 
 
-def _define(schema: str, fake: Callable[..., Tensor]) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        name = _LIBRARY.define(function.__name__ + schema)
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"kiln::{name}", fake, lib=_LIBRARY)
-        return function
-
-    return register
-
-
 def _one_for_each_entry(source: Tensor, *rest: Any) -> Tensor:
     return source.new_empty(rest[-1].shape)
 
 
-@_define("(Tensor values, Tensor[] pattern, SymInt[] size) -> Tensor", lambda values, _, size: values.new_empty(size))
+@define("(Tensor values, Tensor[] pattern, SymInt[] size) -> Tensor", lambda values, _, size: values.new_empty(size))
 def densify(values: Tensor, pattern: list[Tensor], size: list[int]) -> Tensor:
     """It takes the whole pattern, so that a graph pass can have the sparse matrix back."""
     return values.new_zeros(size).index_put_((pattern[0], pattern[1]), values)
 
 
-@_define("(Tensor dense, Tensor rows, Tensor columns) -> Tensor", _one_for_each_entry)
+@define("(Tensor values, Tensor[] pattern) -> Tensor", lambda values, _: values.new_empty(values.shape))
+def by_columns(values: Tensor, pattern: list[Tensor]) -> Tensor:
+    """The entries' values, column by column."""
+    return values[Pattern(*pattern).order]
+
+
+@define("(Tensor dense, Tensor rows, Tensor columns) -> Tensor", _one_for_each_entry)
 def sample(dense: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """A matrix's elements at the entries. A dimension of size 1 is broadcast."""
     return dense[rows * (dense.shape[0] != 1), columns * (dense.shape[1] != 1)]
 
 
-@_define("(Tensor left, Tensor right, Tensor rows, Tensor columns) -> Tensor", _one_for_each_entry)
+@define("(Tensor left, Tensor right, Tensor rows, Tensor columns) -> Tensor", _one_for_each_entry)
 def sampled_product(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`left @ right.T` at the entries."""
     block = max(1, _BLOCK_ELEMENTS // max(left.shape[1], 1))
@@ -62,7 +58,7 @@ def sampled_product(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) 
     return torch.cat([(left[some] * right[others]).sum(1, dtype=left.dtype) for some, others in pairs])
 
 
-@_define(
+@define(
     "(Tensor values, Tensor own_rows, Tensor own_columns, Tensor rows, Tensor columns) -> Tensor", _one_for_each_entry
 )
 def look_up(values: Tensor, own_rows: Tensor, own_columns: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -76,7 +72,7 @@ def look_up(values: Tensor, own_rows: Tensor, own_columns: Tensor, rows: Tensor,
     return values[found].masked_fill_(own[found] != wanted, 0)
 
 
-@_define(
+@define(
     "(Tensor values, Tensor starts, Tensor columns, Tensor dense, SymInt rows) -> Tensor",
     lambda values, starts, columns, dense, rows: dense.new_empty(rows, dense.shape[1]),
 )

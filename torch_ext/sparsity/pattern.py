@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MOST_ENTRIES = 2**31 - 1  # Of entries, rows and columns: indices are 32 bits wide.
+BY_ENTRY = "rows", "columns", "order", "ordered_rows", "ordered_columns"  # Fields with one element an entry.
 _SHORTEST_PIECE = 1024
 _MOST_SHARE = 256  # No piece holds more than one such part of all entries, so that threads can share a long row.
 
@@ -20,6 +21,7 @@ class Pattern(NamedTuple):
     # The same, column by column.
     order: Tensor  # The entries' numbers.
     ordered_rows: Tensor
+    ordered_columns: Tensor
     column_starts: Tensor
     column_pieces: Tensor
 
@@ -33,7 +35,8 @@ def pattern_of(row_starts: Tensor, columns: Tensor, width: int) -> Pattern:
     rows = torch.arange(len(lengths), dtype=torch.int32, device=columns.device).repeat_interleave(lengths)
     order = columns.argsort(stable=True).int()
     by_columns = _pieces(columns.bincount(minlength=width))
-    return Pattern(rows, columns, *_pieces(lengths.long()), order, rows.index_select(0, order), *by_columns)
+    ordered = order, rows.index_select(0, order), columns.index_select(0, order)
+    return Pattern(rows, columns, *_pieces(lengths.long()), *ordered, *by_columns)
 
 
 def _pieces(lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_compat import OpOverload, schema_of
+from ..torch_compat import OpOverload, is_accumulating_gradient, schema_of
 from .operators import kiln
 from .tensor import SparseMatrix
 from .zeros import Fill, background, is_pointwise
@@ -99,8 +99,7 @@ def _same(x: SparseMatrix) -> SparseMatrix:
 @_rule(aten.detach.default)
 def _detach(x: SparseMatrix) -> Any:
     """Autograd detaches what it keeps as a `.grad`. That must be dense: optimizers and later passes add to it."""
-    running = torch._C._current_autograd_node()
-    return NotImplemented if running and running.name().endswith("AccumulateGrad") else _same(x)
+    return NotImplemented if is_accumulating_gradient() else _same(x)
 
 
 @_rule(aten.view.default, aten._unsafe_view.default, aten.expand.default)
@@ -147,8 +146,7 @@ def _times(x: SparseMatrix, dense: Tensor) -> Tensor:
     )
     count = x.shape[0] if pieces.shape[0] == 0 else starts.shape[0] - 1
     if x.is_transposed:
-        stored = aten._unsafe_index.Tensor(x.stored, [pattern.order])
-        sums = kiln.sparse_product(stored, starts, pattern.ordered_rows, dense, count)
+        sums = kiln.sparse_product(kiln.by_columns(x.stored, pattern), starts, pattern.ordered_rows, dense, count)
     else:
         sums = kiln.sparse_product(x.stored, starts, pattern.columns, dense, count)
     if pieces.shape[0] == 0:

@@ -9,7 +9,7 @@ from torch.fx.node import map_aggregate
 
 from ..torch_compat import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper, schema_of
 from .operators import kiln, require_room
-from .pattern import Pattern
+from .pattern import BY_ENTRY, Pattern
 
 
 class SparseMatrix(Tensor):
@@ -74,7 +74,7 @@ class SparseMatrix(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], is_transposed: bool, shape: Any, strides: Any) -> "SparseMatrix":
         # While tracing, this also tells torch that the sizes are one symbol.
-        assert all(inner[name].shape == inner["stored"].shape for name in ("rows", "columns", "order", "ordered_rows"))
+        assert all(inner[name].shape == inner["stored"].shape for name in BY_ENTRY)
         return SparseMatrix(inner["stored"], [inner[name] for name in Pattern._fields], shape, is_transposed)
 
     @classmethod

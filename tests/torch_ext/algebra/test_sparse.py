@@ -40,6 +40,7 @@ FORMULAS = {
     ),
     "norms of a sparse result": lambda x, w, u, v: (x * u[:, :1]).norm(dim=1),
     "weighted logsigmoid": lambda x, w, u, v: (w * F.logsigmoid(u @ v.T)).sum(),
+    "by absolute values": lambda x, w, u, v: (x - u.detach() @ v.detach().T).abs().pow(2).sum() * u,
     "as a mean": lambda x, w, u, v: F.mse_loss(u @ v.T, x),
     "weighted squared loss": lambda x, w, u, v: (w * (x - u @ v.T) ** 2).sum(),
     "masked by itself": lambda x, w, u, v: ((x != 0) * (x - u @ v.T)).square().sum(1),

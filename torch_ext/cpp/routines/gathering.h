@@ -14,6 +14,28 @@ const T* data_of(const Matrices& matrices, const Epilogue& epilogue) {
   return static_cast<const T*>(matrices.locate(epilogue.arguments, 0));
 }
 
+constexpr int64_t row_weight = 4;  // A row costs as much as this many entries, even if it is empty.
+
+// The first row that has at least this much work before it.
+inline int64_t row_after(const int32_t* starts, int64_t rows, int64_t work) {
+  int64_t low = 0, high = rows;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (starts[middle] + middle * row_weight < work) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// This thread's rows of a CSR matrix.
+inline Range rows_for(const Team& team, const int32_t* starts, int64_t rows) {
+  const Range work = team.share(starts[rows] + rows * row_weight);
+  return {row_after(starts, rows, work.begin), row_after(starts, rows, work.end)};
+}
+
 // Asks for a row some entries ahead, since no hardware prefetcher can guess it.
 struct Prefetcher {
   int64_t last;

@@ -5,7 +5,7 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t gathered_bytes = 96 << 10, most_rows = 32, row_weight = 4;
+constexpr int64_t gathered_bytes = 96 << 10, most_rows = 32;
 
 // Stands in for a kernel's arguments, and makes part of a problem look like a whole one.
 struct Part {
@@ -31,19 +31,6 @@ struct Part {
   }
 };
 
-int64_t row_after(const int32_t* starts, int64_t rows, int64_t work) {
-  int64_t low = 0, high = rows;
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (starts[middle] + middle * row_weight < work) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
 }  // namespace
 
 KILN_EXPORT void kiln_outer_product(const Team& team, const OuterProduct& problem, const Epilogue& epilogue) {
@@ -64,10 +51,9 @@ KILN_EXPORT void kiln_outer_product(const Team& team, const OuterProduct& proble
   Team alone = team;
   alone.rank = 0, alone.size = 1;
 
-  const Range work = team.share(starts[second.rows] + second.rows * row_weight);
-  const int64_t last = row_after(starts, second.rows, work.end);
+  const auto [begin, last] = rows_for(team, starts, second.rows);
   const int64_t most_entries = gathered_bytes / (second.width * sizeof(float));
-  for (int64_t row = row_after(starts, second.rows, work.begin), end; row < last; row = end) {
+  for (int64_t row = begin, end; row < last; row = end) {
     for (end = row + 1; end < lesser(last, row + most_rows) && starts[end + 1] - starts[row] <= most_entries;) ++end;
     sampling.column = starts[row], sampled.entries = starts[end] - starts[row];
     sampling.operands[2] = rows + starts[row], sampling.operands[3] = columns + starts[row];

@@ -6,7 +6,6 @@ namespace {
 
 constexpr int64_t tile_rows = 32;
 constexpr int64_t block_entries = 128;  // Summed apart, for accuracy.
-constexpr int64_t row_weight = 4;       // A row costs as much as this many entries, even if it is empty.
 
 template <class T>
 struct Operands {
@@ -15,20 +14,6 @@ struct Operands {
   int64_t stride;
   Prefetcher prefetcher;
 };
-
-// The first row that has at least this much work before it.
-int64_t row_after(const int32_t* starts, int64_t rows, int64_t work) {
-  int64_t low = 0, high = rows;
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (starts[middle] + middle * row_weight < work) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
 
 // Each row of the result stays in registers. `width` columns fill all but the last of the vectors.
 template <class T, int Vectors>
@@ -77,8 +62,7 @@ void multiply(const Team& team, const SparseProduct& problem, const Epilogue& ep
   const Operands<T> x = {data_of<T>(problem.values, epilogue),        data_of<T>(problem.dense, epilogue), starts,
                          data_of<int32_t>(problem.columns, epilogue), problem.dense.row_stride,
                          {starts[problem.rows], int64_t(problem.dense_elements * sizeof(T))}};
-  const Range work = team.share(starts[problem.rows] + problem.rows * row_weight);
-  const Range own = {row_after(starts, problem.rows, work.begin), row_after(starts, problem.rows, work.end)};
+  const Range own = rows_for(team, starts, problem.rows);
   const int64_t step = problem.width == 1 ? tile_rows * widest : tile_rows;
   alignas(64) T tile[tile_rows * widest + 16];
 

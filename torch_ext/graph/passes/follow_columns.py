@@ -7,18 +7,17 @@ import torch
 from torch.fx import Node
 
 from ...sparsity.operators import kiln
+from ...sparsity.pattern import Pattern
 from ..editor import Editor, rule
-from ..nodes import first_input, is_elementwise
+from ..nodes import argument, first_input, is_elementwise
 from ..values import all_equal, is_plain, value_of
 
-aten = torch.ops.aten
-_REORDER = aten._unsafe_index.Tensor
+_REORDER = kiln.by_columns.default
 _DEEPEST = 16
 
 
 def follow_columns(editor: Editor) -> None:
-    products = editor.graph.find_nodes(op="call_function", target=kiln.sparse_product.default)
-    editor.apply([reorder_operands], [first_input(product) for product in products])
+    editor.apply([reorder_operands], editor.graph.find_nodes(op="call_function", target=_REORDER))
 
 
 def _operands_by_entry(node: Node) -> list[Node]:
@@ -39,10 +38,14 @@ def _owns_a_product(node: Node, depth: int = 0) -> bool:
     return is_elementwise(node) and any(_owns_a_product(each, depth + 1) for each in _operands_by_entry(node))
 
 
-@rule(_REORDER, when=lambda node: value_of(first_input(node)).dim() == 1)
+@rule(_REORDER)
 def reorder_operands(editor: Editor, node: Node) -> Node | None:
     if not _owns_a_product(source := first_input(node)):
         return None
-    reordered = {each: editor.emit(_REORDER, each, node.args[1]) for each in _operands_by_entry(source)}
+    pattern = dict(zip(Pattern._fields, argument(node, "pattern")))
+    at_hand = {pattern[side]: pattern[f"ordered_{side}"] for side in ("rows", "columns")}
+    reordered = {
+        each: at_hand.get(each) or editor.emit(_REORDER, each, node.args[1]) for each in _operands_by_entry(source)
+    }
     args, kwargs = torch.fx.map_arg((source.args, source.kwargs), lambda each: reordered.get(each, each))
     return editor.emit(source.target, *args, **kwargs)

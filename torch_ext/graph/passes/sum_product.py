@@ -55,6 +55,8 @@ class _Choice(NamedTuple):
 def sum_product(editor: Editor) -> None:
     fills = editor.graph.find_nodes(op="call_function", target=aten.index_fill.int_Tensor)
     editor.apply([diagonal_of_trace_gradient], [user for fill in fills for user in fill.users])
+    sizes = editor.graph.find_nodes(op="call_function", target=aten.abs.default)
+    editor.apply([square_of_size], [user for size in sizes for user in size.users])
     optimizer = _Optimizer(editor)
     regions = optimizer.regions
     # From the end, so that the largest regions come first.
@@ -77,9 +79,18 @@ def diagonal_of_trace_gradient(editor: Editor, node: Node) -> Node | None:
     steps: list[Any] = [each.meta["val"] if isinstance(each, Node) else each for each in positions.args]
     size, *others = value_of(node).shape or [0]
     is_flat = all_equal(value_of(zeros).shape, [size * size])
-    if not is_flat or not all_equal([*others, *steps], [size, 0, size * (size + 1), size + 1]):
+    ends = size * size, size * (size + 1)  # By the version of torch.
+    if not is_flat or not any(all_equal([*others, *steps], [size, 0, end, size + 1]) for end in ends):
         return None
     return emit_traced(editor, lambda read: torch.diag_embed(read(value).to(value_of(node).dtype).expand(size)))
+
+
+@rule(aten.mul.Tensor)
+def square_of_size(editor: Editor, node: Node) -> Node | None:
+    size = first_input(node)
+    if node.args[1] is not size or not value_of(source := first_input(size)).is_floating_point():
+        return None
+    return editor.emit(aten.mul.Tensor, source, source)
 
 
 class _Optimizer:
