@@ -88,9 +88,10 @@ def diagonal_of_trace_gradient(editor: Editor, node: Node) -> Node | None:
 @rule(aten.mul.Tensor)
 def square_of_size(editor: Editor, node: Node) -> Node | None:
     size = first_input(node)
-    if node.args[1] is not size or not value_of(source := first_input(size)).is_floating_point():
+    if node.args[1] is not size or size.target is not aten.abs.default:
         return None
-    return editor.emit(aten.mul.Tensor, source, source)
+    source = first_input(size)
+    return editor.emit(aten.mul.Tensor, source, source) if value_of(source).is_floating_point() else None
 
 
 class _Optimizer:
