@@ -9,8 +9,9 @@ ROOT = Path(__file__).resolve().parent.parent
 COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
-    *("torch_compat", "units", "library", "toolchain", "sparsity", "graph", "ir", "lowering", "planning", "loops"),
-    *("cpp", "launch", "partition", "options", "compiler", "probes", "backend", "report", "__init__"),
+    *("torch_compat", "units", "targets", "library", "toolchain", "sparsity", "graph", "ir", "lowering", "planning"),
+    *("loops", "cpp", "gpu", "launch", "partition", "options", "devices", "compiler"),
+    *("probes", "backend", "report", "__init__"),
 ]
 SERVER_LAYERS = [
     *("errors", "wire", "metrics", "config", "archives", "hardware"),

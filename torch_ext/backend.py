@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
-from .compiler import Compilation, compile_graph, find_toolchain
+from .compiler import Compilation, compile_graph
 from .cpp import libraries
+from .devices import Devices, find_toolchain
 from .graph.decompositions import DECOMPOSITIONS
 from .graph.history import History, run_passes
 from .launch.runner import Runner
@@ -15,6 +17,7 @@ from .options import Options, parse_options
 from .partition import partition
 from .probes.check import with_checks
 from .sparsity.gradients import with_sparse_gradients
+from .targets import Target
 from .torch_compat import GraphCompiler, capture, weight_positions
 
 
@@ -34,11 +37,17 @@ def compile_module(
 
     `observe` sees each ATen graph's compilation (a backward one when it is first run), and may return its stand-in.
     """
-    if toolchain := find_toolchain():  # Nearly every model needs these, and capture leaves the other cores idle.
-        for name in ("matmul", libraries.RUNNER):
-            libraries.start_routine(toolchain, name)
-    else:  # In ATen, our own operators are slower than those that they stand for.
+    places = {each.device for each in inputs if isinstance(each, torch.Tensor)} or {torch.device("cpu")}
+    targets = [each for each in map(Devices(options).target, places) if isinstance(each, Target)]
+    on_gpu = any(target.is_gpu for target in targets)
+    if not targets:  # In ATen, our own operators are slower than those that they stand for.
         options = dataclasses.replace(options, disable=options.disable | {"shrink_saved"})
+    elif not on_gpu and (toolchain := find_toolchain()):
+        for name in ("matmul", libraries.RUNNER):  # Nearly every model needs these, and capture leaves cores idle.
+            libraries.start_routine(toolchain, name)
+    if not on_gpu:
+        options = dataclasses.replace(options, disable=options.disable | {"upload_scalars"})
+    packs_masks = not on_gpu and "shrink_saved" not in options.disable  # A GPU's threads would share the bytes.
 
     joints: list[History] = []
 
@@ -54,8 +63,8 @@ def compile_module(
 
     def split(joint: GraphModule, joint_inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
         joints.append(run_passes(joint, options.disable, options.keep_graphs))
-        return partition(joint, joint_inputs, disabled=options.disable, **settings)
+        return partition(joint, joint_inputs, packs_masks=packs_masks, **settings)
 
     compilers = compiler("inference"), compiler("forward"), compiler("backward")
-    compiled = capture(module, inputs, *compilers, split, DECOMPOSITIONS if toolchain else {})
+    compiled = capture(module, inputs, *compilers, split, DECOMPOSITIONS if targets else {})
     return with_sparse_gradients(module, compiled)

@@ -1,21 +1,23 @@
 """The stages in order, from one functional ATen graph to a function that runs it."""
 
-import functools
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
 from torch.fx import GraphModule
 
 from .cpp import libraries
-from .cpp.emit import KernelSource, emit_kernel
+from .cpp.emit import emit_kernel as emit_cpp
+from .devices import Devices, find_toolchain
+from .gpu.emit import emit_kernel as emit_triton
 from .graph.history import History, run_passes
 from .ir.program import Call, Program
 from .ir.tensor import Buffer
+from .launch.capturing import inspect_for_capture
 from .launch.plan import LaunchPlan
+from .launch.queueing import GpuCode, build_gpu_code
+from .launch.replay import with_replay
 from .launch.runner import Runner, make_runner
-from .launch.schedule import plan_launches
+from .launch.schedule import Source, plan_launches
 from .loops.build import build_kernel
 from .loops.ir import Kernel
 from .loops.outer import join_outer_products
@@ -27,7 +29,8 @@ from .planning.coalescing import coalesce
 from .planning.fusion import fuse
 from .planning.inlining import inline
 from .planning.transposing import tile_transposes
-from .toolchain import Toolchain, current_toolchain, missing_compiler_message
+from .targets import Target
+from .toolchain import Toolchain
 from .torch_compat import disable_current_modes, unset_fake_temporarily
 
 
@@ -39,50 +42,56 @@ class Compilation:
     module: GraphModule
     program: Program
     steps: list[Kernel | Call]
-    sources: dict[Kernel, KernelSource]
+    sources: dict[Kernel, Source]
     plan: LaunchPlan
     native: libraries.NativeCode | None
+    gpu: GpuCode | None
     run: Runner
 
 
 def compile_graph(
     module: GraphModule, options: Options, role: str, weights: Collection[int] = (), joint: History | None = None
 ) -> Compilation:
-    toolchain = find_toolchain()
+    devices = Devices(options)
     history = run_passes(module, options.disable, options.keep_graphs)
     with unset_fake_temporarily(), disable_current_modes():
-        program = lower(module, weights, refusal=None if toolchain else "there is no C++ compiler")
-    if toolchain:  # The routines build while the kernels are planned.
-        for name in {
-            step.contraction.routine for step in program.steps if isinstance(step, Buffer) and step.contraction
-        }:
-            libraries.start_routine(toolchain, name)
+        program = lower(module, devices.target, weights, is_inference=role == "inference")
+    on_host = [device for device, target in program.targets.items() if not target.is_gpu]
+    toolchain = find_toolchain() if on_host else None
+    for step in program.steps:  # The routines build while the kernels are planned.
+        if toolchain and isinstance(step, Buffer) and step.contraction and step.device in on_host:
+            libraries.start_routine(toolchain, step.contraction.routine)
 
-    groups, private = fuse(tile_transposes(coalesce(inline(program))), torch.get_num_threads())
-    steps = [group if isinstance(group, Call) else build_kernel(group, private) for group in groups]
-    steps = [step for step in steps if isinstance(step, Call) or step.body or step.writes]
-    steps = join_outer_products(steps)
+    steps, private = _plan_kernels(program)
     check_room(module, steps)
-    sources = {}
-    for kernel in steps:
-        if isinstance(kernel, Kernel):
-            assert toolchain is not None
-            verify_kernel(kernel)
-            sources[kernel] = emit_kernel(kernel, toolchain.isa.vector_bytes)
+    kernels = [step for step in steps if isinstance(step, Kernel)]
+    sources = {kernel: _emit(kernel, private, program.targets[kernel.device], toolchain) for kernel in kernels}
 
-    plan = plan_launches(program, steps, sources, is_backward=role == "backward")
+    is_backward, wants_replay = role == "backward", options.mode == "reduce-overhead"
+    capturing = inspect_for_capture(module.graph, program, is_backward) if wants_replay and devices.triton else None
+    plan = plan_launches(program, steps, sources, is_backward, is_replayed=bool(capturing and not capturing.obstacle))
     native = libraries.build(toolchain, plan.kernels, plan.routines) if toolchain and plan.kernels else None
-    run = make_runner(plan, program.constants, native)
-    return Compilation(role, history, joint, module, program, steps, sources, plan, native, run)
+    gpu = build_gpu_code(plan, devices.triton, options.mode == "max-autotune") if plan.gpu_kernels else None
+    run = make_runner(plan, program.constants, native, gpu)
+    if capturing:
+        run = with_replay(run, plan, capturing, weights, devices.triton)
+    return Compilation(role, history, joint, module, program, steps, sources, plan, native, gpu, run)
 
 
-def find_toolchain() -> Toolchain | None:
-    toolchain = current_toolchain()
-    if toolchain is None:
-        _warn_once(missing_compiler_message())
-    return toolchain
+def _plan_kernels(program: Program) -> tuple[list[Kernel | Call], set[Buffer]]:
+    groups, private = fuse(tile_transposes(coalesce(inline(program))))
+    steps = [
+        group if isinstance(group, Call) else build_kernel(group, private, program.targets[group.device])
+        for group in groups
+    ]
+    return join_outer_products([step for step in steps if isinstance(step, Call) or step.body or step.writes]), private
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _emit(kernel: Kernel, private: set[Buffer], target: Target, toolchain: Toolchain | None) -> Source:
+    verify_kernel(kernel)
+    if target.is_gpu:
+        source = emit_triton(kernel, private, target)
+        kernel.locals = {buffer: 0 for buffer in kernel.writes if buffer not in source.parameters}  # In registers.
+        return source
+    assert toolchain is not None
+    return emit_cpp(kernel, toolchain.isa.vector_bytes)

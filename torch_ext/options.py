@@ -6,7 +6,7 @@ from typing import Any
 
 from .graph.pipeline import PASS_NAMES
 
-_CHOICES = {"mode": ("default",), "target": ("cpp",)}
+_CHOICES = {"mode": ("default", "reduce-overhead", "max-autotune"), "target": ("cpp", "triton")}
 _KEYS = ("disable", "check", *_CHOICES)
 
 
@@ -14,6 +14,8 @@ _KEYS = ("disable", "check", *_CHOICES)
 class Options:
     disable: frozenset[str] = frozenset()
     check: bool = False
+    mode: str = "default"
+    target: str | None = None  # By default, that of the tensors' device.
     keep_graphs: bool = False  # Copies of the graph between the passes, which reports and checks need.
 
 
@@ -32,7 +34,7 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) ->
     check = given.get("check", False)
     if not isinstance(check, bool):
         raise TypeError(f"The kiln option 'check' takes True or False, not {check!r}.")
-    return Options(frozenset(names), check=check, keep_graphs=check)
+    return Options(frozenset(names), check, given["mode"] or "default", given.get("target"), keep_graphs=check)
 
 
 def _require(kind: str, value: Any, known: tuple[str, ...]) -> None:

@@ -1,6 +1,6 @@
 """Cuts a joint graph into its forward and backward parts, and packs the masks that cross the cut."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -18,14 +18,14 @@ _SHORTEST_ROW = 64  # Each row starts on a byte, so that no two threads write to
 
 
 def partition(
-    joint: GraphModule, inputs: Sequence[Any], *, disabled: Collection[str], num_fwd_outputs: int, **settings: Any
+    joint: GraphModule, inputs: Sequence[Any], *, packs_masks: bool, num_fwd_outputs: int, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     """What is saved is a minimum cut by bytes, through the operators that are cheap enough to run again."""
     for seed in filter(is_seed, joint.graph.nodes):  # With its seed, a checkpointed dropout draws the same mask again.
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     joint.recompile()
     forward, backward = split_at_min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
-    if "shrink_saved" not in disabled:
+    if packs_masks:
         _pack_masks(forward, backward, num_fwd_outputs)
     return forward, backward
 

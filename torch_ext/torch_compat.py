@@ -8,6 +8,8 @@ from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import _empty_strided_cuda as empty_strided_cuda  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import _reinterpret_tensor as reinterpret  # type: ignore[attr-defined]
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
@@ -30,11 +32,18 @@ __all__ = [
     "TorchDispatchMode",
     "disable_current_modes",
     "empty_strided_cpu",
+    "empty_strided_cuda",
     "enable_python_dispatcher",
+    "reinterpret",
     "unset_fake_temporarily",
 ]
 
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# `torch.cuda.device` and `torch.cuda.current_stream` do the same, at several times the cost of a launch.
+enter_cuda_device: Callable[[int], int] = torch.cuda._exchange_device
+leave_cuda_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
+raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 GraphCompiler: TypeAlias = Callable[[GraphModule], Boxed]
 

@@ -11,6 +11,11 @@ from torchkiln.torch_ext.report.summary import summarize
 from .tensors import aliasing_of, assert_same, duplicate
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+DEFAULTS = {}  # Options. The Triton target's tests set one here, and repeat tests that were written for C++.
+
+
+def use_target(target):
+    DEFAULTS.update({"target": target} if target else {})
 
 
 class Compiled:
@@ -18,7 +23,7 @@ class Compiled:
 
     def __init__(self, function, dynamic=False, fullgraph=True, **options):
         self.compilations = []
-        checked = parse_options(options)
+        checked = parse_options(DEFAULTS | options)
 
         def backend(module, inputs):
             return compile_module(module, inputs, checked, self.compilations.append)
@@ -36,6 +41,10 @@ class Compiled:
     @property
     def fallbacks(self):
         return sorted({fallback.operator.split(".")[1] for fallback in self.report.fallbacks})
+
+    @property
+    def left_to_gpu_libraries(self):
+        return {each.operator.split(".")[1] for each in self.report.fallbacks if each.reason.startswith("on a GPU")}
 
     def check(self, *args, exact=False):
         """Values, dtypes, strides, aliasing, writes to inputs, and gradients where an input wants them."""
@@ -61,7 +70,7 @@ def observe(program, args, model):
         weights = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
         leaves = [x for x in (*inputs, *weights) if getattr(x, "requires_grad", False)]
         generator = torch.Generator().manual_seed(1)
-        seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in roots]
+        seeds = [torch.randn(y.shape, generator=generator).to(y) for y in roots]
         gradients = torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
         seen += [gradient.contiguous() + 0 for gradient in gradients]  # Eager promises neither strides nor signs here.
     return seen
@@ -79,7 +88,8 @@ def assert_close(actual, expected, exact=False):
 def check(function, *args, exact=False, fallbacks=(), **settings):
     """Also asserts that just the operators named in `fallbacks` are left to ATen."""
     compiled = Compiled(function, **settings).check(*args, exact=exact)
-    assert compiled.fallbacks == sorted(fallbacks), compiled.report
+    left = [name for name in compiled.fallbacks if name not in compiled.left_to_gpu_libraries]
+    assert left == sorted(set(fallbacks) - compiled.left_to_gpu_libraries), compiled.report
     return compiled
 
 

@@ -38,7 +38,7 @@ def assert_same(actual, expected, tolerance=0.0, floor=0.0):
 def duplicate(x):
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
         return x
-    copy = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
     return copy.requires_grad_(x.requires_grad)
 
 

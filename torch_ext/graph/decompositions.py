@@ -27,8 +27,12 @@ def _uniform_like(x: Tensor) -> Tensor:
     return draws.permute([order.index(dim) for dim in range(x.dim())])
 
 
+def _is_compiled(x: Tensor) -> bool:
+    return x.is_cpu or x.is_cuda
+
+
 def _takes_draws(x: Tensor) -> bool:
-    return x.is_cpu and x.layout == torch.strided and x.dtype.is_floating_point and x.dtype.itemsize > 1
+    return _is_compiled(x) and x.layout == torch.strided and x.dtype.is_floating_point and x.dtype.itemsize > 1
 
 
 def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
@@ -50,15 +54,15 @@ def bernoulli(x: Tensor, p: float, *, generator: torch.Generator | None = None) 
 
 def threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Any:
     """The mask is then a value of its own, which is smaller to save than `x`."""
-    if not x.is_cpu or x.dtype != grad.dtype or threshold != 0:
+    if not _is_compiled(x) or x.dtype != grad.dtype or threshold != 0:
         return NotImplemented
     return torch.where(x <= threshold, 0, grad)
 
 
 def native_group_norm(x: Tensor, *rest: Any) -> Any:
-    """Eager keeps channels last, and the tracer does not know it. Both copies are fused away."""
+    """On a CPU eager keeps channels last, and the tracer does not know it. Both copies are fused away."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
-    if layout is None or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+    if layout is None or not x.is_cpu or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
         return NotImplemented
     result, *statistics = aten.native_group_norm(x.contiguous(), *rest)
     return result.contiguous(memory_format=layout), *statistics

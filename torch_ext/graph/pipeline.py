@@ -21,6 +21,7 @@ from .passes.simplify_algebra import simplify_algebra
 from .passes.sink import sink
 from .passes.stream_rows import stream_rows
 from .passes.sum_product import sum_product
+from .passes.upload_scalars import upload_scalars
 from .verify import Verifier
 
 PASSES: list[Callable[[Editor], None]] = [
@@ -31,6 +32,7 @@ PASSES: list[Callable[[Editor], None]] = [
     scalarize,  # Folding leaves rank-0 constants as fills.
     reduce_strength,  # Needs the divisors as scalars.
     simplify_algebra,  # Again, for the ones, zeros and masks that folding found.
+    upload_scalars,  # After `scalarize`, which leaves only those that change.
     cancel_slices,  # Before sinking, which would take the slices away from their concatenations.
     sink,
     eliminate_noops,  # Again, for the transposes that sinking brought together.

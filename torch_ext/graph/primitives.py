@@ -30,8 +30,9 @@ def uniform(seed: Tensor, size: Sequence[int]) -> Tensor:
     return ((low >> 8).float() * 2.0**-24).view(size)
 
 
-def _corners(size: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> tuple[Tensor, Tensor]:
-    rows, columns = (torch.arange(n) * step - margin for n, step, margin in zip(size[-2:], stride, padding))
+def _corners(pooled: Tensor, stride: Sequence[int], padding: Sequence[int]) -> tuple[Tensor, Tensor]:
+    places = (torch.arange(size, device=pooled.device) for size in pooled.shape[-2:])
+    rows, columns = (place * step - margin for place, step, margin in zip(places, stride, padding))
     return rows[:, None], columns
 
 
@@ -44,7 +45,7 @@ def max_pool_taps(
 ) -> Tensor:
     """Where in its window each maximum lies: an eighth of the memory of ATen's indices."""
     _, indices = F.max_pool2d(x, kernel_size, stride, padding, ceil_mode=ceil_mode, return_indices=True)
-    top, left = _corners(pooled.shape, stride, padding)
+    top, left = _corners(pooled, stride, padding)
     taps = (indices // x.shape[-1] - top) * TAP_RADIX + indices % x.shape[-1] - left
     return torch.empty_like(pooled, dtype=torch.uint8).copy_(taps)
 
@@ -68,7 +69,7 @@ def max_pool_backward(
     stride: list[int],
     padding: list[int],
 ) -> Tensor:
-    top, left = _corners(grad.shape, stride, padding)
+    top, left = _corners(grad, stride, padding)
     passes = taps != NO_TAP
     indices = ((top + taps // TAP_RADIX) * size[-1] + left + taps % TAP_RADIX) * passes
     planes = grad.new_zeros(size).flatten(-2).scatter_add(-1, indices.flatten(-2), grad.where(passes, 0).flatten(-2))
@@ -104,3 +105,9 @@ def project_rows(x: Tensor, vectors: Tensor) -> Tensor:
 @define("(Tensor x, Tensor weights) -> Tensor", lambda x, weights: x.new_empty(x.shape[1], weights.shape[1]))
 def combine_rows(x: Tensor, weights: Tensor) -> Tensor:
     return x.T @ weights
+
+
+@define("(Tensor scalar, Device device) -> Tensor", lambda scalar, device: scalar.new_empty((), device=device))
+def upload(scalar: Tensor, device: torch.device) -> Tensor:
+    """A copy would wait for the device, and a fill does not. A replayed graph has its scalars there already."""
+    return torch.full((), scalar.item(), dtype=scalar.dtype, device=device) if scalar.is_cpu else scalar.clone()

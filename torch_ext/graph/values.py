@@ -134,3 +134,10 @@ def infer_static_view(node: Node) -> torch.Tensor | None:
     extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
     stand_in = torch.empty(extent, dtype=source.dtype, device="meta").as_strided(shape, strides, offset)
     return node.target(stand_in, *node.args[1:], **node.kwargs)
+
+
+def devices_of(node: Node) -> list[torch.device]:
+    """Of each tensor in the node's value."""
+    value = node.meta.get("val")
+    parts = value if isinstance(value, tuple | list) else [value]
+    return [part.device for part in parts if isinstance(part, torch.Tensor)]

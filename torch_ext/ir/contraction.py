@@ -31,7 +31,7 @@ class Contraction:
     columns: Index
     operands: dict[str, Stage]
     side_results: list[Buffer] = field(default_factory=list, kw_only=True)  # Dense; the routine writes them itself.
-    dtype: torch.dtype = field(default=torch.float32, kw_only=True)
+    dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # Of the operands and the result, in memory.
 
     @property
     def depth(self) -> Index:

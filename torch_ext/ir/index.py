@@ -75,6 +75,7 @@ class Expression:
 
 
 Index: TypeAlias = int | Expression
+SizeText: TypeAlias = int | str  # A size as plain data: a number, or Python source over the symbols' names.
 
 
 class Polynomial(Expression):
@@ -430,6 +431,10 @@ def render(index: Index, atom_text: Callable[[Atom], str] | None = None) -> str:
         parts.append((not atoms, k < 0, -abs(k), " * ".join(factors)))
     joined = "".join((" - " if negative else " + ") + term for _, negative, _, term in sorted(parts))
     return joined[3:] if joined.startswith(" + ") else "-" + joined[3:]
+
+
+def size_text(size: Index) -> SizeText:
+    return size if isinstance(size, int) else render(size)
 
 
 def _python_text(atom: Atom) -> str:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
+from ..targets import Target
 from .index import Symbol
 from .tensor import Buffer, Origin, Stage
 
@@ -58,3 +61,4 @@ class Program:
     steps: list[Buffer | Call | Mutation] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)  # Those that stand for a graph node, by its name.
+    targets: dict[torch.device, Target] = field(default_factory=dict)  # For the devices that get generated code.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .tensor import Buffer
 
 Operand: TypeAlias = "Scalar | float"
+_ROUNDINGS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
 
 
 class Fault(IntEnum):
@@ -240,7 +241,7 @@ def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
     if dtype in HALVES:
         if isinstance(value, Access) and value.buffer.dtype == dtype:
             return value
-        return apply("round_to_half" if dtype == torch.float16 else "round_to_bfloat16", cast(value, torch.float32))
+        return apply(_ROUNDINGS[dtype], cast(value, torch.float32))
     if value.dtype == dtype:
         return value
     return apply("ne", value, 0) if dtype == torch.bool else Apply("cast", (value,), dtype)
@@ -256,6 +257,13 @@ def both(left: Scalar | None, right: Scalar | None) -> Scalar | None:
     """The conjunction of two masks, where None is true."""
     masks = [mask for mask in (left, right) if mask is not None and not (isinstance(mask, Constant) and mask.value)]
     return masks[0] & masks[1] if len(masks) == 2 else masks[0] if masks else None
+
+
+def summands(value: Scalar, stored_as: torch.dtype) -> tuple[Scalar, ...]:
+    """The two terms of a sum, or else the value, without the rounding that storing it will do anyway."""
+    while isinstance(value, Apply) and value.operator == _ROUNDINGS.get(stored_as):
+        [value] = value.operands
+    return value.operands if isinstance(value, Apply) and value.operator == "add" else (value,)
 
 
 def walk(root: Scalar) -> Iterator[Scalar]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Shape: TypeAlias = tuple[Index, ...]
 Indices: TypeAlias = Sequence[Index]
+CHANNELS_LAST = (0, 2, 3, 1)  # As an order of dimensions.
 
 
 class Mode(Enum):

@@ -7,7 +7,7 @@ import torch
 from ..ir.scalar import Fault
 from .plan import Stretch
 
-_FAULT_BITS = 8
+FAULT_BITS = 8
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -23,24 +23,26 @@ _EXCEPTIONS = {
 
 
 def exception_for(code: int, stretch: Stretch) -> Exception:
-    launch, fault = divmod(code, 1 << _FAULT_BITS)
+    launch, fault = divmod(code, 1 << FAULT_BITS)
     kind, message = _EXCEPTIONS[Fault(fault)]
     line = stretch.launches[launch].line
     return kind(f"{message}, at {line}" if line else message)
 
 
-def conform(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def conform(
+    tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     """The tensor in the layout that generated code was built for."""
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
         raise RuntimeError(
             f"An operator returned a {tensor.dtype} tensor of shape {list(tensor.shape)} on {tensor.device}, but its "
-            f"fake implementation promised {dtype} and {list(shape)} on the CPU."
+            f"fake implementation promised {dtype} and {list(shape)} on {device}."
         )
     actual = tensor.stride()
     same_strides = actual == strides or all(n == 1 or a == b for n, a, b in zip(shape, actual, strides))
     if same_strides and not tensor.is_neg():
         return tensor
     once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
-    result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     result[once] = tensor[once]
     return result

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..ir.index import Index, ceil_divide, dot, hint, render
+from ..ir.index import Index, SizeText, ceil_divide, dot, hint, size_text
 from ..ir.tensor import Buffer
-from .plan import SizeText
 
 ALIGNMENT = 64
 
@@ -18,17 +17,13 @@ class MemoryPlan:
     total_bytes: SizeText
 
 
-def size_text(size: Index) -> SizeText:
-    return size if isinstance(size, int) else render(size)
-
-
 def bytes_of(buffer: Buffer) -> Index:
     assert buffer.strides is not None
     span = dot([size - 1 for size in buffer.shape], buffer.strides) + 1
     return ceil_divide(span * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
 
 
-def plan_memory(lifetimes: Mapping[Buffer, range]) -> MemoryPlan:
+def plan_memory(lifetimes: Mapping[Buffer, range], prefix: str = "offset") -> MemoryPlan:
     """Lifetimes are in phases. The largest buffers go first, each into the lowest gap that fits."""
     sizes = {buffer: bytes_of(buffer) for buffer in lifetimes}
     typical = {buffer: hint(size) for buffer, size in sizes.items()}
@@ -58,7 +53,7 @@ def plan_memory(lifetimes: Mapping[Buffer, range]) -> MemoryPlan:
     ends: dict[Buffer, str] = {}
     for buffer in sorted(starts, key=starts.__getitem__):
         start_text = _highest([ends[other] for other in neighbours(buffer) if other in ends])
-        places[buffer] = names.setdefault(start_text, f"offset{len(names)}")
+        places[buffer] = names.setdefault(start_text, f"{prefix}{len(names)}")
         ends[buffer] = f"{places[buffer]} + {size_text(sizes[buffer])}"
     return MemoryPlan(places, {name: text for text, name in names.items()}, _highest(list(ends.values())))
 

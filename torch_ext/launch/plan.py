@@ -6,12 +6,16 @@ A size is an integer, or Python source over the names in `LaunchPlan.sizes`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
-SizeText: TypeAlias = int | str
+from ..gpu.records import GpuKernel
+from ..ir.index import SizeText
+
+CPU = torch.device("cpu")
+ARENA = "0arena"  # How the name of a GPU's arena starts. No node's name starts with a digit.
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Address:
-    """Where a tensor's data starts or, with no tensor, a place in the arena."""
+    """Where a tensor's data starts or, with no tensor, a place in the arena. A GPU's arena is a tensor of bytes."""
 
     tensor: str | None
     offset: SizeText = 0
@@ -45,6 +49,7 @@ class Layout:
     shape: list[SizeText]
     strides: list[SizeText]
     dtype: torch.dtype
+    device: torch.device = CPU
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,18 @@ class Launch:
     after: list[int]  # The launches of this stretch that must end first.
     phase: int  # Launches of one phase are independent, and share no arena memory.
     line: str | None
+    may_fault: bool = False
+    stream: int = 0  # On a GPU. Stream 0 is the caller's; the others start after it, and end before it goes on.
+    waits: list[int] = field(default_factory=list)  # The launches on other streams whose events it waits for.
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """One native call, and the tensors to allocate for it."""
+    """The kernels between two calls that Python runs, and the tensors to allocate for them."""
 
     allocate: list[Layout]
     launches: list[Launch]
+    device: torch.device | None = None  # Where Triton kernels are queued. Without one, it is a single native call.
 
 
 @dataclass(frozen=True)
@@ -106,11 +115,16 @@ class LaunchPlan:
     arena_bytes: SizeText
     steps: list[Step]
     outputs: list[Any]
-    kernels: dict[str, str]  # Source, by name.
+    kernels: dict[str, str]  # C++ source, by name.
+    gpu_kernels: dict[str, GpuKernel] = field(default_factory=dict)
 
     @property
     def stretches(self) -> list[Stretch]:
         return [step for step in self.steps if isinstance(step, Stretch)]
+
+    @property
+    def native_stretches(self) -> list[Stretch]:
+        return [stretch for stretch in self.stretches if stretch.device is None]
 
     @property
     def routines(self) -> list[str]:

@@ -9,19 +9,23 @@ from typing import Any, TypeAlias
 import torch
 
 from ..cpp.libraries import NativeCode
+from ..ir.index import SizeText
 from ..torch_compat import empty_strided_cpu
 from . import arena
 from .faults import conform, exception_for
-from .plan import Address, Conform, LaunchPlan, Layout, PythonCall, Release, Size, SizeText, Stretch, Value
-from .table import FIRST_TENSOR_SLOT, TableWriter, tensors_of
+from .plan import Address, Conform, LaunchPlan, Layout, PythonCall, Release, Size, Stretch, Value
+from .queueing import GpuCode, queued_lines
+from .table import FIRST_TENSOR_SLOT, TableWriter, size_function, tensors_of
 
 # It takes its inputs in a list, and empties the list so that each can be freed after its last use.
 Runner: TypeAlias = Callable[[list[Any]], list[Any]]
 _TABLES_KEPT = 256
 
 
-def make_runner(plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCode | None) -> Runner:
-    writer = _SourceWriter(plan)
+def make_runner(
+    plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCode | None, gpu: GpuCode | None = None
+) -> Runner:
+    writer = _SourceWriter(plan, gpu)
     namespace = writer.namespace | {_variable(name): value for name, value in constants.items()}
     if native:
         tables = functools.lru_cache(_TABLES_KEPT)(TableWriter(plan, native.addresses))
@@ -41,8 +45,8 @@ def _sizes(sizes: Sequence[SizeText]) -> str:
 
 
 class _SourceWriter:
-    def __init__(self, plan: LaunchPlan) -> None:
-        self.plan = plan
+    def __init__(self, plan: LaunchPlan, gpu: GpuCode | None) -> None:
+        self.plan, self.gpu = plan, gpu
         self.namespace: dict[str, Any] = {
             "acquire": arena.acquire,
             "release": arena.release,
@@ -59,16 +63,23 @@ class _SourceWriter:
         yield "inputs.clear()"
         for name, source in plan.sizes.items():
             yield f"{name} = {_variable(source.input)}" + (f".{source.method}({source.dim})" if source.method else "")
-        if plan.stretches:
-            yield f"arena_bytes, tables = tables_for({', '.join(plan.sizes)})"
+        sizes, offsets = ", ".join(plan.sizes), list(plan.offsets)
+        if plan.native_stretches:
+            yield f"arena_bytes, tables = tables_for({sizes})"
+        if self.gpu and offsets:
+            offsets_for = functools.lru_cache(_TABLES_KEPT)(size_function(plan, offsets))
+            yield f"[{', '.join(offsets)}] = {self.value(offsets_for)}({sizes})"
         # An exception drops the arena instead of handing it back, which is as safe.
         if plan.arena_bytes:
             yield "arena = acquire(arena_bytes)"
         numbers = iter(range(len(plan.steps)))
         for step in plan.steps:
             match step:
-                case Stretch():
+                case Stretch(device=None):
                     yield from self.stretch(step, next(numbers))
+                case Stretch():
+                    assert self.gpu is not None
+                    yield from queued_lines(step, plan, self.gpu, self.value)
                 case PythonCall():
                     arguments = [
                         *map(self.value, step.args),
@@ -76,7 +87,8 @@ class _SourceWriter:
                     ]
                     yield f"{_variable(step.name)} = {self.value(step.target)}({', '.join(arguments)})"
                 case Conform(layout):
-                    yield f"{_variable(layout.name)} = conform({_variable(layout.name)}, {self.layout(layout)})"
+                    name = _variable(layout.name)
+                    yield f"{name} = conform({name}, {self.layout(layout)}, {self.value(layout.device)})"
                 case Release(names):
                     yield f"del {', '.join(map(_variable, names))}"
         if plan.arena_bytes:
@@ -108,6 +120,8 @@ class _SourceWriter:
                 return f"({text})"
             case Address(None, int(offset)):
                 return f"(arena.address + {offset})"
+            case Layout():
+                return self.layout(value)
             case list():
                 return f"[{', '.join(map(self.value, value))}]"
             case tuple():

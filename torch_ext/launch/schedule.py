@@ -1,24 +1,26 @@
 """From kernels and calls to a launch plan: stretches, phases, addresses and lifetimes."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx.node import map_aggregate
 
 from ..cpp.emit import KernelSource
 from ..cpp.names import Parameter
+from ..gpu.emit import TritonSource
 from ..ir.dtypes import BITS
-from ..ir.index import Expression, Symbol, ceil_divide
+from ..ir.index import Expression, SizeText, Symbol, ceil_divide, size_text
 from ..ir.program import Call, Name, Program
 from ..ir.scalar import Literal
 from ..ir.tensor import Buffer, dense_strides
 from ..loops.ir import Kernel
 from .lifetimes import arena_lifetimes, split_to_free
-from .memory import MemoryPlan, plan_memory, size_text
+from .memory import plan_memory
+from .ordering import Slot, order_in_phases, order_on_streams
 from .plan import (
+    ARENA,
     Address,
     Conform,
     Launch,
@@ -34,20 +36,24 @@ from .plan import (
     Value,
 )
 
+Source: TypeAlias = KernelSource | TritonSource
+
 
 def plan_launches(
-    program: Program, steps: Sequence[Kernel | Call], sources: Mapping[Kernel, KernelSource], is_backward: bool
+    program: Program,
+    steps: Sequence[Kernel | Call],
+    sources: Mapping[Kernel, Source],
+    is_backward: bool,
+    is_replayed: bool = False,
 ) -> LaunchPlan:
     """Dynamo guards a forward graph's inputs. Nothing guards a backward graph's, so those are checked."""
     runs: list[Sequence[Kernel | Call]] = []
-    for _, (*alike,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel)):
+    for _, (*alike,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel) and step.device):
         kernels = [step for step in alike if isinstance(step, Kernel)]
-        runs += split_to_free(kernels, set(program.inputs)) if kernels and is_backward else [alike]
-    phases, after = _order([[step for step in run if isinstance(step, Kernel)] for run in runs])
-    lifetimes, hosts = arena_lifetimes(phases)
-    memory = plan_memory(lifetimes)
-    memory.places.update({guest: memory.places[host] for guest, host in hosts.items()})
-    read = dict.fromkeys(buffer for kernel in phases for buffer in kernel.reads)
+        frees = kernels and is_backward and not is_replayed
+        runs += split_to_free(kernels, set(program.inputs)) if frees else [alike]
+    arenas = _Arenas(program, [[step for step in run if isinstance(step, Kernel)] for run in runs], is_replayed)
+    read = dict.fromkeys(buffer for kernel in sources for buffer in kernel.reads)
     viewed = {buffer for step in steps if isinstance(step, Call) and step.is_view for buffer in step.reads}
     exists = {*program.inputs, *program.constants}
 
@@ -57,8 +63,10 @@ def plan_launches(
         fresh = {b.tensor: b for kernel in kernels for b in kernel.writes if b.tensor and b.tensor not in exists}
         exists.update(fresh)
         if kernels:
-            launches = [_launch(kernel, sources[kernel], memory, after[kernel], phases[kernel]) for kernel in kernels]
-            planned.append(Stretch(list(map(_layout, fresh.values())), launches))
+            device, allocate = kernels[0].device, list(map(_layout, fresh.values()))
+            allocate += [arenas.on_gpus.pop(device)] if device in arenas.on_gpus else []
+            launches = [_launch(kernel, sources[kernel], arenas) for kernel in kernels]
+            planned.append(Stretch(allocate, launches, device if program.targets[device].is_gpu else None))
         for call in (step for step in run if isinstance(step, Call)):
             exists.add(call.name)
             planned.append(PythonCall(call.name, call.target, _plain(list(call.args)), _plain(call.kwargs)))
@@ -67,60 +75,61 @@ def plan_launches(
                 planned.append(Conform(_layout(call.result)))
 
     outputs = _plain(program.outputs)
+    in_arenas = {address.tensor for address in arenas.addresses.values() if address.tensor}
     return LaunchPlan(
         inputs=program.inputs,
         sizes={symbol.name: SizeSource(*binding) for symbol, binding in program.bindings.items()},
-        offsets=memory.offsets,
-        arena_bytes=memory.total_bytes,
-        steps=_with_releases(planned, keep={*program.constants, *_names_in(outputs)}),
+        offsets=arenas.offsets,
+        arena_bytes=arenas.host_bytes,
+        steps=_with_releases(planned, keep={*program.constants, *_names_in(outputs), *in_arenas}),
         outputs=outputs,
-        kernels={source.name: source.text for source in sources.values()},
+        kernels={each.name: each.text for each in sources.values() if isinstance(each, KernelSource)},
+        gpu_kernels={each.name: each.kernel for each in sources.values() if isinstance(each, TritonSource)},
     )
 
 
-def _order(stretches: Sequence[Sequence[Kernel]]) -> tuple[dict[Kernel, int], dict[Kernel, list[int]]]:
-    """Each kernel's phase and dependencies. A new phase starts where a kernel needs one from the current phase."""
-    phases: dict[Kernel, int] = {}
-    after: dict[Kernel, list[int]] = {}
-    phase = 0
-    for kernels in stretches:
-        phase += 1
-        readers: dict[Buffer, list[int]] = defaultdict(list)
-        writers: dict[Buffer, list[int]] = defaultdict(list)
-        checks: list[int] = []
-        for position, kernel in enumerate(kernels):
-            reads, writes = kernel.reads, kernel.writes
-            needs = {earlier for buffer in reads for earlier in writers[buffer]}
-            needs.update(earlier for buffer in writes for earlier in readers[buffer])
-            if kernel.overwrites:
-                needs.update(range(position))
-            if kernel.writes_input:
-                needs.update(checks)
-            if kernel.may_fault:
-                checks.append(position)
-            after[kernel] = sorted(needs)
-            phase += any(phases[kernels[earlier]] == phase for earlier in needs)
-            phases[kernel] = phase
-            for buffer in reads:
-                readers[buffer].append(position)
-            for buffer in writes:
-                writers[buffer].append(position)
-    return phases, after
+class _Arenas:
+    """The order of each device's kernels, and the places in its arena that this order allows."""
+
+    def __init__(self, program: Program, stretches: Sequence[Sequence[Kernel]], is_replayed: bool) -> None:
+        self.slots: dict[Kernel, Slot] = {}
+        self.addresses: dict[Buffer, Address] = {}
+        self.offsets: dict[str, str] = {}
+        self.host_bytes: SizeText = 0
+        self.on_gpus: dict[torch.device, Layout] = {}
+        for number, (device, target) in enumerate(program.targets.items()):
+            own = [kernels for kernels in stretches if kernels and kernels[0].device == device]
+            if target.is_gpu:
+                slots, lifetimes = order_on_streams(own, is_replayed)
+                name, memory = f"{ARENA}{number}", plan_memory(lifetimes, f"offset{number}_")
+                if lifetimes:
+                    self.on_gpus[device] = Layout(name, [memory.total_bytes], [1], torch.uint8, device)
+                self.addresses |= {buffer: Address(name, place) for buffer, place in memory.places.items()}
+            else:
+                slots = order_in_phases(own)
+                lifetimes, hosts = arena_lifetimes({kernel: slot.phase for kernel, slot in slots.items()})
+                memory = plan_memory(lifetimes)
+                self.host_bytes = memory.total_bytes
+                for buffer in (*lifetimes, *hosts):
+                    self.addresses[buffer] = Address(None, memory.places[hosts.get(buffer, buffer)])
+            self.slots |= slots
+            self.offsets |= memory.offsets
 
 
-def _launch(kernel: Kernel, source: KernelSource, memory: MemoryPlan, after: list[int], phase: int) -> Launch:
+def _launch(kernel: Kernel, source: Source, arenas: _Arenas) -> Launch:
     def argument(parameter: Parameter) -> Address | Size | RoutineAddress | float:
         match parameter:
             case Buffer():
-                return Address(parameter.tensor, memory.places.get(parameter, 0))
+                return Address(parameter.tensor) if parameter.tensor else arenas.addresses[parameter]
             case Symbol():
                 return Size(parameter.name)
             case Literal():
                 return parameter.value
         return RoutineAddress(parameter)
 
-    arguments = list(map(argument, source.parameters))
-    return Launch(source.name, arguments, size_text(kernel.work), kernel.is_parallel, after, phase, kernel.line)
+    slot, arguments = arenas.slots[kernel], list(map(argument, source.parameters))
+    order = slot.after, slot.phase, kernel.line, kernel.may_fault, slot.stream, slot.waits
+    return Launch(source.name, arguments, size_text(kernel.work), kernel.is_parallel, *order)
 
 
 def _layout(buffer: Buffer) -> Layout:
@@ -129,7 +138,7 @@ def _layout(buffer: Buffer) -> Layout:
     if dtype == BITS:
         shape, dtype = (*shape[:-1], ceil_divide(shape[-1], 8)), torch.uint8
         strides = dense_strides(shape)
-    return Layout(buffer.tensor, list(map(size_text, shape)), list(map(size_text, strides)), dtype)
+    return Layout(buffer.tensor, list(map(size_text, shape)), list(map(size_text, strides)), dtype, buffer.device)
 
 
 def _plain(tree: Any) -> Any:

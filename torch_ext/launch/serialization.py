@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..gpu import records as gpu_records
 from ..torch_compat import OpOverload
 from . import plan as records
 from .plan import LaunchPlan
@@ -45,7 +46,7 @@ def _encode(value: Any) -> Any:
 def _decode(fields: dict[str, Any]) -> Any:
     match fields:
         case {"@record": kind, **rest}:
-            return getattr(records, kind)(**rest)
+            return (vars(records) | vars(gpu_records))[kind](**rest)
         case {"@name": name}:
             return pkgutil.resolve_name(name)
         case {"@operator": name}:

@@ -3,10 +3,11 @@
 import itertools
 import struct
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from ..planning.cost import WORTH_THREADS
-from .plan import Address, Launch, LaunchPlan, RoutineAddress, Size, SizeText, Stretch
+from ..ir.index import SizeText
+from ..units import WORTH_THREADS
+from .plan import Address, Launch, LaunchPlan, RoutineAddress, Size, Stretch
 
 ZERO_SLOT, ARENA_SLOT, FIRST_TENSOR_SLOT = 0, 1, 2
 _WHOLE_TEAM = _BY_ADDRESS = -1
@@ -18,20 +19,22 @@ def tensors_of(stretch: Stretch) -> list[str]:
     return list(dict.fromkeys(each.tensor for each in arguments if isinstance(each, Address) and each.tensor))
 
 
+def size_function(plan: LaunchPlan, texts: Sequence[str]) -> Callable[..., list[int]]:
+    """From the values of the plan's symbols to those of `texts`, which may use its offsets too."""
+    lines = [f"def evaluate({', '.join(plan.sizes)}):", *(f" {name} = {text}" for name, text in plan.offsets.items())]
+    namespace: dict[str, Callable[..., list[int]]] = {}
+    exec("\n".join([*lines, f" return [{', '.join(texts)}]"]), namespace)
+    return namespace["evaluate"]
+
+
 class TableWriter:
     """Lays the tables out once. For each new set of sizes it only fills in what depends on them."""
 
     def __init__(self, plan: LaunchPlan, addresses: Mapping[str, int]) -> None:
         self._texts: dict[str, int] = {}
-        self._tables = [_Table(stretch, addresses, self._reference) for stretch in plan.stretches]
+        self._tables = [_Table(stretch, addresses, self._reference) for stretch in plan.native_stretches]
         self._arena = self._reference(plan.arena_bytes)
-        lines = [
-            f"def evaluate({', '.join(plan.sizes)}):",
-            *(f" {name} = {text}" for name, text in plan.offsets.items()),
-        ]
-        namespace: dict[str, Callable[..., list[int]]] = {}
-        exec("\n".join([*lines, f" return [{', '.join(self._texts)}]"]), namespace)
-        self._evaluate = namespace["evaluate"]
+        self._evaluate = size_function(plan, list(self._texts))
 
     def _reference(self, size: SizeText) -> int:
         return self._texts.setdefault(str(size), len(self._texts))

@@ -5,23 +5,26 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
+from ..ir.contraction import Matmul
 from ..ir.index import Axis, Index, axes_of, product, substitute
 from ..ir.scalar import Checked
 from ..ir.tensor import Buffer, Mode
 from ..planning.groups import Group, RoutineGroup, RowGroup, conflicts
 from ..planning.nest import Footprint, Nest, refine, spread
+from ..targets import Target
 from .cleanup import localize, remove_dead_statements
 from .ir import Accumulator, Kernel, Routine, Span, Store
+from .library import library_form
 from .numbering import Writer
 from .vectorize import choose_lanes
 
 
-def build_kernel(group: Group, private: Container[Buffer]) -> Kernel:
+def build_kernel(group: Group, private: Container[Buffer], target: Target) -> Kernel:
     """`private` buffers are seen by no other step, so they need to exist only as far as this kernel reads them."""
     writer = Writer()
     origins = list(dict.fromkeys(origin for nest in group.nests for origin in nest.origins))
     line = next((nest for nest in group.nests if isinstance(nest.value, Checked)), group.nests[0]).origin.line
-    kernel = Kernel(writer.body, origins, group.work, line, overwrites=group.nests[0].overwrites)
+    kernel = Kernel(writer.body, origins, group.work, line, group.nests[0].overwrites, group.device)
     kernel.writes_input = any(nest.writes_input for nest in group.nests)
     if isinstance(group, RoutineGroup):
         kernel.routine = Routine(group.contraction, group.operands, group.nests[0].value.indices)
@@ -30,8 +33,11 @@ def build_kernel(group: Group, private: Container[Buffer]) -> Kernel:
         assert isinstance(group, RowGroup)
         _write_rows(writer, group)
     remove_dead_statements(kernel, private)
-    choose_lanes(kernel)
-    localize(kernel, private)
+    if not target.is_gpu:
+        choose_lanes(kernel)
+        localize(kernel, private)
+    elif kernel.routine and isinstance(kernel.routine.contraction, Matmul) and not library_form(kernel):
+        kernel.routine.staging = group.nests[0].buffer
     return kernel
 
 

@@ -76,6 +76,7 @@ class Routine:
     contraction: Contraction
     operands: Operands
     tile: tuple[Index, ...]  # The body's batch, row and column.
+    staging: Buffer | None = None  # Where a library leaves the product, if another kernel has to finish it.
 
 
 @dataclass(eq=False)
@@ -85,6 +86,7 @@ class Kernel:
     work: Index  # By the cost model.
     line: str | None  # The user's line to blame for a fault.
     overwrites: bool  # It replaces elements that earlier kernels wrote, or read under another name.
+    device: torch.device
     routine: Routine | None = None
     locals: dict[Buffer, Index] = field(default_factory=dict)  # Each worker has this many elements to itself.
     writes_input: bool = False
@@ -117,6 +119,8 @@ class Kernel:
     def writes(self) -> list[Buffer]:
         stores = [statement.buffer for statement in flatten(self.body) if isinstance(statement, Store)]
         sides = self.routine.contraction.side_results if self.routine else []
+        if self.routine and self.routine.staging:
+            sides = [*sides, self.routine.staging]
         first = self.prologue.writes if self.prologue else []
         return [buffer for buffer in dict.fromkeys(first + stores + sides) if buffer not in self.locals]
 

@@ -49,21 +49,32 @@ class Writer:
 
     def rewriter(self, axes: Mapping[Axis, Index]) -> Rewriter:
         """Writes the statements for whatever it rewrites."""
-        return Rewriter(axes, self._number)
+        return Rewriter(axes, self.number)
+
+    def value(self, node: Scalar) -> Scalar:
+        """Writes the statements for an expression over the loops that are open."""
+        return self.rewriter({}).scalar(node)
 
     def update(self, accumulator: Accumulator, value: Scalar) -> None:
         self._scopes[-1].body.append(Update(accumulator, value))
 
+    def expose(self, accumulator: Accumulator) -> None:
+        """Lets the statements that follow use it."""
+        self._depth[accumulator] = len(self._axes)
+
     def store(self, store: Store) -> None:
         if isinstance(store.value, Accumulator):
-            self._depth[store.value] = len(self._axes)
+            self.expose(store.value)
             if store.value.dtype != (dtype := computed_as(store.buffer.dtype)):
-                store.value = self._number(cast(store.value, dtype))
+                store.value = self.number(cast(store.value, dtype))
         self._scopes[-1].body.append(store)
         if not store.may_collide:
             self._scopes[-1].stored[store.buffer, store.offset] = store.value
 
-    def _number(self, node: Scalar) -> Scalar:
+    def number(self, node: Scalar) -> Scalar:
+        """The value that stands for a node whose inputs have been written."""
+        if isinstance(node, Accumulator):
+            return node
         if isinstance(node, Load):
             for scope in self._scopes:
                 if (forwarded := scope.stored.get((node.buffer, node.offset))) is not None:

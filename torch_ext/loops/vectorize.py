@@ -7,8 +7,9 @@ from ..ir.contraction import TileElement
 from ..ir.index import Axis, Index, axes_of, hint, stride_of
 from ..ir.patterns import PERIOD, lane_offsets, within_one_vector
 from ..ir.scalar import Load, Position, Uniform, Within
-from ..planning.cost import WORTH_THREADS, operation_cost
+from ..planning.cost import operation_cost
 from ..planning.nest import upper_extent
+from ..units import WORTH_THREADS
 from .ir import Kernel, Let, Loop, Span, Statement, Store, Update, flatten, used_by
 
 _LANES = 8  # A typical width: the choice hardly depends on it.

@@ -8,13 +8,15 @@ from ..ir.contraction import Attention, AttentionGradient
 from ..ir.index import Index
 from ..ir.scalar import Scalar
 from ..ir.tensor import Buffer, Shape, Stage, Tensor, dense_strides
+from ..targets import Target
 from .arithmetic import rsqrt
 from .building import broadcast, number, reduce
-from .contractions import operands_of, require_floats, result_of
+from .contractions import leave_to_library, operands_of, require_floats, result_of
 from .registry import Result, Table, Unsupported, aten
 from .views import permute, reshape
 
 lowers = Table()
+_FUSED = "PyTorch's fused attention"
 
 
 def _by_head(tensor: Tensor, batch: Index, heads: Index) -> Tensor:
@@ -53,7 +55,9 @@ def attention(
     attn_mask: Tensor | None,
     scale: float | None,
     out: Sequence[Result | None],
+    on: Target,
 ) -> list[Tensor]:
+    leave_to_library(on, _FUSED)
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
     operands, factor = _operands(query, key, attn_mask, value=value), _factor(scale, features)
     result = result_of(Attention(batch * heads, queries, value.shape[3], operands, keys, features, is_causal, factor))
@@ -76,7 +80,9 @@ def attention_backward(
     is_causal: bool,
     attn_mask: Tensor | None,
     scale: float | None,
+    on: Target,
 ) -> list[Tensor]:
+    leave_to_library(on, _FUSED)
     if dropout_p != 0:
         raise Unsupported("it has dropout")
     (batch, heads, queries, features), (_, key_heads, keys, _) = query.shape, key.shape
@@ -96,3 +102,10 @@ def attention_backward(
         return permute(reshape(total, (batch, keys, key_heads, features)), (0, 2, 1, 3))
 
     return [reshape(result.read(), query.shape), gathered(problem.key_gradient), gathered(problem.value_gradient)]
+
+
+@lowers(aten._scaled_dot_product_flash_attention.default, aten._scaled_dot_product_flash_attention_backward)
+@lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_efficient_attention_backward)
+@lowers(aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_cudnn_attention_backward)
+def cuda_attention(on: Target, **_: object) -> None:
+    leave_to_library(on, _FUSED)

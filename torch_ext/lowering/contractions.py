@@ -1,16 +1,26 @@
-"""What the lowerings of matrix products, convolutions and attention share. Their routines work in float32."""
+"""What the lowerings of matrix products, convolutions and attention share. The C++ routines work in float32."""
 
 import torch
 
 from ..ir.contraction import Contraction, TileElement
-from ..ir.dtypes import HALVES, name_of
+from ..ir.dtypes import HALVES, computed_as, name_of
 from ..ir.index import Index, hint
 from ..ir.tensor import Buffer, Stage, Tensor, stage_of
+from ..targets import Target
 from ..toolchain.isa import multiplies_natively
 from .building import converted
 from .registry import Unsupported
 
 _NATIVE_WORK = 1 << 21  # Multiply-adds from which half-precision instructions make up for a call to ATen.
+
+
+def library_reason(library: str) -> str:
+    return f"on a GPU, this is the work of {library}"
+
+
+def leave_to_library(target: Target, library: str) -> None:
+    if target.is_gpu:
+        raise Unsupported(library_reason(library))
 
 
 def require_floats(work: Index, *operands: Tensor | None) -> None:
@@ -28,5 +38,6 @@ def operands_of(**tensors: Tensor) -> dict[str, Stage]:
 
 def result_of(contraction: Contraction) -> Buffer:
     shape = (contraction.batches, contraction.rows, contraction.columns)
-    stage = stage_of(Tensor(shape, contraction.dtype, lambda at: TileElement(at[0], at[1], at[2], contraction.dtype)))
+    dtype = computed_as(contraction.dtype)
+    stage = stage_of(Tensor(shape, dtype, lambda at: TileElement(at[0], at[1], at[2], dtype)))
     return Buffer(shape, contraction.dtype, [stage], contraction)

@@ -11,8 +11,9 @@ from ..ir.contraction import Convolution, WeightGradient, Window
 from ..ir.index import Index, ceil_divide, hint, product
 from ..ir.scalar import Scalar
 from ..ir.tensor import Buffer, Indices, Tensor, dense_strides, stage_of
+from ..targets import Target
 from .building import elementwise, filled, reduce
-from .contractions import operands_of, require_floats, result_of
+from .contractions import leave_to_library, operands_of, require_floats, result_of
 from .registry import Result, Table, Unsupported, aten
 from .views import narrow, permute, reshape
 
@@ -152,14 +153,20 @@ def convolution(
     output_padding: object,
     groups: Index,
     out: Result,
+    on: Target,
 ) -> Tensor:
+    leave_to_library(on, "cuDNN")
     wide, narrowed = (out.shape, x.shape) if transposed else (x.shape, out.shape)
     require_floats(product((*narrowed, *weight.shape[1:])), x, weight, bias)
     height, width = windows(wide, narrowed, weight.shape, stride, padding, dilation)
     result = reshape((convolve_transposed if transposed else convolve)(x, weight, height, width, groups), out.shape)
+    return with_bias(result, bias)
+
+
+def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return result
-    return elementwise(Scalar.__add__, result, reshape(bias, (*bias.shape, *[1] * (x.rank - 2))))
+    return elementwise(Scalar.__add__, result, reshape(bias, (*bias.shape, *[1] * (result.rank - 2))))
 
 
 @lowers(aten.convolution_backward)
@@ -175,8 +182,10 @@ def convolution_backward(
     output_padding: object,
     groups: Index,
     output_mask: Sequence[bool],
+    on: Target,
 ) -> list[Tensor | None]:
     """A transposed convolution is the gradient of an ordinary one, so there the input and the gradient change roles."""
+    leave_to_library(on, "cuDNN")
     wide, narrowed = (grad_output, x) if transposed else (x, grad_output)
     require_floats(narrowed.elements * product(weight.shape[1:]), grad_output, x, weight)
     height, width = windows(wide.shape, narrowed.shape, weight.shape, stride, padding, dilation)

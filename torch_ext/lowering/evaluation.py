@@ -9,6 +9,7 @@ from torch.fx.node import map_aggregate
 from ..ir.scalar import Scalar
 from ..ir.tensor import Tensor
 from ..sparsity.operators import kiln
+from ..targets import Target
 from ..torch_compat import FakeTensorMode, OpOverload
 from .building import converted, elementwise, filled, store
 from .expansion import NOT_GENERATED, expand
@@ -37,8 +38,8 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm
 
 
 class Evaluator:
-    def __init__(self, sizes: Sizes, mode: FakeTensorMode) -> None:
-        self.sizes, self.mode = sizes, mode
+    def __init__(self, sizes: Sizes, mode: FakeTensorMode, target: Target) -> None:
+        self.sizes, self.mode, self.target = sizes, mode, target
 
     def evaluate(
         self, operator: OpOverload, operands: Any, fakes: Any, value: Any, used: Collection[int] | None = None
@@ -61,7 +62,7 @@ class Evaluator:
             return self.evaluate_expansion(operator, operands, fakes, out)
         if operator.overloadpacket not in _TAKES_EMPTY and any(0 in each.shape for each in _tensors_in(operands)):
             raise Unsupported(EMPTY)
-        return LOWERINGS[operator](operator, args, kwargs, out)
+        return LOWERINGS[operator](operator, args, kwargs, out, self.target)
 
     def evaluate_expansion(self, operator: OpOverload, operands: Any, fakes: Any, out: Any) -> Any:
         known: dict[int, Any] = {}

@@ -1,9 +1,11 @@
 """Walks an ATen graph: each node becomes a function of indices, or a call left to ATen."""
 
+import functools
 import math
 import operator
-from collections.abc import Collection, Iterator
-from typing import Any, cast
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,6 +16,7 @@ from ..graph.hazards import KEEPS_STORAGE, Hazards
 from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
 from ..graph.primitives import kiln
 from ..graph.values import (
+    devices_of,
     fake_mode_of,
     has_overlapping_windows,
     is_plain,
@@ -25,30 +28,37 @@ from ..graph.values import (
 from ..ir.dtypes import BITS
 from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
-from ..ir.tensor import Buffer, Origin, Tensor, dense_strides, stage_of
+from ..ir.tensor import CHANNELS_LAST, Buffer, Origin, Tensor, dense_strides, stage_of
+from ..targets import Target
 from ..torch_compat import OpOverload, is_plain_tensor
 from .building import converted, keep
+from .contractions import library_reason
+from .convolution import with_bias
 from .evaluation import EMPTY, Evaluator
 from .expansion import NOT_GENERATED
+from .gpu_limits import require_gpu_support
 from .registry import Result, Unsupported, aten
 from .sizes import Sizes
 from .table import LOWERINGS
 from .views import copy, reshape, select_
 
+Targets: TypeAlias = Callable[[torch.device], Target | str]  # Or why the device gets no generated code.
 
-def lower(module: GraphModule, weights: Collection[int] = (), refusal: str | None = None) -> Program:
-    """`weights` are positions among the inputs. With a `refusal`, every node is left to ATen for that reason."""
-    return _GraphLowering(module, weights, refusal).run()
+
+def lower(module: GraphModule, targets: Targets, weights: Collection[int] = (), is_inference: bool = False) -> Program:
+    """`weights` are positions among the inputs."""
+    return _GraphLowering(module, targets, weights, is_inference).run()
 
 
 class _GraphLowering:
-    def __init__(self, module: GraphModule, weights: Collection[int], refusal: str | None) -> None:
-        self.module, self.refusal = module, refusal
+    def __init__(self, module: GraphModule, targets: Targets, weights: Collection[int], is_inference: bool) -> None:
+        self.module, self.targets, self.is_inference = module, functools.cache(targets), is_inference
+        self.device = torch.device("cpu")  # That of the node at hand.
         self.sizes = Sizes()
         self.program = Program(bindings=self.sizes.bindings)
         self.inputs = module.graph.find_nodes(op="placeholder")
-        written = {base_of(target) for node in module.graph.nodes for target in written_by(node)}
-        steady = {self.inputs[position] for position in weights} - written
+        self.written = {base_of(target) for node in module.graph.nodes for target in written_by(node)}
+        steady = {self.inputs[position] for position in weights} - self.written
         self.weight_only = steady | weight_only_nodes(module.graph, steady)
         self.mutations: list[Mutation] = []
         self.values: dict[Node, Any] = {}  # For lowerings: a tensor, a list of them, a size, or why there is none.
@@ -57,7 +67,7 @@ class _GraphLowering:
         self.scheduled: set[Buffer] = set()
         self.seeds: dict[Node, Tensor] = {}
         self.hazards = Hazards(module.graph)
-        self.evaluator = Evaluator(self.sizes, fake_mode_of(module.graph))
+        self.fake_mode = fake_mode_of(module.graph)
 
     def run(self) -> Program:
         self.bind_inputs()
@@ -104,7 +114,8 @@ class _GraphLowering:
             else:
                 shape, dtype = self.sizes.describe(value)
                 strides = self.sizes.strides(value)
-                buffer = Buffer(shape, dtype, strides=strides, tensor=node.name, origin=self.origin(node))
+                buffer = Buffer(shape, dtype, strides=strides, tensor=node.name, device=value.device)
+                buffer.origin = self.origin(node)
                 self.buffers[node], self.values[node] = buffer, buffer.read()
                 self.scheduled.add(buffer)
         except Unsupported as reason:
@@ -128,9 +139,9 @@ class _GraphLowering:
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt):
             self.values[node] = self.sizes.index(value)
-        elif self.refusal:
-            raise Unsupported(self.refusal)
-        elif node.target is operator.getitem:
+            return
+        target = self.enter_device(node)
+        if node.target is operator.getitem:
             parts, position = self.operands(node.args)
             self.define(node, parts[position])
         elif node.target is aten.as_strided.default and _changes_nothing(node):
@@ -143,12 +154,27 @@ class _GraphLowering:
             self.pack(node)
         elif node.target is kiln.unpack_mask.default:
             self.unpack(node)
+        elif node.target is aten.convolution.default and target.is_gpu:
+            self.convolve_in_library(node)
         elif isinstance(node.target, OpOverload):
-            self.compute(node, node.target)
+            self.compute(node, node.target, target)
         else:
             raise Unsupported(NOT_GENERATED)
 
-    def compute(self, node: Node, target: OpOverload) -> None:
+    def enter_device(self, node: Node) -> Target:
+        sources = [] if node.target is operator.getitem else node.all_input_nodes
+        devices = [device for each in (node, *sources) for device in devices_of(each)]
+        if not devices:
+            raise Unsupported(NOT_GENERATED)
+        self.device = devices[0]
+        if isinstance(target := self.targets(self.device), str):
+            raise Unsupported(target)
+        if len(set(devices)) > 1:
+            raise Unsupported(f"it involves tensors on {' and '.join(map(str, dict.fromkeys(devices)))}")
+        self.program.targets[self.device] = target
+        return target
+
+    def compute(self, node: Node, target: OpOverload, on: Target) -> None:
         value = node.meta.get("val")
         used = None
         if isinstance(value, tuple | list):
@@ -162,21 +188,63 @@ class _GraphLowering:
         if target in KEEPS_STORAGE and is_plain(node) and has_overlapping_windows(value_of(node)):
             raise Unsupported("its result keeps its operand's overlapping elements, which a write changes together")
         fakes = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
-        result = self.evaluator.evaluate(target, self.operands((node.args, node.kwargs)), fakes, value, used)
+        operands = self.operands((node.args, node.kwargs))
+        result = Evaluator(self.sizes, self.fake_mode, on).evaluate(target, operands, fakes, value, used)
+        if on.is_gpu:
+            require_gpu_support(filter(None, result if isinstance(result, list) else [result]), self.scheduled)
         if isinstance(result, list):
             self.values[node] = result
         else:
             self.define(node, result)
 
+    def convolve_in_library(self, node: Node) -> None:
+        """cuDNN gets the layout that its tensor cores take, and the bias joins whatever follows."""
+        x, weight, bias = self.operands(node.args[:3])
+        shape, dtype = self.describe(node)
+        if any(0 in each.shape for each in (x, weight)):
+            raise Unsupported(EMPTY)
+        sources = cast(list[Node], node.args[:2])
+        if self.is_inference and x.rank == 4:  # In training, the backward pass expects eager's layouts.
+            operands = [self.laid_out(each, CHANNELS_LAST, f"{node.name}_{i}th") for i, each in enumerate(sources)]
+            names, strides = [Name(str(each.tensor)) for each in operands], dense_strides(shape, CHANNELS_LAST)
+        else:
+            names, strides = list(map(self.handle, sources)), self.sizes.strides(value_of(node))
+            operands = [buffer for source in sources for buffer in self.buffers_behind(source)]
+        name, origin = f"{node.name}_unbiased", self.origin(node)
+        result = Buffer(shape, dtype, strides=strides, tensor=name, device=self.device, origin=origin)
+        arguments = (*names, None, *map_arg(node.args[3:], self.handle))
+        reason = library_reason("cuDNN")
+        self.program.steps.append(
+            Call(name, aten.convolution.default, arguments, {}, origin, reason, operands, result=result)
+        )
+        self.scheduled.add(result)
+        self.define(node, with_bias(result.read(), bias))
+
+    def laid_out(self, node: Node, order: Sequence[int], name: str) -> Buffer:
+        """A real tensor of the node's elements. Later readers use it too, so the original may never be stored."""
+        tensor = self.operand(node)
+        strides, buffer = dense_strides(tensor.shape, order), tensor.whole
+        if buffer and buffer.tensor and buffer.shape == tensor.shape and buffer.strides == strides:
+            return buffer
+        buffer = Buffer(tensor.shape, tensor.dtype, [stage_of(tensor)], strides=strides, tensor=name)
+        self.schedule(buffer, self.origin(node))
+        if base_of(node) not in self.written:
+            self.values[node] = buffer.read()
+        return buffer
+
     def draw_seeds(self) -> None:
-        """One call at the start, so that no dropout interrupts generated code."""
-        if nodes := [node for node in self.module.graph.nodes if is_seed(node) and not self.refusal]:
-            name, origin = f"{nodes[0].name}_seeds", self.origin(nodes[0])
-            seeds = Buffer((len(nodes),), torch.int64, strides=(1,), tensor=name, origin=origin)
-            arguments = (*SEED_RANGE, [len(nodes)])
-            self.program.steps.append(Call(name, aten.randint.low, arguments, {}, origin, None, result=seeds))
-            self.scheduled.add(seeds)
-            self.seeds = {node: select_(seeds.read(), 0, position) for position, node in enumerate(nodes)}
+        """One call at the start for each device, so that no dropout interrupts generated code."""
+        by_device: dict[torch.device, list[Node]] = defaultdict(list)
+        for node in filter(is_seed, self.module.graph.nodes):
+            by_device[value_of(node).device].append(node)
+        for device, nodes in by_device.items():
+            if isinstance(self.targets(device), Target):
+                name, origin = f"{nodes[0].name}_seeds", self.origin(nodes[0])
+                seeds = Buffer((len(nodes),), torch.int64, strides=(1,), tensor=name, device=device, origin=origin)
+                arguments = (*SEED_RANGE, [len(nodes)]), {"device": device}
+                self.program.steps.append(Call(name, aten.randint.low, *arguments, origin, None, result=seeds))
+                self.scheduled.add(seeds)
+                self.seeds |= {node: select_(seeds.read(), 0, position) for position, node in enumerate(nodes)}
 
     def bits(self, packed: Node, row_shape: Any) -> Buffer:
         """The tensor of bytes that `packed` stands for, seen as bits."""
@@ -216,6 +284,7 @@ class _GraphLowering:
     def schedule(self, buffer: Buffer, origin: Origin) -> None:
         if buffer not in self.scheduled:
             self.scheduled.add(buffer)
+            buffer.device = self.device
             sources = list(buffer.sources())
             for source in sources:
                 self.schedule(source, origin)
@@ -249,18 +318,21 @@ class _GraphLowering:
                 buffer.tensor, buffer.strides = node.name, self.sizes.strides(node.meta["val"])
                 self.named.add(node)
                 if 0 in buffer.shape:  # No kernel writes it, so none has it allocated.
-                    layout, dtype = (list(buffer.shape), list(buffer.strides)), {"dtype": buffer.dtype}
+                    layout = list(buffer.shape), list(buffer.strides)
+                    kind = {"dtype": buffer.dtype, "device": buffer.device}
                     self.program.steps.append(
-                        Call(node.name, aten.empty_strided.default, layout, dtype, buffer.origin, None)
+                        Call(node.name, aten.empty_strided.default, layout, kind, buffer.origin, None)
                     )
             else:  # Taking the same view of the real tensor gives eager's strides and aliasing exactly.
                 self.append_call(node, reason=None)
         return Name(node.name)
 
+    def buffers_behind(self, node: Node) -> list[Buffer]:
+        return [self.buffers[each] for each in _view_chain(node) if each in self.buffers]
+
     def append_call(self, node: Node, reason: str | None) -> Call:
         args, kwargs = map_arg((node.args, node.kwargs), self.handle)
-        sources = dict.fromkeys(each for source in node.all_input_nodes for each in _view_chain(source))
-        reads = [self.buffers[source] for source in sources if source in self.buffers]
+        reads = list(dict.fromkeys(buffer for source in node.all_input_nodes for buffer in self.buffers_behind(source)))
         assert callable(node.target)
         call = Call(node.name, node.target, args, kwargs, self.origin(node), reason, reads, is_view=is_view(node))
         self.program.steps.append(call)

@@ -10,6 +10,7 @@ from ..ir.dtypes import HALVES, computed_as
 from ..ir.index import Index, divide_exactly, hint
 from ..ir.scalar import Scalar
 from ..ir.tensor import Buffer, Indices, Tensor, stage_of
+from ..targets import Target
 from .arithmetic import scaled
 from .building import elementwise, fold, number, reduce, widened
 from .contractions import operands_of, require_floats, result_of
@@ -24,13 +25,16 @@ _PART_DEPTH = 1024
 
 
 @lowers(aten.bmm.default)
-def bmm(x: Tensor, mat2: Tensor) -> Tensor:
+def bmm(x: Tensor, mat2: Tensor, on: Target) -> Tensor:
     (batches, rows, depth), columns = x.shape, mat2.shape[2]
     if x.dtype == torch.bool or x.dtype != mat2.dtype:
         raise Unsupported("it multiplies booleans, or operands of two types")
     if depth == 1:
         return elementwise(lambda left, right: left * right + 0, widened(x, x.dtype), widened(mat2, x.dtype))
     work = batches * rows * columns * depth
+    if on.is_gpu and x.dtype.is_floating_point:
+        operands = {"left": stage_of(x), "right": stage_of(mat2)}
+        return result_of(Matmul(batches, rows, columns, operands, depth, dtype=x.dtype)).read()
     if computed_as(x.dtype) != torch.float32 and hint(work) <= _PLAIN_WORK:
         return _multiply_plainly(x, mat2)
     require_floats(work, x)
@@ -76,13 +80,13 @@ def _multiply_plainly(left: Tensor, right: Tensor) -> Tensor:
 
 
 @lowers(aten.mm.default)
-def mm(x: Tensor, mat2: Tensor) -> Tensor:
-    return reshape(bmm(reshape(x, (1, *x.shape)), reshape(mat2, (1, *mat2.shape))), (x.shape[0], mat2.shape[1]))
+def mm(x: Tensor, mat2: Tensor, on: Target) -> Tensor:
+    return reshape(bmm(reshape(x, (1, *x.shape)), reshape(mat2, (1, *mat2.shape)), on), (x.shape[0], mat2.shape[1]))
 
 
 @lowers(aten.mv)
-def mv(x: Tensor, vec: Tensor) -> Tensor:
-    return reshape(mm(x, reshape(vec, (*vec.shape, 1))), x.shape[:1])
+def mv(x: Tensor, vec: Tensor, on: Target) -> Tensor:
+    return reshape(mm(x, reshape(vec, (*vec.shape, 1)), on), x.shape[:1])
 
 
 @lowers(aten.dot, aten.vdot)
@@ -106,25 +110,25 @@ def _added(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
 
 
 @lowers(aten.addmm.default)
-def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _added(x, mm(mat1, mat2), beta, alpha)
+def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, beta: Any, alpha: Any, on: Target) -> Tensor:
+    return _added(x, mm(mat1, mat2, on), beta, alpha)
 
 
 @lowers(aten.addmv)
-def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _added(x, mv(mat, vec), beta, alpha)
+def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: Any, alpha: Any, on: Target) -> Tensor:
+    return _added(x, mv(mat, vec, on), beta, alpha)
 
 
 @lowers(aten.baddbmm.default)
-def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _added(x, bmm(batch1, batch2), beta, alpha)
+def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any, alpha: Any, on: Target) -> Tensor:
+    return _added(x, bmm(batch1, batch2, on), beta, alpha)
 
 
 @lowers(aten.addbmm.default)
-def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any, alpha: Any) -> Tensor:
+def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Any, alpha: Any, on: Target) -> Tensor:
     (batches, rows, depth), columns = batch1.shape, batch2.shape[2]
     left = reshape(permute(batch1, (1, 0, 2)), (rows, batches * depth))
-    return addmm(x, left, reshape(batch2, (batches * depth, columns)), beta, alpha)
+    return addmm(x, left, reshape(batch2, (batches * depth, columns)), beta, alpha, on)
 
 
 @lowers(aten.addr.default)

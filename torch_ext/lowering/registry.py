@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ..ir.tensor import Shape
+from ..targets import Target
 from ..torch_compat import OpOverload, OpOverloadPacket, schema_of
 
 aten = torch.ops.aten
@@ -29,14 +30,19 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowering:
-    """A function that takes the operator's arguments by name: `x` for `self` or `input`, `out` for the result."""
+    """A function that takes the operator's arguments by name, with `x` for `self` or `input`.
+
+    It may also ask for `out`, the result's shape and type, and for `on`, the target.
+    """
 
     function: Callable[..., Any]
     parameters: frozenset[str]
     takes_rest: bool  # It has `**` to show that its other arguments make no difference.
 
-    def __call__(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
-        bound = {"out": out} if "out" in self.parameters else {}
+    def __call__(
+        self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any, on: Target
+    ) -> Any:
+        bound = {name: value for name, value in (("out", out), ("on", on)) if name in self.parameters}
         for position, argument in enumerate(schema_of(operator).arguments):
             value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
             name = _RENAMED.get(argument.name, argument.name)

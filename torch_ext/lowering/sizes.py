@@ -48,8 +48,6 @@ class Sizes:
     def describe(self, value: Any) -> Result:
         if not is_plain_tensor(value):
             raise Unsupported("it involves a value that is not a plain dense tensor")
-        if value.device.type != "cpu":
-            raise Unsupported(f"it involves a tensor on {value.device}")
         if value.dtype not in SUPPORTED:
             raise Unsupported(f"it involves a tensor of type {name_of(value.dtype)}")
         self.strides(value)

@@ -49,7 +49,7 @@ def coalesce(schedule: Schedule) -> Schedule:
         contraction: {name: replace(each, buffer=final(each.buffer)) for name, each in placed.items()}
         for contraction, placed in schedule.operands.items()
     }
-    return Schedule(steps, operands)
+    return Schedule(schedule.targets, steps, operands)
 
 
 def _positions_of_uses(schedule: Schedule) -> dict[Buffer, set[float]]:

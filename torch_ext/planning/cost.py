@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from ..ir.index import hint
 from ..ir.operators import OPERATORS
 from ..ir.scalar import Access, Apply, Checked, Position, Scalar, Uniform, Within
+from ..targets import Target
 
-WORTH_THREADS = 300_000  # Below this, waking the other threads costs more than they save.
 RANDOM_DRAW = 70
 
 
@@ -27,6 +27,6 @@ def element_cost(nodes: Iterable[Scalar], points: int) -> float:
     return sum(access_cost(node, points) if isinstance(node, Access) else operation_cost(node) for node in nodes)
 
 
-def duration(work: float, rows: int, threads: int) -> float:
-    """How long work takes when threads can only take whole rows of it."""
-    return work if work < WORTH_THREADS else work * math.ceil(rows / threads) / max(rows, 1)
+def duration(work: float, rows: int, target: Target) -> float:
+    """How long work takes when workers can only take whole rows of it."""
+    return work if work < target.worth_sharing else work * math.ceil(rows / target.workers) / max(rows, 1)

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 
+from ..ir.contraction import Matmul
 from ..ir.index import hint
 from ..ir.program import Call
+from ..ir.scalar import Load, summands
 from ..ir.tensor import Buffer
+from ..targets import Target
 from .groups import Group, RoutineGroup, RowGroup
 from .inlining import Schedule
 from .nest import Nest
@@ -14,9 +17,9 @@ _SIBLINGS_TRIED = 4
 _SMALL_BYTES = 64 * 1024
 
 
-def fuse(schedule: Schedule, threads: int) -> tuple[list[Step], set[Buffer]]:
+def fuse(schedule: Schedule) -> tuple[list[Step], set[Buffer]]:
     """The kernels and calls in order, and the buffers that only one kernel sees."""
-    fuser = _Fuser(schedule, threads)
+    fuser = _Fuser(schedule)
     for step in _small_constants_first(schedule.steps):
         if isinstance(step, Call):
             fuser.add_call(step)
@@ -49,8 +52,10 @@ def _small_constants_first(steps: list[Nest | Call]) -> list[Nest | Call]:
 
 
 class _Fuser:
-    def __init__(self, schedule: Schedule, threads: int) -> None:
-        self.schedule, self.threads = schedule, threads
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        nests = (step for step in schedule.steps if isinstance(step, Nest))
+        self.reduced = {load.buffer for nest in nests if nest.inner for load in nest.loads}
         self.place: dict[Step, int] = {}
         self.clock = 0
         self.writers: dict[Buffer, dict[Step, None]] = defaultdict(dict)
@@ -122,8 +127,21 @@ class _Fuser:
                 continue
             if nest.writes_input and step in self.may_raise:
                 continue
-            if step.admit(nest, self.threads):
+            target = self.schedule.targets[step.device]
+            if target.is_gpu and isinstance(step, RoutineGroup) and not self.suits_gpu_epilogue(nest, step, target):
+                continue
+            if step.admit(nest, target):
                 if must_move:
                     self.put_last(step)
                 return step
         return None
+
+    def suits_gpu_epilogue(self, nest: Nest, group: RoutineGroup, target: Target) -> bool:
+        """cuBLAS only adds a bias. Nor does our own product take what the kernel of a later reduction gets for free."""
+        if not isinstance(group.contraction, Matmul):
+            return True
+        if len(group.nests) == 1 and all(isinstance(term, Load) for term in summands(nest.value, nest.buffer.dtype)):
+            others = [load.buffer for load in nest.loads if load.buffer is not group.nests[0].buffer]
+            if not others or [each.elements for each in others] == [group.contraction.columns]:
+                return True
+        return target.fuses_products and nest.buffer not in self.reduced

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
+
 from ..ir.contraction import Contraction
 from ..ir.index import Axis, Index, divide_exactly, hint, is_size, minimum, stride_of, substitute, total
 from ..ir.tensor import Buffer, dense_strides, unflatten
-from ..units import CACHE_BYTES, LAUNCH
+from ..targets import Target
+from ..units import CACHE_BYTES
 from . import cost
 from .nest import Footprint, Nest, refine, spread, stays_in_row
 from .operands import Operands
@@ -19,6 +22,10 @@ MAX_NESTS = 48  # Bounds the time that one kernel takes to plan and to build.
 @dataclass(eq=False)
 class Group:
     nests: list[Nest]
+
+    @property
+    def device(self) -> torch.device:
+        return self.nests[0].buffer.device
 
     @property
     def reads(self) -> list[Buffer]:
@@ -32,7 +39,7 @@ class Group:
     def work(self) -> Index:
         return total(nest.work for nest in self.nests)
 
-    def admit(self, nest: Nest, threads: int) -> bool:
+    def admit(self, nest: Nest, target: Target) -> bool:
         """Takes the nest in if that is safe and pays."""
         raise NotImplementedError
 
@@ -65,17 +72,15 @@ class RowGroup(Group):
             return row * length + (within or 0), within
         return None
 
-    def admit(self, nest: Nest, threads: int) -> bool:
+    def admit(self, nest: Nest, target: Target) -> bool:
         if self.nests[0].is_sequential or len(self.nests) >= MAX_NESTS:
             return False
         work, added = hint(self.work), hint(nest.work)
-        apart = cost.duration(work, hint(self.rows), threads) + cost.duration(
-            added, hint(nest.position.extent), threads
-        )
+        apart = cost.duration(work, hint(self.rows), target) + cost.duration(added, hint(nest.position.extent), target)
         for rows, chunks in self.candidates(nest):
             saved = self.bytes_saved(nest, Axis(rows), chunks)
             if saved is not None:
-                if cost.duration(work + added, hint(rows), threads) > apart + LAUNCH + saved / threads:
+                if cost.duration(work + added, hint(rows), target) > apart + target.launch + saved / target.workers:
                     return False
                 self.nests.append(nest)
                 self.rows, self.chunks = rows, chunks
@@ -164,7 +169,7 @@ class RoutineGroup(Group):
         position = self.positions.get(member)
         return member.offset if position is None else substitute(member.flat.store, {member.position: position})
 
-    def admit(self, nest: Nest, threads: int) -> bool:
+    def admit(self, nest: Nest, target: Target) -> bool:
         first = self.nests[0]
         if nest.inner or nest.position.extent != first.position.extent:
             return False

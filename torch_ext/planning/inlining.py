@@ -3,16 +3,19 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import torch
+
 from ..ir.contraction import Contraction, Matmul
 from ..ir.index import Axis, Index, Operation, atoms_of, dot, hint, is_size
 from ..ir.program import Call, Mutation, Program
 from ..ir.rewriting import Rewriter, masked
 from ..ir.scalar import Load, Read, Scalar
 from ..ir.tensor import Buffer, Mode, Origin, Stage, dense_strides
+from ..targets import Target
 from .cost import access_cost, operation_cost
 from .layout import heaviest_first, order_axes, strides_following
 from .nest import Nest, upper_extent
-from .operands import Operands, in_place
+from .operands import Operands, in_place, stored_as
 from .splitting import split_reduction
 
 # Inlining recurses, and a stored link in a long chain is forwarded in registers anyway.
@@ -38,6 +41,7 @@ class Inlined:
 
 @dataclass
 class Schedule:
+    targets: dict[torch.device, Target]
     steps: list[Nest | Call] = field(default_factory=list)
     operands: dict[Contraction, Operands] = field(default_factory=dict)
 
@@ -51,7 +55,7 @@ class _Inliner:
     def __init__(self, program: Program) -> None:
         self.demand: dict[Buffer, Demand] = defaultdict(Demand)
         self.inlined: dict[Buffer, Inlined] = {}
-        self.schedule = Schedule()
+        self.schedule = Schedule(program.targets)
         self.steps = [step for step in reversed(program.steps) if self.count_reads(step)][::-1]
 
     def count_reads(self, step: Buffer | Call | Mutation) -> bool:
@@ -85,7 +89,7 @@ class _Inliner:
                 self.add_nest(step.target, step.stage, step.origin)
             elif not self.try_inline(step):
                 if step.contraction:
-                    self.place_operands(step.contraction, step.origin)
+                    self.place_operands(step.contraction, step)
                 for stage in step.stages:
                     self.add_nest(step, stage, step.origin)
         return self.schedule
@@ -155,28 +159,35 @@ class _Inliner:
         if buffer.strides is None:
             order = order_axes([index for index in stage.indices if isinstance(index, Axis)], offsets)
             buffer.strides = strides_following(buffer, stage, order)
-        axes = stage.axes if buffer.contraction else order_axes(stage.axes, offsets)
-        may_reorder = stage.mode is Mode.REDUCE and all(is_size(axis.extent) for axis in stage.inner)
-        inner = order_axes(stage.inner, offsets) if may_reorder else stage.inner
+        target, axes, inner = self.schedule.targets[buffer.device], stage.axes, stage.inner
+        if target.is_gpu and stage.overwrites:  # Writes that collide are atomic there, and have no order.
+            axes, inner = (*inner, *axes), ()
+        if not buffer.contraction:
+            axes = order_axes(axes, offsets)
+        if stage.mode is Mode.REDUCE and all(is_size(axis.extent) for axis in inner):
+            inner = order_axes(inner, offsets)
         offset = dot(indices, buffer.strides)
         nest = Nest(buffer, offset, value, axes, origin, inner, stage.mode, stage.combine, stage.overwrites)
         nest.contraction = buffer.contraction
         nest.inlined = tuple(source.origin for source, _ in expanded if source in self.inlined)
-        self.schedule.steps += split_reduction(nest)
+        self.schedule.steps += split_reduction(nest, target)
 
-    def place_operands(self, contraction: Contraction, origin: Origin) -> None:
+    def place_operands(self, contraction: Contraction, result: Buffer) -> None:
         contraction.side_results = [side for side in contraction.side_results if side in self.demand]
         placed = self.schedule.operands[contraction] = {}
+        target = self.schedule.targets[result.device]
         for name, stage in contraction.operands.items():
-            operand = in_place(contraction, name, self.expander({}).scalar(stage.value), stage.indices)
+            operand = in_place(contraction, name, self.expander({}).scalar(stage.value), stage.indices, target)
             if operand is None:
                 shape = tuple(index.extent if isinstance(index, Axis) else 1 for index in stage.indices)
                 # A matrix product takes any layout, so that copy follows its source.
                 strides = None if isinstance(contraction, Matmul) else dense_strides(shape)
-                copy = Buffer(shape, stage.value.dtype, strides=strides, origin=origin)
-                self.add_nest(copy, stage, origin)
+                dtype = stored_as(contraction, stage.value)
+                copy = Buffer(shape, dtype, strides=strides, device=result.device, origin=result.origin)
+                self.add_nest(copy, stage, result.origin)
                 assert copy.strides is not None
-                operand = in_place(contraction, name, Load(copy, (dot(stage.indices, copy.strides),)), stage.indices)
+                element = Load(copy, (dot(stage.indices, copy.strides),))
+                operand = in_place(contraction, name, element, stage.indices, target)
                 assert operand is not None
             placed[name] = operand
 

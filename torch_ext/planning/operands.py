@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import torch
+
 from ..ir.contraction import Attention, Contraction, Convolution, SampledProduct, SparseProduct, WeightGradient
 from ..ir.index import Axis, Index, axes_of, hint, is_size, stride_of
 from ..ir.scalar import Load, Scalar
-from ..ir.tensor import Buffer, Indices, dense_strides
-
-CHANNELS_LAST = (0, 2, 3, 1)
+from ..ir.tensor import CHANNELS_LAST, Buffer, Indices, dense_strides
+from ..targets import Target
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,17 @@ class StridedOperand:
 Operands: TypeAlias = dict[str, StridedOperand]
 
 
-def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indices) -> StridedOperand | None:
+def stored_as(contraction: Contraction, element: Scalar) -> torch.dtype:
+    return contraction.dtype if element.dtype.is_floating_point else element.dtype
+
+
+def in_place(
+    contraction: Contraction, name: str, value: Scalar, indices: Indices, target: Target
+) -> StridedOperand | None:
     """The operand where it already lies, or None if it has to be copied out first."""
-    if not isinstance(value, Load) or value.mask is not None or value.inputs or value.buffer.dtype != value.dtype:
+    if not isinstance(value, Load) or value.mask is not None or value.inputs:
+        return None
+    if value.buffer.dtype != stored_as(contraction, value):
         return None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
     batch, walked = (0, indices) if has_planes else (indices[0], indices[1:])
@@ -40,6 +49,10 @@ def in_place(contraction: Contraction, name: str, value: Scalar, indices: Indice
         strides.append(stride)
         start -= index * stride
     assert axes_of(start) <= axes_of(batch)
+    if target.is_gpu and isinstance(batch, Axis):  # cuBLAS steps evenly from one matrix to the next.
+        step = stride_of(start, batch)
+        if step is None or hint(step) < 0:
+            return None
     shape = [index.extent if isinstance(index, Axis) else 1 for index in walked]
 
     def follows(wanted: Indices, first: int = 0) -> bool:

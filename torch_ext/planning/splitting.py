@@ -9,30 +9,44 @@ import torch
 from ..ir.index import Axis, Index, axes_of, ceil_divide, dot, hint, is_size, minimum, product
 from ..ir.scalar import Load, cast
 from ..ir.tensor import Buffer, Mode, dense_strides
+from ..targets import Target
 from .layout import heaviest_first, typical_stride
 from .nest import Nest, refine, spread
 
 ROW_CHUNK = 4096  # Terms that lie side by side: they spread over the lanes of several accumulators.
 COLUMN_CHUNK = 64  # Terms that lie apart: they all go through one lane.
+_COLUMNS_TO_A_PROGRAM = 32
+_FEWEST_GPU_CHUNKS = 4
 
 
-def split_reduction(nest: Nest) -> list[Nest]:
+def split_reduction(nest: Nest, target: Target) -> list[Nest]:
     if nest.mode is not Mode.REDUCE or not all(is_size(axis.extent) for axis in nest.inner):
         return [nest]
     nest = _merge_inner_axes(nest)
     by_columns = _reduces_columns(nest)
-    chunk = COLUMN_CHUNK if by_columns else ROW_CHUNK
     terms = product(axis.extent for axis in nest.inner)
+    if target.is_gpu:
+        return _split_for_gpu(nest, hint(terms), by_columns, target)
+    chunk = COLUMN_CHUNK if by_columns else ROW_CHUNK
     may_drift = not isinstance(terms, int) and nest.combine == "add" and nest.value.dtype.is_floating_point
     if hint(terms) <= 2 * chunk and not may_drift:
         return [nest]
     partial, total = _split(nest, chunk, by_columns)
     if hint(total.inner[0].extent) > 2 * chunk:
-        return [partial, *split_reduction(total)]
+        return [partial, *split_reduction(total, target)]
     if total.value.dtype == torch.float32 and nest.combine == "add" and not by_columns:
         total = total.rewritten({})
         total.value = cast(total.value, torch.float64)
     return [partial, total]
+
+
+def _split_for_gpu(nest: Nest, terms: int, by_columns: bool, target: Target) -> list[Nest]:
+    """A program sums in thousands of lanes, which is accurate enough. So only processors left idle call for chunks."""
+    programs = ceil_divide(hint(nest.position.extent), _COLUMNS_TO_A_PROGRAM if by_columns else 1)
+    chunks = min(2 * target.workers // max(hint(programs), 1), terms // (2 * COLUMN_CHUNK if by_columns else ROW_CHUNK))
+    if chunks < _FEWEST_GPU_CHUNKS:
+        return [nest]
+    return list(_split(nest, 1 << ((terms - 1) // chunks).bit_length(), by_columns))
 
 
 def _merge_inner_axes(nest: Nest) -> Nest:
@@ -65,7 +79,7 @@ def _split(nest: Nest, chunk: int, by_columns: bool) -> tuple[Nest, Nest]:
     axes = (*pieces, *nest.axes) if by_columns else (*nest.axes, *pieces)
     shape = tuple(axis.extent for axis in axes)
     strides = dense_strides(shape)
-    partials = Buffer(shape, nest.value.dtype, strides=strides, origin=nest.origin)
+    partials = Buffer(shape, nest.value.dtype, strides=strides, device=nest.buffer.device, origin=nest.origin)
     is_whole = axes[0] is number and not kept
     partial = nest.rewritten({divided: number * chunk + within}, buffer=partials, axes=axes, inner=(within, *kept))
     partial.offset, partial.chunks = dot(axes, strides), (divided.extent, chunk) if is_whole else None

@@ -1,6 +1,7 @@
 """Spares an elementwise nest the gathering of an operand that lies across its rows.
 
-A routine turns that operand a tile at a time, and fusion makes the nest its epilogue.
+A routine turns that operand a tile at a time, and fusion makes the nest its epilogue. A GPU kernel does that by
+itself, with a block of two dimensions.
 """
 
 from dataclasses import replace
@@ -21,14 +22,17 @@ _FEWEST_ELEMENTS = 32 * 1024  # Below this a gather finds its lines in the first
 
 
 def tile_transposes(schedule: Schedule) -> Schedule:
-    result = Schedule([], dict(schedule.operands))
+    result = Schedule(schedule.targets, [], dict(schedule.operands))
     for step in schedule.steps:
-        is_plain = isinstance(step, Nest) and not (step.inner or step.contraction or step.is_sequential)
-        if isinstance(step, Nest) and is_plain and hint(step.position.extent) >= _FEWEST_ELEMENTS:
+        if isinstance(step, Nest) and _may_gain(step) and not schedule.targets[step.buffer.device].is_gpu:
             result.steps += _tiled(step, result) or [step]
         else:
             result.steps.append(step)
     return result
+
+
+def _may_gain(nest: Nest) -> bool:
+    return not (nest.inner or nest.contraction or nest.is_sequential) and hint(nest.position.extent) >= _FEWEST_ELEMENTS
 
 
 def _tiled(nest: Nest, schedule: Schedule) -> list[Nest] | None:

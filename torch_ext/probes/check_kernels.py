@@ -41,13 +41,15 @@ class _Run:
     def size(self, size: Index | str) -> int:
         return size if isinstance(size, int) else eval(size if isinstance(size, str) else render(size), self.sizes)
 
-    def read(self, buffer: Buffer, place: torch.Tensor | Address) -> torch.Tensor:
+    def read(self, buffer: Buffer, place: torch.Tensor | Address, gpu_arena: torch.Tensor | None) -> torch.Tensor:
         if isinstance(place, torch.Tensor):
             return place
         assert buffer.strides is not None
         shape, strides = ([self.size(size) for size in sizes] for sizes in (buffer.shape, buffer.strides))
         if 0 in shape:
-            return torch.empty(shape, dtype=buffer.dtype)
+            return torch.empty(shape, dtype=buffer.dtype, device=buffer.device)
+        if gpu_arena is not None:
+            return gpu_arena[self.size(place.offset) :].view(buffer.dtype).as_strided(shape, strides)
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
         memory = (ctypes.c_char * (span * buffer.dtype.itemsize)).from_address(self.arena + self.size(place.offset))
         return torch.frombuffer(memory, dtype=buffer.dtype).as_strided(shape, strides)
@@ -105,7 +107,7 @@ class _KernelChecker:
                 steps += self.after_call(self.nodes[work.name])
         for node, result in self.last_use.items():
             result.forget.append(node)
-        return make_runner(replace(plan, steps=steps), constants, self.compilation.native)
+        return make_runner(replace(plan, steps=steps), constants, self.compilation.native, self.compilation.gpu)
 
     def after_call(self, node: Node) -> Iterable[Step]:
         """What ATen computed is taken as it is, random or not. A view is taken again, of the reference's own copy."""
@@ -129,7 +131,9 @@ class _KernelChecker:
             if buffer.tensor:
                 yield PythonCall(_UNUSED, check, [Value(buffer.tensor), Value(_RUN)], {})
             else:
-                yield PythonCall(_UNUSED, functools.partial(check, places[buffer]), [Value(_RUN)], {})
+                place = places[buffer]
+                arena = [Value(place.tensor)] if isinstance(place, Address) and place.tensor else []
+                yield PythonCall(_UNUSED, functools.partial(check, place), [Value(_RUN), *arena], {})
 
     def trace_back(self, node: Node) -> tuple[list[Node], list[Node]]:
         """The nodes to compute for this one, and the known ones that they start from."""
@@ -153,10 +157,10 @@ class _KernelChecker:
             if node in self.last_use:
                 run.known[node] = map_memory(value, torch.clone) if node in self.written else value
 
-    def check(self, kernel: Kernel, result: _Result, place: Any, run: _Run) -> None:
+    def check(self, kernel: Kernel, result: _Result, place: Any, run: _Run, gpu_arena: Any = None) -> None:
         node, given = result.node, {operand: run.known[operand] for operand in result.operands}
-        actual = run.read(result.buffer, place)
-        with rehearsing([]):
+        actual = run.read(result.buffer, place, gpu_arena)
+        with rehearsing([actual]):
             expected = evaluate(result.nodes, given)[node]
             if not any(is_random(each) or is_uninitialized(each) for each in result.nodes):
                 problem = difference(actual, expected, lambda trial: evaluate(result.nodes, given, trial)[node])

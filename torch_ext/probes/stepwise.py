@@ -17,6 +17,9 @@ def single_steps(compilation: Compilation) -> Iterator[tuple[Step, Kernel | Call
         if isinstance(step, Stretch):
             for position, launch in enumerate(step.launches):
                 allocate = [] if position else step.allocate
-                yield replace(step, allocate=allocate, launches=[replace(launch, after=[])]), next(kernels)
+                yield (
+                    replace(step, allocate=allocate, launches=[replace(launch, after=[], stream=0, waits=[])]),
+                    next(kernels),
+                )
         else:
             yield step, calls.get(step.name) if isinstance(step, PythonCall) else None

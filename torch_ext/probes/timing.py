@@ -33,12 +33,18 @@ def measure(compilation: Compilation, inputs: Sequence[Any]) -> Timings | None:
     if not can_rehearse(graph):
         return None
     laps: list[float] = []
+    gpu = compilation.gpu
+
+    def clock() -> float:
+        for device in gpu.devices.values() if gpu else ():
+            device.synchronize()
+        return perf_counter()
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            start = perf_counter()
+            start = clock()
             result = function(*args, **kwargs)
-            laps.append(perf_counter() - start)
+            laps.append(clock() - start)
             return result
 
         return run
@@ -46,8 +52,10 @@ def measure(compilation: Compilation, inputs: Sequence[Any]) -> Timings | None:
     pairs = list(single_steps(compilation))
     steps = [replace(s, target=timed(s.target)) if work and isinstance(s, PythonCall) else s for s, work in pairs]
     plan, constants, native = compilation.plan, compilation.program.constants, compilation.native
-    stepwise = make_runner(replace(plan, steps=steps), constants, native and replace(native, run=timed(native.run)))
-    whole = timed(make_runner(plan, constants, native))
+    timed_native = native and replace(native, run=timed(native.run))
+    timed_gpu = gpu and replace(gpu, launchers={key: timed(each) for key, each in gpu.launchers.items()})
+    stepwise = make_runner(replace(plan, steps=steps), constants, timed_native, timed_gpu)
+    whole = timed(make_runner(plan, constants, native, gpu))
     written = written_inputs(graph)
 
     def run_both() -> list[float]:

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ..compiler import Compilation
 from ..graph.pipeline import PassRecord
 from ..ir.program import Call
+from ..launch.plan import ARENA, LaunchPlan
 from ..loops.ir import Kernel, Loop, flatten
 from ..loops.text import format_kernel
 from ..probes.timing import Timings
@@ -107,12 +108,20 @@ def summarize(compilation: Compilation, timings: Timings | None = None) -> Graph
             for call in calls
             if call.reason
         ],
-        native_calls=len(compilation.plan.stretches),
-        arena_bytes=compilation.plan.arena_bytes,
+        native_calls=len(compilation.plan.native_stretches),
+        arena_bytes=_arena_bytes(compilation.plan),
         seconds=timings.whole if timings else None,
         before=nodes_before(compilation),
         after=nodes_after(compilation),
     )
+
+
+def _arena_bytes(plan: LaunchPlan) -> int | str:
+    """Of all devices together."""
+    layouts = (layout for stretch in plan.stretches for layout in stretch.allocate)
+    sizes = [plan.arena_bytes, *(layout.shape[0] for layout in layouts if layout.name.startswith(ARENA))]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    return sum(fixed) if fixed == sizes else " + ".join(str(size) for size in sizes if size)
 
 
 def _summarize_kernel(

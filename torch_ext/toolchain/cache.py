@@ -17,15 +17,13 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from .errors import SettingError
 
 FORMAT_VERSION = 1
 DEFAULT_LIMIT = 1 << 30
 
 # The folder may be one that holds other things. Nothing is ever deleted unless its name has this form.
-_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|[0-9a-f]{16}\.tmp)")
+_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|choice|[0-9a-f]{16}\.tmp)")
 _SEAL_BYTES = hashlib.sha256().digest_size
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -71,6 +69,16 @@ class Cache:
     def store(self, key: str, library: bytes) -> Path | None:
         """Returns where the library now is, or None if the folder does not take it."""
         return self._write(self._path(key, ".so"), library + _seal(key, library))
+
+    def recall(self, key: str) -> str:
+        """A choice that auto-tuning made, or nothing. The caller knows which names are valid."""
+        try:
+            return self._path(key, ".choice").read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+
+    def remember(self, key: str, choice: str) -> None:
+        self._write(self._path(key, ".choice"), choice.encode())
 
     def keep_source(self, key: str, source: str) -> Path | None:
         return self._write(self._path(key, ".cpp"), source.encode())
@@ -141,7 +149,10 @@ class Cache:
 
 def current_cache() -> Cache:
     """The cache that KILN_CACHE_DIR and KILN_CACHE_SIZE describe."""
-    folder = os.environ.get("KILN_CACHE_DIR") or platformdirs.user_cache_dir("torchkiln")
+    if not (folder := os.environ.get("KILN_CACHE_DIR")):
+        import platformdirs  # Here, so that a bare checkout runs without it.
+
+        folder = platformdirs.user_cache_dir("torchkiln")
     size = os.environ.get("KILN_CACHE_SIZE", "").strip()
     return _shared_cache(os.path.abspath(os.path.expanduser(folder)), parse_size(size) if size else DEFAULT_LIMIT)
 

@@ -13,6 +13,8 @@ from torchkiln.torch_ext.graph.values import is_plain
 from torchkiln.torch_ext.options import parse_options
 from torchkiln.torch_ext.sparsity.tensor import SparseMatrix
 
+from ..harness import DEFAULTS
+
 
 class Compiled(NamedTuple):
     function: object
@@ -47,7 +49,7 @@ def compile_formula(function, dynamic=None, **options):
     compilations = []
 
     def backend(module, inputs):
-        return compile_module(module, inputs, parse_options(options), compilations.append)
+        return compile_module(module, inputs, parse_options(DEFAULTS | options), compilations.append)
 
     return Compiled(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), compilations)
 

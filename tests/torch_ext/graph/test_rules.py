@@ -251,8 +251,10 @@ def test_pass_refuses(name, function, x):
     assert set(rewrites) <= {"delay_cheap_node"}
 
 
-# The others are in ../training and ../algebra.
-@pytest.mark.parametrize("name", [x for x in PASS_NAMES[: PASS_NAMES.index("dce") + 1] if x != "shrink_saved"])
+# The others are in ../training, ../algebra and ../gpu.
+@pytest.mark.parametrize(
+    "name", [x for x in PASS_NAMES[: PASS_NAMES.index("dce") + 1] if x not in ("shrink_saved", "upload_scalars")]
+)
 def test_every_rule_has_a_case(name):
     rules = getattr(importlib.import_module(f"torchkiln.torch_ext.graph.passes.{name}"), "RULES", ())
     assert {rule.name for rule in rules} <= {case[0] for case in FIRES[name]}

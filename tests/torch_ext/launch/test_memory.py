@@ -4,9 +4,9 @@ import random
 import pytest
 import torch
 
-from torchkiln.torch_ext.ir.index import Symbol
+from torchkiln.torch_ext.ir.index import Symbol, size_text
 from torchkiln.torch_ext.ir.tensor import Buffer
-from torchkiln.torch_ext.launch.memory import ALIGNMENT, plan_memory, size_text
+from torchkiln.torch_ext.launch.memory import ALIGNMENT, plan_memory
 
 N = Symbol("n", 10, minimum=1)
 

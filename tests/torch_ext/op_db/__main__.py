@@ -10,11 +10,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from queue import SimpleQueue
 
+from ..harness import use_target
 from .cases import MODES, OPERATORS, applies, judge
 
 
-def new_worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def new_worker(target):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_target, (target,))
 
 
 def main():
@@ -22,20 +23,21 @@ def main():
     parser.add_argument("names", nargs="*", default=list(OPERATORS), help="default: every operator")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--samples", type=int, help="at most this many for each operator, chosen by a fixed seed")
+    parser.add_argument("--target", choices=["triton"], help="on Triton's interpreter")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--log", type=argparse.FileType("w"), default=os.devnull, help="a line of JSON for each case")
     options = parser.parse_args()
 
     idle = SimpleQueue()  # A process each, so that a crash is blamed on its own case.
     for _ in range(options.jobs):
-        idle.put(new_worker())
+        idle.put(new_worker(options.target))
 
     def run(case):
         worker = idle.get()
         try:
             return worker.submit(judge, *case, options.samples).result()
         except BrokenProcessPool:
-            worker = new_worker()
+            worker = new_worker(options.target)
             return {"verdict": "wrong", "samples": 0, "generated": False, "why": "the process crashed"}
         finally:
             idle.put(worker)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from benchmarks.operators import computing_operators
 
+from ..harness import DEFAULTS
 from ..tensors import aliasing_of, duplicate, layout_of
 
 # The database seeds each random operator in a wrapper that Dynamo cannot trace. Here whole calls are seeded instead.
@@ -38,11 +39,11 @@ def applies(name, mode):
     return dtype in op.supported_dtypes("cpu") and (not backward or dtype in op.supported_backward_dtypes("cpu"))
 
 
-def judge(name, mode, most_samples=None):
+def judge(name, mode, most_samples=None, device="cpu"):
     """{"verdict": "right", "excused" (aot_eager fails as well) or "wrong", "samples", "generated", "why"}."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        case = Case(name, mode)
+        case = Case(name, mode, device)
         samples = case.samples(most_samples)
         # One graph for many samples saves most of the time. Only a failure needs them apart.
         outcomes = [case.attempt(samples[i : i + 8], "kiln") for i in range(0, len(samples), 8)]
@@ -62,13 +63,14 @@ def judge(name, mode, most_samples=None):
 
 
 class Case:
-    def __init__(self, name, mode):
+    def __init__(self, name, mode, device):
+        self.device = device
         self.name, self.op, (self.dtype, self.backward) = name, OPERATORS[name], MODES[mode]
         self.function = self.op.get_op()
 
     def samples(self, most):
         torch.manual_seed(0)
-        samples = list(self.op.sample_inputs("cpu", self.dtype, requires_grad=self.backward))
+        samples = list(self.op.sample_inputs(self.device, self.dtype, requires_grad=self.backward))
         random.Random(0).shuffle(samples)
         runnable = (sample for sample in samples if self.runs_in_eager(sample))
         return [sample for sample, _ in zip(runnable, range(most or len(samples)))]
@@ -102,18 +104,19 @@ class Case:
         roots = [y for y in outputs if getattr(y, "requires_grad", False)]
         leaves = [x for x in inputs if x.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        total = sum((y.to_dense() * torch.randn(y.shape, generator=generator)).real.sum() for y in roots)
+        total = sum((y.to_dense() * torch.randn(y.shape, generator=generator).to(y.device)).real.sum() for y in roots)
         return tree_leaves(results), inputs, torch.autograd.grad(total, leaves, materialize_grads=True) if roots else []
 
     def attempt(self, samples, backend):
         """Why it failed, if it did, and the computing that it left to ATen."""
         torch._dynamo.reset()
-        compiled = torch.compile(self.call_each, backend=backend, dynamic=False)
+        options = DEFAULTS if backend == "kiln" else None
+        compiled = torch.compile(self.call_each, backend=backend, dynamic=False, options=options)
         try:
             self.compare(self.observe(compiled, samples), samples)
         except Exception:
             return traceback.format_exc(), {}
-        if backend != "kiln" or self.backward or self.dtype != torch.float32:
+        if backend != "kiln" or DEFAULTS or self.backward or self.dtype != torch.float32:
             return None, {}
         calls = self.arguments(samples)
         return None, computing_operators(lambda: compiled(calls))

@@ -48,8 +48,8 @@ def test_a_small_error_in_the_cpp_is_found_on_whichever_call_shows_it(monkeypatc
         assert text != source.text
         return dataclasses.replace(source, text=text)
 
-    emit_kernel = compiler.emit_kernel
-    monkeypatch.setattr(compiler, "emit_kernel", emit_wrongly)
+    emit_kernel = compiler.emit_cpp
+    monkeypatch.setattr(compiler, "emit_cpp", emit_wrongly)
     compiled = checked(lambda x: x.tanh())
     assert compiled(torch.zeros(64)).eq(0).all()
     with pytest.raises(CheckError, match=r"1 of 64 elements differ; the worst, at \[7\]"):

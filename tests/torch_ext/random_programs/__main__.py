@@ -19,6 +19,7 @@ def main():
     parser.add_argument("seeds", nargs="*", type=int, help="just these, instead of a range")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--target", choices=["triton"], help="on Triton's interpreter")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--no-shrink", action="store_true", help="print failing programs whole")
     parser.add_argument("--no-arena", action="store_true", help="allocate each intermediate apart, for a sanitizer")
@@ -26,7 +27,7 @@ def main():
     options = parser.parse_args()
 
     def new_worker():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (options.no_arena,))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (options.no_arena, options.target))
 
     idle = SimpleQueue()  # A process each, so that a crash is blamed on its own programs.
     for _ in range(options.jobs):

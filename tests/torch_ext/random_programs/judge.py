@@ -8,6 +8,7 @@ import torch
 
 from torchkiln.torch_ext.torch_compat import FakeTensorMode, enable_python_dispatcher
 
+from ..harness import DEFAULTS
 from ..tensors import aliasing_of, layout_of
 from .accuracy import Accuracy, magnitude, memory_of, trace_of
 from .program import function_of
@@ -29,7 +30,8 @@ def faults_of(programs, backend="kiln"):
     """A fault or None for each program. They share one mode, and run as one graph."""
     torch._dynamo.reset()
     mode, function = programs[0].mode, function_of(programs)
-    compiled = torch.compile(function, backend=backend, dynamic=mode.dynamic, fullgraph=True)
+    options = DEFAULTS if backend == "kiln" else None
+    compiled = torch.compile(function, backend=backend, dynamic=mode.dynamic, fullgraph=True, options=options)
     faults = [None] * len(programs)
     for growth in mode.growths:
         expected = _observe(function, programs, growth)

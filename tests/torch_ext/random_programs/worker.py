@@ -7,6 +7,8 @@ import torch
 from torchkiln.torch_ext import compiler
 from torchkiln.torch_ext.loops.ir import Kernel
 
+from ..harness import use_target
+
 
 def allocate_buffers_apart():
     """AddressSanitizer cannot see from one buffer of the arena into the next, so make each a tensor of its own."""
@@ -21,7 +23,8 @@ def allocate_buffers_apart():
     compiler.plan_launches = plan_without_arena
 
 
-def prepare(no_arena):
+def prepare(no_arena, target):
+    use_target(target)
     torch.set_num_threads(2)
     logging.disable(logging.ERROR)  # Torch logs each exception that tracing also raises.
     if no_arena:

@@ -34,7 +34,7 @@ def pool_indices_to_taps(editor: Editor, node: Node) -> Node | None:
     """ATen keeps the whole input and 64-bit indices; a byte for each window is enough."""
     x, indices, result = argument(node, "self"), argument(node, "indices"), value_of(node)
     pool = first_input(indices) if indices.target is operator.getitem else None
-    if pool is None or pool.target is not aten.max_pool2d_with_indices.default or not result.is_cpu:
+    if pool is None or pool.target is not aten.max_pool2d_with_indices.default or not (result.is_cpu or result.is_cuda):
         return None
     kernel, stride, padding, dilation, ceil_mode = (argument(pool, name) for name in _WINDOW)
     window = [_pair(setting) for setting in (kernel, stride or kernel, padding)]

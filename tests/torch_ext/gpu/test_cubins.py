@@ -1,0 +1,92 @@
+"""Kernels compiled for real GPUs, which takes none."""
+
+import functools
+import re
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks import workloads
+from benchmarks.algebra.workloads import pnmf
+from torchkiln.torch_ext import sparse
+from torchkiln.torch_ext.gpu import binaries
+from torchkiln.torch_ext.gpu.interpreter import Interpreter
+from torchkiln.torch_ext.gpu.launchers import Binding
+from torchkiln.torch_ext.gpu.records import Product
+
+from ..harness import Compiled
+
+H100 = types.SimpleNamespace(processors=132, most_programs=None)
+
+
+@pytest.fixture(autouse=True)
+def _plan_for_an_h100_and_run_nothing(monkeypatch):
+    monkeypatch.setattr(Interpreter, "processors", H100.processors)
+    monkeypatch.setattr(Interpreter, "load", lambda *_: lambda *arguments: None)
+
+
+def functions_of(compiled):
+    found = {}
+    for kernel in (each for compilation in compiled.compilations for each in compilation.plan.gpu_kernels.values()):
+        functions = (kernel.finish, kernel.fused) if isinstance(kernel, Product) else (kernel,)
+        found |= {function.name: function for function in functions if function}
+    return list(found.values())
+
+
+def built(function, capability=90):
+    [variant] = Binding(function, H100, function.hints).variants(every=False)
+    return binaries.build(function, variant, capability).asm
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("name", ["minilm-b8-s128", *workloads.TRAINING, "pnmf"])
+def test_every_kernel_of_a_workload_becomes_a_cubin(name):
+    model, args = pnmf(10_000) if name == "pnmf" else workloads.build(name)
+    compiled = Compiled(model)
+    with torch.set_grad_enabled(name in workloads.TRAINING):
+        result = compiled(*(sparse(x) if x.is_sparse_csr else x for x in args))
+    if name in workloads.TRAINING:
+        result.backward()
+    jobs = [(function, capability) for function in functions_of(compiled) for capability in (80, 90)]
+    assert len(jobs) >= 6
+    assert set(compiled.fallbacks) <= compiled.left_to_gpu_libraries
+    with ThreadPoolExecutor(2) as pool:
+        for (_, capability), forms in zip(jobs, pool.map(lambda job: built(*job), jobs)):
+            assert forms["cubin"].startswith(b"\x7fELF")
+            assert f".target sm_{capability}" in forms["ptx"]
+
+
+def ptx_of(function, *args, **settings):
+    compiled = Compiled(function, **settings)
+    compiled(*args)
+    return built(functions_of(compiled)[-1])["ptx"]
+
+
+def test_memory_is_moved_in_vectors_with_narrow_indices_and_denormals_are_kept():
+    ptx = ptx_of(lambda x, bias: (x + bias).softmax(1) / x, torch.empty(4096, 768), torch.empty(768))
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+    assert not re.search(r"(ld|st)\.global\.b32|(add|mul|div|fma)\S*\.ftz|(mul\.lo|div)\.[su]64", ptx)
+
+
+def test_symbolic_sizes_that_are_multiples_of_16_get_vectors_too():
+    assert "ld.global.v4" in ptx_of(lambda x, y: x * y + 1, torch.empty(4096, 768), torch.empty(768), dynamic=True)
+
+
+@pytest.mark.parametrize(("precision", "has_tf32"), [("highest", False), ("high", True)])
+def test_tf32_follows_torchs_setting(precision, has_tf32, request):
+    request.addfinalizer(functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision(precision)
+    x = torch.empty(512, 512)
+    assert (".tf32" in ptx_of(lambda x, w: F.linear(x, w).relu(), x, x.clone(), mode="max-autotune")) == has_tf32
+
+
+def test_every_candidate_of_auto_tuning_builds():
+    compiled = Compiled(lambda x: x.half().softmax(0).cumsum(1), mode="max-autotune")
+    compiled(torch.empty(2048, 1000))
+    function = functions_of(compiled)[0]
+    variants = Binding(function, H100, function.hints).variants(every=True)
+    assert len(variants) >= 3
+    assert all(binaries.build(function, variant, 90).asm["cubin"] for variant in variants)

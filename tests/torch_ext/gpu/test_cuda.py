@@ -1,0 +1,91 @@
+"""What only a real GPU can show."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ..harness import DEFAULTS, Compiled, assert_close
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def _target_by_device(_triton_target, monkeypatch):
+    monkeypatch.delitem(DEFAULTS, "target")
+
+
+def test_a_graph_may_mix_devices():
+    def function(host, x, scale):
+        return ((host.softmax(0).cuda() * x).sum(0) * scale.exp()).cpu().tanh() + host[0]
+
+    compiled = Compiled(function).check(torch.randn(9, 30), torch.randn(9, 30).cuda(), torch.tensor(0.3))
+    [compilation] = compiled.compilations
+    assert compilation.plan.kernels and compilation.plan.gpu_kernels
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_device_other_than_the_current_one(mode):
+    compiled = Compiled(lambda x: (x @ x).softmax(0), mode=mode)
+    for _ in range(3):
+        compiled.check(torch.randn(30, 30, device="cuda:1"))
+        assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_call_waits_for_nothing_and_follows_the_callers_stream(mode):
+    def function(table, rows, w):
+        return (F.embedding(rows, table) @ w).softmax(1), (table @ w).sum(0)
+
+    table, rows, w = torch.randn(500, 64).cuda(), torch.randint(500, (900,)).cuda(), torch.randn(64, 64).cuda() / 8
+    compiled, stream = Compiled(function, mode=mode), torch.cuda.Stream()
+    for _ in range(3):
+        compiled(table, rows, w)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(1 << 30)
+        table.mul_(-2)
+        results = compiled(table, rows, w)
+        assert not stream.query()
+    stream.synchronize()
+    for actual, expected in zip(results, function(table, rows, w)):
+        assert_close(actual, expected)
+
+
+def test_long_branches_run_on_streams_of_their_own():
+    def function(x, y):
+        return (x @ x).tanh().t() + (y @ y).tanh()
+
+    compiled = Compiled(function).check(*(torch.randn(2048, 2048).cuda() / 45 for _ in range(2)))
+    [stretch] = compiled.compilations[0].plan.stretches
+    assert len({launch.stream for launch in stretch.launches}) == 2
+
+
+def test_inside_the_users_own_graph():
+    compiled, x = Compiled(lambda x: x.softmax(1).sum(0), mode="reduce-overhead"), torch.randn(30, 70).cuda()
+    compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = compiled(x)
+    x.neg_()
+    graph.replay()
+    assert_close(result, x.softmax(1).sum(0))
+
+
+def test_a_sum_of_more_than_two_to_the_31_elements():
+    flags = torch.ones(2**16, dtype=torch.bool).cuda().expand(2**15 + 1, -1)
+    assert Compiled(lambda x: x.sum())(flags) == 2**31 + 2**16
+
+
+BAD_INDEX = """
+import torch
+from torchkiln.torch_ext.backend import backend
+torch.compile(lambda x, i: x[i] + 1, backend=backend)(torch.ones(5).cuda(), torch.tensor([1, 5]).cuda()).cpu()
+"""
+
+
+def test_an_index_out_of_range_stops_the_device_as_in_eager():
+    done = subprocess.run([sys.executable, "-c", BAD_INDEX], capture_output=True, text=True)
+    assert "device-side assert" in done.stderr and "index out of range" in done.stdout + done.stderr

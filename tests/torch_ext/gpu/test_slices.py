@@ -1,0 +1,23 @@
+"""Seeded slices of the operator database and of the random programs. Their commands take `--target triton`."""
+
+import random
+
+import pytest
+
+from ..random_programs import campaign
+
+
+@pytest.mark.parametrize("number", range(30))
+def test_an_operator_against_eager(number, device):
+    pytest.importorskip("expecttest")  # The database imports it.
+    from ..op_db.cases import MODES, OPERATORS, applies, judge
+
+    cases = [(name, mode) for name in sorted(OPERATORS) for mode in MODES if applies(name, mode)]
+    name, mode = random.Random(1).sample(cases, 30)[number]
+    outcome = judge(name, mode, most_samples=3, device=device.type)
+    assert outcome["verdict"] != "wrong", f"{name} in {mode}: {outcome['why']}"
+
+
+@pytest.mark.parametrize("seeds", list(campaign.batches(range(100, 116))), ids=lambda seeds: f"from-{seeds[0]}")
+def test_random_programs_against_eager(seeds):
+    assert [outcome.details for outcome in campaign.judge(seeds) if outcome.verdict == "wrong"] == []

@@ -1,0 +1,154 @@
+"""A CUDA device: its streams, its kernels and its graphs."""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import torch
+import triton
+import triton.testing
+from triton.compiler import CompiledKernel
+
+from ..toolchain import usable_cores
+from ..torch_compat import empty_strided_cuda, enter_cuda_device, leave_cuda_device, raw_cuda_stream
+from .binaries import build, settings_of
+from .device import Start
+from .records import Function, Variant
+
+_WARM_UP_MS, _TIMED_MS = 1, 5
+
+
+class _Queue:
+    __slots__ = ("_device", "_now", "_previous", "_streams", "fault", "handle")
+
+    def __init__(self, device: "Cuda") -> None:
+        self._device, self.fault = device, 0
+        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._now = 0
+
+    def __enter__(self) -> Self:
+        self._previous = enter_cuda_device(self._device.index)
+        self.handle = raw_cuda_stream(self._device.index)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._now:
+            self.switch(0)
+        leave_cuda_device(self._previous)
+
+    def _stream(self) -> torch.cuda.Stream:
+        if not self._streams:
+            self._streams[0] = torch.cuda.current_stream(self._device.index)
+        return self._streams[self._now]
+
+    def switch(self, stream: int) -> None:
+        self._stream()
+        if stream not in self._streams:
+            self._streams[stream] = self._device.side_stream(stream)
+        self._now = stream
+        torch.cuda.set_stream(self._stream())  # For cuBLAS.
+        self.handle = self._stream().cuda_stream
+
+    def record(self) -> torch.cuda.Event:
+        event: torch.cuda.Event = self._stream().record_event()
+        return event
+
+    def wait(self, event: torch.cuda.Event) -> None:
+        self._stream().wait_event(event)
+
+
+class Cuda:
+    most_programs: int | None = None
+    allocate = staticmethod(empty_strided_cuda)
+
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.index, self.processors = index, properties.multi_processor_count
+        self.capability = 10 * properties.major + properties.minor
+        self.identity = f"{properties.name}, {self.processors} processors, Triton {triton.__version__}"
+        self._builds: dict[tuple[str, Variant], Future[CompiledKernel]] = {}  # Each is loaded on this device alone.
+        self._builders = ThreadPoolExecutor(usable_cores(), thread_name_prefix="kiln-triton")
+        self._of_thread = threading.local()  # A stream that one thread captures must get no work from another.
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._last_replay: torch.cuda.Stream | None = None
+        self.replaying = threading.RLock()
+
+    def queue(self) -> _Queue:
+        return _Queue(self)
+
+    def side_stream(self, name: int | str) -> torch.cuda.Stream:
+        streams: dict[int | str, torch.cuda.Stream] = vars(self._of_thread).setdefault("streams", {})
+        if name not in streams:
+            streams[name] = torch.cuda.Stream(self.index)
+        return streams[name]
+
+    def prepare(self, function: Function, variant: Variant) -> None:
+        if (function.name, variant) not in self._builds:
+            self._builds[function.name, variant] = self._builders.submit(build, function, variant, self.capability)
+
+    def load(self, function: Function, variant: Variant, programs: int) -> Start:
+        """Triton's launcher is called directly: its usual way in costs more than most of our kernels take."""
+        self.prepare(function, variant)
+        kernel = self._builds[function.name, variant].result()
+        launch, settings = kernel.run, settings_of(function, variant)  # `run` loads it on the current device.
+        entry, metadata = kernel.function, kernel.packed_metadata
+
+        def start(stream: int, *arguments: float) -> None:
+            launch(programs, 1, 1, stream, entry, metadata, None, None, None, *arguments, *settings)
+
+        return start
+
+    def can_time(self) -> bool:
+        return not self.is_capturing()
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def seconds(self, run: Callable[[], None]) -> float:
+        try:
+            run()
+        except triton.OutOfResources:
+            return math.inf
+        return float(triton.testing.do_bench(run, _WARM_UP_MS, _TIMED_MS, return_mode="median")) / 1000
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.index)
+
+    def capture(self, run: Callable[[], Any], streams: int) -> tuple[Callable[[], None], Any]:
+        """What replays the work of `run`, and what `run` returned. Nothing runs yet.
+
+        All graphs of a device share their memory, so a replay and the copying of its results go under `replaying`.
+        """
+        graph, stream = torch.cuda.CUDAGraph(), self.side_stream("capture")
+        with torch.cuda.device(self.index):
+            for each in stream, *map(self.side_stream, range(1, streams)):
+                self._start_cublas(each)
+            self.synchronize()
+            pool = next((neighbour.pool() for neighbour in self._graphs), None)
+            with torch.cuda.stream(stream):
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    results = run()
+                finally:
+                    graph.capture_end()
+        self._graphs.add(graph)
+        return graph.replay, results
+
+    def follow_last_replay(self) -> None:
+        stream = torch.cuda.current_stream(self.index)
+        if self._last_replay is not None and self._last_replay != stream:
+            stream.wait_stream(self._last_replay)
+        self._last_replay = stream
+
+    def _start_cublas(self, stream: torch.cuda.Stream) -> None:
+        """It keeps a workspace for each stream, which must not come from the graphs' memory."""
+        with torch.cuda.stream(stream):
+            square = torch.zeros(16, 16, device=torch.device("cuda", self.index))
+            torch.addmm(square[0], square, square @ square)
+
+
+cuda_device = functools.cache(Cuda)
