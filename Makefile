@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PARTS := torch_ext tuning data serving cli
 
-.PHONY: help setup demo test lint format bench
+.PHONY: help setup demo test lint format bench gpu
 
 help:
 	@echo "make demo    run MiniLM through the backend, beside eager"
@@ -16,7 +16,8 @@ help:
 	@echo "make lint    ruff and mypy"
 	@echo "make format  apply ruff's fixes and formatting"
 	@echo "make bench   race eager, Inductor and kiln (SUITE=inference|training|others, ARGS=--quick)"
-	@echo "Each sets up $(VENV) first if need be."
+	@echo "Each of those sets up $(VENV) first if need be."
+	@echo "make gpu     the GPU's tests and benchmark, with the packages that $(PYTHON) has"
 
 setup: $(INSTALLED)
 
@@ -47,3 +48,6 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.race $(SUITE) $(ARGS)
+
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)

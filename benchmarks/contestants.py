@@ -4,6 +4,7 @@ import functools
 import itertools
 import types
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ _serial_numbers = itertools.count()
 
 
 class _Entry(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Callable[..., Tensor]) -> None:
         super().__init__()
         self.model = model
 
@@ -20,8 +21,8 @@ class _Entry(nn.Module):
         return self.model(*args)
 
 
-def prepare(model: nn.Module, backend: str | None, dynamic: bool | None = None) -> Callable[..., Tensor]:
-    """`model` compiled with the backend's default options, or left eager.
+def prepare(model: Callable[..., Any], backend: str | None, **settings: Any) -> Callable[..., Any]:
+    """`model` compiled with these arguments of `torch.compile`, or left eager.
 
     Dynamo keeps compiled graphs in a list on the entry function's code object, where two backends would search past
     each other's. So each compilation enters through its own copy of one function, and all share the weights.
@@ -31,7 +32,7 @@ def prepare(model: nn.Module, backend: str | None, dynamic: bool | None = None) 
     name = f"forward_{next(_serial_numbers)}"
     forward = types.FunctionType(_Entry.forward.__code__.replace(co_name=name), globals())
     entry = type("Entry", (_Entry,), {"forward": forward})
-    return torch.compile(entry(model), backend=backend, dynamic=dynamic)
+    return torch.compile(entry(model), backend=backend, **settings)
 
 
 def make_step(forward: Callable[..., Tensor], args: tuple[Tensor, ...], training: bool) -> Callable[[], object]:

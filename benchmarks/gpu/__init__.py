@@ -1,0 +1,1 @@
+"""The GPU's tests and benchmark in one command: `python -m benchmarks.gpu --help`."""

@@ -1,0 +1,48 @@
+"""The CPU's workloads at batches that fill a GPU. Weights are random, so no hub is needed."""
+
+from collections.abc import Callable
+
+import torch
+
+from .. import workloads
+from ..algebra.workloads import ALGEBRA, Case
+
+BOUND_BY_MEMORY = ("sum-xyz", "l2svm")  # No rewrite has less to do for these.
+
+
+def text(family: str, head: str, length: int, **config: object) -> workloads.Case:
+    return workloads.random_text(family, head, 2, length, **config)
+
+
+def minilm() -> workloads.Case:
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
+    return text("Bert", "Model", 128, num_hidden_layers=6, **sizes)
+
+
+# Each with its batch.
+MODELS: dict[str, tuple[Callable[[], workloads.Case], int]] = {
+    "mlp": (workloads.mlp, 4096),
+    "ranker": (lambda: workloads.ranker(4096), 4096),
+    "minilm": (minilm, 64),
+    "distilbert": (lambda: text("DistilBert", "ForSequenceClassification", 128), 32),
+    "distilgpt2": (lambda: text("GPT2", "LMHeadModel", 64, n_layer=6, bos_token_id=0, eos_token_id=0), 16),
+    "resnet18": (lambda: workloads.random_image("resnet18", zero_init_last=False), 64),
+    "resnet50": (lambda: workloads.random_image("resnet50"), 32),
+    "mobilenetv3": (lambda: workloads.random_image("mobilenetv3_large_100"), 64),
+    "train-mlp": (workloads.train_mlp, 4096),
+    "train-cnn": (workloads.train_cnn, 512),
+    "train-transformer": (workloads.train_transformer, 256),
+}
+NAMES = [*MODELS, *ALGEBRA]
+
+
+def build(name: str, device: torch.device) -> Case:
+    """On a CPU, where Triton is interpreted, a model gets a batch of two."""
+    torch.manual_seed(0)
+    if name in ALGEBRA:
+        function, args = ALGEBRA[name]()
+        return function, tuple(each.to(device) for each in args)
+    make, batch = MODELS[name]
+    model, args = make()
+    rows = torch.arange(batch if device.type == "cuda" else 2)
+    return model.to(device), tuple(each[rows % len(each)].to(device) for each in args)
