@@ -10,8 +10,8 @@ COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
     *("torch_compat", "units", "targets", "library", "toolchain", "sparsity", "graph", "ir", "lowering", "planning"),
-    *("loops", "cpp", "gpu", "launch", "partition", "options", "devices", "compiler"),
-    *("probes", "backend", "report", "__init__"),
+    *("loops", "cpp", "gpu", "launch", "freezing", "partition", "options", "devices", "compiler", "autotuning"),
+    *("probes", "backend", "offline", "report", "__init__"),
 ]
 SERVER_LAYERS = [
     *("errors", "wire", "metrics", "config", "archives", "hardware"),

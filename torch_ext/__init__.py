@@ -4,13 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .freezing.snapshots import refresh
+    from .offline.exporting import export
+    from .offline.loading import load
+    from .offline.program import Program
     from .probes.comparison import CheckError
     from .report.explain import Report, explain, recording
     from .sparsity.conversion import sparse
 
-__all__ = ["CheckError", "Report", "explain", "recording", "sparse"]
+__all__ = ["CheckError", "Program", "Report", "explain", "export", "load", "recording", "refresh", "sparse"]
 _HOMES = {
     "sparse": ".sparsity.conversion",
+    "refresh": ".freezing.snapshots",
+    "export": ".offline.exporting",
+    "load": ".offline.loading",
+    "Program": ".offline.program",
     "CheckError": ".probes.comparison",
     **dict.fromkeys(("Report", "explain", "recording"), ".report.explain"),
 }

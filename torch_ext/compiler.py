@@ -1,6 +1,6 @@
 """The stages in order, from one functional ATen graph to a function that runs it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch.fx import GraphModule
@@ -8,6 +8,10 @@ from torch.fx import GraphModule
 from .cpp import libraries
 from .cpp.emit import emit_kernel as emit_cpp
 from .devices import Devices, find_toolchain
+from .freezing.prologue import Prologue
+from .freezing.split import split_off_prologue
+from .graph.frozen import mark_frozen
+from .graph.pipeline import Pass
 from .gpu.emit import emit_kernel as emit_triton
 from .graph.history import History, run_passes
 from .ir.program import Call, Program
@@ -46,14 +50,20 @@ class Compilation:
     plan: LaunchPlan
     native: libraries.NativeCode | None
     gpu: GpuCode | None
-    run: Runner
+    prologue: Prologue | None
+    run: Runner  # After the graph's own inputs, it takes the prologue's results.
 
 
 def compile_graph(
-    module: GraphModule, options: Options, role: str, weights: Collection[int] = (), joint: History | None = None
+    module: GraphModule, options: Options, role: str, weights: Collection[int] = (), joint: History | None = None, later: Sequence[Pass] = (),
 ) -> Compilation:
+    """`weights` are positions among the inputs, and `later` are passes to run after the usual ones."""
     devices = Devices(options)
-    history = run_passes(module, options.disable, options.keep_graphs)
+    mark_frozen(module.graph, weights if options.freeze else ())
+    history = run_passes(module, options.disable, options.keep_graphs, later)
+    if prologue := split_off_prologue(module) if options.freeze else None:
+        inputs = len(module.graph.find_nodes(op="placeholder"))
+        weights = [*weights, *range(inputs - len(prologue.results), inputs)]
     with unset_fake_temporarily(), disable_current_modes():
         program = lower(module, devices.target, weights, is_inference=role == "inference")
     on_host = [device for device, target in program.targets.items() if not target.is_gpu]
@@ -75,7 +85,13 @@ def compile_graph(
     run = make_runner(plan, program.constants, native, gpu)
     if capturing:
         run = with_replay(run, plan, capturing, weights, devices.triton)
-    return Compilation(role, history, joint, module, program, steps, sources, plan, native, gpu, run)
+    return Compilation(role, history, joint, module, program, steps, sources, plan, native, gpu, prologue, run)
+
+
+def plan_for_width(compilation: Compilation, vector_bytes: int) -> LaunchPlan:
+    """The plan of a graph for the CPU, with its kernels written for other vectors."""
+    sources = {kernel: emit_cpp(kernel, vector_bytes) for kernel in compilation.sources}
+    return plan_launches(compilation.program, compilation.steps, sources, is_backward=False)
 
 
 def _plan_kernels(program: Program) -> tuple[list[Kernel | Call], set[Buffer]]:

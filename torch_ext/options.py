@@ -7,15 +7,17 @@ from typing import Any
 from .graph.pipeline import PASS_NAMES
 
 _CHOICES = {"mode": ("default", "reduce-overhead", "max-autotune"), "target": ("cpp", "triton")}
-_KEYS = ("disable", "check", *_CHOICES)
+_KEYS = ("disable", "check", "freeze", "tuning_seconds", *_CHOICES)
 
 
 @dataclass(frozen=True)
 class Options:
     disable: frozenset[str] = frozenset()
     check: bool = False
+    freeze: bool = False
     mode: str = "default"
     target: str | None = None  # By default, that of the tensors' device.
+    tuning_seconds: float = 60  # What `max-autotune` may spend on one graph in C++.
     keep_graphs: bool = False  # Copies of the graph between the passes, which reports and checks need.
 
 
@@ -31,10 +33,18 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) ->
     names = [disable] if isinstance(disable, str) else list(disable)
     for name in names:
         _require("pass", name, PASS_NAMES)
-    check = given.get("check", False)
-    if not isinstance(check, bool):
-        raise TypeError(f"The kiln option 'check' takes True or False, not {check!r}.")
-    return Options(frozenset(names), check, given["mode"] or "default", given.get("target"), keep_graphs=check)
+    check, freeze = (_flag(given, name) for name in ("check", "freeze"))
+    seconds = given.get("tuning_seconds", Options.tuning_seconds)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
+        raise TypeError(f"The kiln option 'tuning_seconds' takes a number from 0 up, not {seconds!r}.")
+    mode, target = given["mode"] or "default", given.get("target")
+    return Options(frozenset(names), check, freeze, mode, target, seconds, keep_graphs=check)
+
+
+def _flag(given: Mapping[str, Any], name: str) -> bool:
+    if not isinstance(value := given.get(name, False), bool):
+        raise TypeError(f"The kiln option {name!r} takes True or False, not {value!r}.")
+    return value
 
 
 def _require(kind: str, value: Any, known: tuple[str, ...]) -> None:

@@ -1,9 +1,10 @@
 """Every private torch API that the compiler uses, and every difference between torch versions."""
 
 import contextlib
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
@@ -15,13 +16,16 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
 from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._pytree import tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "DISABLED_TORCH_FUNCTION",
@@ -44,6 +48,7 @@ enter_cuda_device: Callable[[int], int] = torch.cuda._exchange_device
 leave_cuda_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 GraphCompiler: TypeAlias = Callable[[GraphModule], Boxed]
 
@@ -135,11 +140,10 @@ def private_compilation(model: Callable[..., Any], backend: Callable[..., Any]) 
         frames.extend(TracingContext.get().traced_code[:1])
         return backend(module, inputs)
 
-    original = model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     try:
         with torch._dynamo.config.patch({**limits, "automatic_dynamic_shapes": False}):
-            yield torch.compile(original, backend=noting_frames)
+            yield torch.compile(uncompiled(model), backend=noting_frames)
     finally:
         for code in frames:
             reset_code(code)
@@ -216,3 +220,63 @@ def replacing_backend(name: str, backend: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         registry._COMPILER_FNS[name] = original
+
+
+@contextlib.contextmanager
+def outside_compilation() -> Iterator[None]:
+    """For tracing and running other graphs while one is being compiled."""
+    with tracing(None), unset_fake_temporarily(), disable_current_modes(), torch.no_grad():
+        yield
+
+
+def capture_fakes(
+    function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+) -> GraphModule:
+    """The functional ATen graph of an inference function, with an input for each of `fakes`."""
+    graph, captured = torch.fx.Graph(), []
+    results = graph.call_function(function, tuple(graph.placeholder(f"arg{n}") for n in range(len(fakes))))
+    graph.output(results)
+
+    def keep(module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        captured.append(module)
+        return make_boxed_func(module)
+
+    mode = detect_fake_mode(fakes)
+    with torch.no_grad(), tracing(TracingContext(mode) if mode else None), torch.fx.traceback.preserve_node_meta():
+        settings = {"decompositions": dict(decompositions), "keep_inference_input_mutations": True}
+        aot_module_simplified(GraphModule({}, graph), fakes, keep, **settings)  # type: ignore[arg-type]
+    [module] = captured
+    return module
+
+
+def symbolic_size(tensors: Iterable[torch.Tensor], name: str) -> torch.SymInt:
+    """The symbol of this name, on which some size of these fake tensors depends linearly."""
+    for size in (size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)):
+        offset, rest = size.node.expr.as_coeff_Add()
+        scale, symbol = rest.as_coeff_Mul()
+        if getattr(symbol, "name", None) == name:
+            return size.node.shape_env.create_symintnode(symbol, hint=(size.node.hint - int(offset)) // int(scale))
+    raise KeyError(name)
+
+
+def python_text(size: int | torch.SymInt) -> int | str:
+    return size if isinstance(size, int) else PythonPrinter().doprint(size.node.expr)
+
+
+def guard_texts(symbols: Sequence[torch.SymInt]) -> list[str]:
+    """In Python: what tracing has assumed of these symbols so far, beside their ranges."""
+    if not symbols:
+        return []
+    environment, known = symbols[0].node.shape_env, {each.node.expr for each in symbols}
+    deferred = (each for asserts in environment.deferred_runtime_asserts.values() for each in asserts)
+    conditions = [environment.replace(each.expr) for each in (*environment.guards, *deferred)]
+    wanted = (each for each in conditions if each.free_symbols and each.free_symbols <= known)
+    return list(dict.fromkeys(map(PythonPrinter().doprint, wanted)))
+
+
+def tree_map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    return model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)

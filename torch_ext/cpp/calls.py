@@ -7,6 +7,7 @@ from ..ir.contraction import (
     AttentionGradient,
     Convolution,
     Matmul,
+    PackedConvolution,
     SampledProduct,
     SparseProduct,
     Transposition,
@@ -25,7 +26,7 @@ PROLOGUE = "_entries"
 
 def locators(routine: Routine, names: Names, kernel: str) -> Iterator[tuple[str, str]]:
     """The signature and the statement of each function that finds one matrix of a batch."""
-    if not isinstance(routine.contraction, Convolution | WeightGradient):
+    if not isinstance(routine.contraction, Convolution | PackedConvolution | WeightGradient):
         for name, operand in routine.operands.items():
             start = names.index(operand.start, {operand.batch: "batch"} if isinstance(operand.batch, Axis) else None)
             signature = f"static const void* {kernel}_{name}(const int64_t* arguments, int64_t batch)"
@@ -38,7 +39,8 @@ def routine_call(kernel: Kernel, values: Values, prefix: str) -> list[str]:
     lines: list[str] = []
     for node in walk(problem.scale) if isinstance(problem, Attention) else ():
         lines += [] if isinstance(node, Constant) else values.let(node, None)
-    kind, fields = type(problem).__name__, _Fields(kernel.routine, values, prefix).all()
+    kind = (PackedConvolution if isinstance(problem, PackedConvolution) else type(problem)).__name__
+    fields = _Fields(kernel.routine, values, prefix).all()
     if kernel.prologue and (first := kernel.prologue.routine):
         parts = [_braced(*_Fields(first, values, prefix + PROLOGUE).all()), _braced(*fields)]
         parts += [f"(Routine<{type(each).__name__}>){address(each.routine)}" for each in (first.contraction, problem)]
@@ -80,6 +82,13 @@ class _Fields:
             case Convolution():
                 weight = [self.address("weight"), self.sizes(int(self.operands["weight"].channels_last))]
                 return [*self.patches(problem, problem.batches), *weight]
+            case PackedConvolution():
+                return [
+                    self.sizes(problem.images, problem.groups, problem.input_channels, problem.columns),
+                    *(_braced(self.sizes(*window)) for window in (problem.height, problem.width)),
+                    f"{self.address('input')}, {self.sizes(*self.operands['input'].strides[:3])}",
+                    f"{self.address('weight')}, {self.sizes(*problem.tactic)}",
+                ]
             case WeightGradient():
                 convolution = _braced(*self.patches(problem, problem.images), "nullptr", "0")
                 return [convolution, self.planes("gradient"), self.sizes(problem.batches)]

@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib import resources
+from typing import NamedTuple
 
 from ..toolchain import Toolchain, usable_cores
 from .emit import translation_unit
@@ -29,15 +30,38 @@ def start_routine(toolchain: Toolchain, name: str) -> Future[ctypes.CDLL]:
     return toolchain.build(_routine_source(name), openmp=name == RUNNER)
 
 
-def build(toolchain: Toolchain, kernels: Mapping[str, str], routines: Iterable[str]) -> NativeCode:
-    symbols = {name: (start_routine(toolchain, name), f"kiln_{name}") for name in routines}
-    runner = start_routine(toolchain, RUNNER)
+class Library(NamedTuple):
+    source: str
+    symbols: dict[str, str]  # By the name of each kernel or routine.
+
+    @property
+    def needs_openmp(self) -> bool:
+        return RUNNER in self.symbols
+
+
+def libraries_for(
+    kernels: Mapping[str, str], routines: Iterable[str], source_of: Callable[[str], str] = _routine_source
+) -> list[Library]:
+    found = [Library(source_of(name), {name: f"kiln_{name}"}) for name in routines]
+    found.append(Library(source_of(RUNNER), {RUNNER: "kiln_run"}))
     for unit in _units(kernels):
-        library = toolchain.build(translation_unit(kernels[name] for name in unit))
-        symbols.update({name: (library, name) for name in unit})
+        found.append(Library(translation_unit(kernels[name] for name in unit), dict(zip(unit, unit))))
+    return found
+
+
+def build(toolchain: Toolchain, kernels: Mapping[str, str], routines: Iterable[str]) -> NativeCode:
+    return build_all(toolchain, libraries_for(kernels, routines))
+
+
+def build_all(toolchain: Toolchain, libraries: Sequence[Library]) -> NativeCode:
+    builds = [toolchain.build(library.source, openmp=library.needs_openmp) for library in libraries]
+    return link((each.result(), library.symbols) for each, library in zip(builds, libraries))
+
+
+def link(loaded: Iterable[tuple[ctypes.CDLL, Mapping[str, str]]]) -> NativeCode:
+    addresses = {name: _address(library, symbol) for library, symbols in loaded for name, symbol in symbols.items()}
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int)
-    addresses = {name: _address(library.result(), symbol) for name, (library, symbol) in symbols.items()}
-    return NativeCode(prototype(_address(runner.result(), "kiln_run")), addresses)
+    return NativeCode(prototype(addresses.pop(RUNNER)), addresses)
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int:

@@ -2,13 +2,13 @@
 
 import copy
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from .pipeline import PassRecord, optimize
+from .pipeline import Pass, PassRecord, optimize
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,10 @@ def version_of(module: GraphModule, after: str | None = None) -> Version:
     return Version(after, graph, {node.name: operator.attrgetter(node.target)(module) for node in attributes})
 
 
-def run_passes(module: GraphModule, disabled: Collection[str], keep_versions: bool) -> History:
+def run_passes(
+    module: GraphModule, disabled: Collection[str], keep_versions: bool, later: Sequence[Pass] = ()
+) -> History:
     if not keep_versions:
-        return History(optimize(module, disabled), [])
+        return History(optimize(module, disabled, later=later), [])
     versions = [version_of(module)]
-    return History(optimize(module, disabled, lambda name: versions.append(version_of(module, name))), versions)
+    return History(optimize(module, disabled, lambda name: versions.append(version_of(module, name)), later), versions)

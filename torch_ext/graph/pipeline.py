@@ -7,6 +7,11 @@ from torch.fx import GraphModule
 
 from ..torch_compat import disable_current_modes, unset_fake_temporarily
 from .editor import Editor, Formula
+from .passes.assign_layouts import assign_layouts
+from .passes.fold_scales import fold_scales
+from .passes.merge_siblings import merge_siblings
+from .passes.pack_weights import pack_weights
+from .passes.winograd import winograd
 from .passes.cancel_slices import cancel_slices
 from .passes.cse import cse
 from .passes.dce import dce
@@ -24,7 +29,9 @@ from .passes.sum_product import sum_product
 from .passes.upload_scalars import upload_scalars
 from .verify import Verifier
 
-PASSES: list[Callable[[Editor], None]] = [
+Pass = Callable[[Editor], None]
+
+PASSES: list[Pass] = [
     eliminate_noops,  # No-ops would hide the patterns of every later pass.
     shrink_saved,  # Before later passes respell the backward of ReLU.
     simplify_algebra,  # Before folding, so that `arange(n) + 0` stays an arange and does not become a table.
@@ -46,9 +53,11 @@ PASSES: list[Callable[[Editor], None]] = [
     stream_rows,
 ]
 # Most graphs give the last five nothing to do, and are spared these.
-AFTER_ALGEBRA: list[Callable[[Editor], None]] = [eliminate_noops, cse]
+AFTER_ALGEBRA: list[Pass] = [eliminate_noops, cse]
 _ALGEBRA = {run.__name__ for run in (restrict_to_entries, sum_product, follow_columns, stream_rows)}
-PASS_NAMES: tuple[str, ...] = tuple(dict.fromkeys(run.__name__ for run in PASSES))
+# For inference in C++. Auto-tuning comes before the last, and may overrule the tactics that the others chose.
+FOR_INFERENCE: list[Pass] = [fold_scales, merge_siblings, assign_layouts, winograd, pack_weights]
+PASS_NAMES: tuple[str, ...] = tuple(dict.fromkeys(run.__name__ for run in (*PASSES, *FOR_INFERENCE)))
 
 
 @dataclass(frozen=True)
@@ -63,15 +72,16 @@ class PassRecord:
 
 
 def optimize(
-    module: GraphModule, disabled: Collection[str] = (), changed_by: Callable[[str], None] = lambda name: None
+    module: GraphModule, disabled: Collection[str] = (), changed_by: Callable[[str], None] = lambda name: None, later: Sequence[Pass] = (),
 ) -> list[PassRecord]:
     """Run the passes on `module.graph` in place. Call `module.recompile()` before running the module itself."""
     records: list[PassRecord] = []
 
-    def passes() -> Iterator[Callable[[Editor], None]]:
+    def passes() -> Iterator[Pass]:
         yield from PASSES
         if any(record.rewrites and record.name in _ALGEBRA for record in records):
             yield from AFTER_ALGEBRA
+        yield from later
 
     # Folding computes on real tensors, whatever mode the caller traces in.
     with unset_fake_temporarily(), disable_current_modes():

@@ -120,6 +120,34 @@ class Convolution(Contraction):
 
 
 @dataclass(eq=False)
+class PackedConvolution(Contraction):
+    """Operands `input` [image, y, x, channel] and `weight`, as graph/packing.py lays it out.
+
+    The result has a row for each pixel of all images, and a column for each output channel.
+    """
+
+    routine = "packed_convolution"
+    images: Index
+    groups: Index
+    input_channels: Index
+    height: Window
+    width: Window
+    tactic: tuple[int, ...]  # The last fields of the routine's own structure.
+
+    @property
+    def depth(self) -> Index:
+        return self.input_channels // self.groups * self.height.kernel * self.width.kernel
+
+
+class PackedDepthwise(PackedConvolution):
+    routine = "packed_depthwise"
+
+
+class Winograd(PackedConvolution):
+    routine = "winograd"
+
+
+@dataclass(eq=False)
 class WeightGradient(Contraction):
     """Of a convolution. Operands `input` and `gradient`, each [image, channel, y, x].
 

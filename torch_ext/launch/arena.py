@@ -2,26 +2,32 @@
 
 import contextlib
 import ctypes
+import itertools
 import mmap
+from collections.abc import Sequence
 
+import torch
+
+ALIGNMENT = 64
 _HUGE_PAGE = 2 * 1024 * 1024
 _HUGE_FROM = 4 * _HUGE_PAGE  # Below this, rounding up to a whole huge page would waste too much.
 
 
 class Arena:
-    __slots__ = ("_memory", "address", "size")
+    __slots__ = ("address", "memory", "size", "start")
 
     def __init__(self, size: int) -> None:
         self.size = size
         try:
-            self._memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            self.memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
-            raise MemoryError(f"Cannot allocate {size:,} bytes for a compiled graph's intermediates.") from error
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.address = start + -start % _HUGE_PAGE
+            raise MemoryError(f"Cannot allocate {size:,} bytes for a compiled graph.") from error
+        mapped = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.start = -mapped % _HUGE_PAGE
+        self.address = mapped + self.start
         if size >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # A kernel without huge pages refuses the advice.
-                self._memory.madvise(mmap.MADV_HUGEPAGE, self.address - start, size - size % _HUGE_PAGE)
+                self.memory.madvise(mmap.MADV_HUGEPAGE, self.start, size - size % _HUGE_PAGE)
 
 
 # Popping and appending are atomic, so threads need no lock. Keeping arenas spares each call its page faults.
@@ -40,3 +46,23 @@ def acquire(size: int) -> Arena:
     roomy = max(size, arena.size * 3 // 2)  # Sizes that creep up, as in decoding, then seldom need a new one.
     del arena
     return Arena(roomy)
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements from its first to its last."""
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def lasting_tensors(likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Empty, and laid out like these. Those not on a GPU share huge pages, from which weights stream in faster."""
+    sizes = [span_of(like) * like.itemsize * (like.is_cpu or like.is_meta) for like in likes]
+    starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+    block = Arena(starts[-1]) if starts[-1] else None
+    return [
+        torch.frombuffer(block.memory, dtype=like.dtype, count=span_of(like), offset=block.start + start).as_strided(
+            like.shape, like.stride()
+        )
+        if block and size
+        else torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu" if like.is_meta else like.device)
+        for like, start, size in zip(likes, starts, sizes)
+    ]

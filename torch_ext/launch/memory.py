@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from ..ir.index import Index, SizeText, ceil_divide, dot, hint, size_text
 from ..ir.tensor import Buffer
-
-ALIGNMENT = 64
+from .arena import ALIGNMENT
 
 
 @dataclass(frozen=True)

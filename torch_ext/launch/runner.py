@@ -3,7 +3,7 @@
 import functools
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -23,12 +23,14 @@ _TABLES_KEPT = 256
 
 
 def make_runner(
-    plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCode | None, gpu: GpuCode | None = None
+    plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCode | None, gpu: GpuCode | None = None, owned: Collection[str] = (),
 ) -> Runner:
-    writer = _SourceWriter(plan, gpu)
+    """Nobody else holds the `owned` constants, so their memory stays where it is."""
+    fixed = {name: constants[name].data_ptr() for name in owned}
+    writer = _SourceWriter(plan, gpu, fixed)
     namespace = writer.namespace | {_variable(name): value for name, value in constants.items()}
     if native:
-        tables = functools.lru_cache(_TABLES_KEPT)(TableWriter(plan, native.addresses))
+        tables = functools.lru_cache(_TABLES_KEPT)(TableWriter(plan, native.addresses, fixed))
         namespace |= {"native": native.run, "tables_for": tables}
     exec(compile(writer.source, "<kiln launch plan>", "exec"), namespace)
     runner: Runner = namespace["run"]
@@ -45,8 +47,8 @@ def _sizes(sizes: Sequence[SizeText]) -> str:
 
 
 class _SourceWriter:
-    def __init__(self, plan: LaunchPlan, gpu: GpuCode | None) -> None:
-        self.plan, self.gpu = plan, gpu
+    def __init__(self, plan: LaunchPlan, gpu: GpuCode | None, fixed: Collection[str]) -> None:
+        self.plan, self.gpu, self.fixed = plan, gpu, fixed
         self.namespace: dict[str, Any] = {
             "acquire": arena.acquire,
             "release": arena.release,
@@ -98,7 +100,7 @@ class _SourceWriter:
     def stretch(self, stretch: Stretch, number: int) -> Iterator[str]:
         for layout in stretch.allocate:
             yield f"{_variable(layout.name)} = allocate({self.layout(layout)})"
-        tensors = tensors_of(stretch)
+        tensors = tensors_of(stretch, self.fixed)
         pack = self.value(struct.Struct(f"{FIRST_TENSOR_SLOT + len(tensors)}Q").pack)
         slots = [
             "0",

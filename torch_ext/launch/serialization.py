@@ -50,7 +50,10 @@ def _decode(fields: dict[str, Any]) -> Any:
         case {"@name": name}:
             return pkgutil.resolve_name(name)
         case {"@operator": name}:
-            return operator.attrgetter(name)(torch.ops)
+            try:
+                return operator.attrgetter(name)(torch.ops)
+            except AttributeError:
+                raise ValueError(f"The program calls the operator {name}. Import what defines it first.") from None
         case {"@device": name}:
             return torch.device(name)
         case {"@complex": parts}:

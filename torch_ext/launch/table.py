@@ -3,7 +3,7 @@
 import itertools
 import struct
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from ..ir.index import SizeText
 from ..units import WORTH_THREADS
@@ -13,10 +13,11 @@ ZERO_SLOT, ARENA_SLOT, FIRST_TENSOR_SLOT = 0, 1, 2
 _WHOLE_TEAM = _BY_ADDRESS = -1
 
 
-def tensors_of(stretch: Stretch) -> list[str]:
-    """The tensors whose addresses fill the slots, in order."""
+def tensors_of(stretch: Stretch, fixed: Container[str]) -> list[str]:
+    """The tensors whose addresses fill the slots, in order. Those of `fixed` ones stand in the table itself."""
     arguments = (each for launch in stretch.launches for each in launch.arguments)
-    return list(dict.fromkeys(each.tensor for each in arguments if isinstance(each, Address) and each.tensor))
+    names = (each.tensor for each in arguments if isinstance(each, Address))
+    return list(dict.fromkeys(name for name in names if name and name not in fixed))
 
 
 def size_function(plan: LaunchPlan, texts: Sequence[str]) -> Callable[..., list[int]]:
@@ -30,9 +31,9 @@ def size_function(plan: LaunchPlan, texts: Sequence[str]) -> Callable[..., list[
 class TableWriter:
     """Lays the tables out once. For each new set of sizes it only fills in what depends on them."""
 
-    def __init__(self, plan: LaunchPlan, addresses: Mapping[str, int]) -> None:
+    def __init__(self, plan: LaunchPlan, addresses: Mapping[str, int], fixed: Mapping[str, int]) -> None:
         self._texts: dict[str, int] = {}
-        self._tables = [_Table(stretch, addresses, self._reference) for stretch in plan.native_stretches]
+        self._tables = [_Table(stretch, addresses, fixed, self._reference) for stretch in plan.native_stretches]
         self._arena = self._reference(plan.arena_bytes)
         self._evaluate = size_function(plan, list(self._texts))
 
@@ -46,8 +47,8 @@ class TableWriter:
 
 
 class _Table:
-    def __init__(self, stretch: Stretch, addresses: Mapping[str, int], reference: Callable[[SizeText], int]) -> None:
-        slots = {name: slot for slot, name in enumerate(tensors_of(stretch), FIRST_TENSOR_SLOT)}
+    def __init__(self, stretch: Stretch, addresses: Mapping[str, int], fixed: Mapping[str, int], reference: Callable[[SizeText], int]) -> None:
+        slots = {name: slot for slot, name in enumerate(tensors_of(stretch, fixed), FIRST_TENSOR_SLOT)}
         words = self.words = array(
             "q", [len(stretch.launches), 0, max(len(each.arguments) for each in stretch.launches)]
         )
@@ -57,7 +58,10 @@ class _Table:
             starts.append((launch, len(words), reference(launch.work)))
             words.extend([addresses[launch.kernel], 0, 0, len(launch.arguments)])
             for argument in launch.arguments:
+                value: SizeText
                 match argument:
+                    case Address(str(name)) if name in fixed:
+                        slot, value = ZERO_SLOT, fixed[name]
                     case Address(tensor, offset):
                         slot, value = ARENA_SLOT if tensor is None else slots[tensor], offset
                     case Size(text):

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from ..graph.decompositions import SEED_RANGE, is_seed
 from ..graph.hazards import KEEPS_STORAGE, Hazards
+from ..graph.layers import tactic_of
 from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
 from ..graph.primitives import kiln
 from ..graph.values import (
@@ -42,6 +43,7 @@ from .sizes import Sizes
 from .table import LOWERINGS
 from .views import copy, reshape, select_
 
+MAY_BE_ONE = "kiln_may_be_one"  # In a module's meta: the names of such symbols.
 Targets: TypeAlias = Callable[[torch.device], Target | str]  # Or why the device gets no generated code.
 
 
@@ -54,7 +56,7 @@ class _GraphLowering:
     def __init__(self, module: GraphModule, targets: Targets, weights: Collection[int], is_inference: bool) -> None:
         self.module, self.targets, self.is_inference = module, functools.cache(targets), is_inference
         self.device = torch.device("cpu")  # That of the node at hand.
-        self.sizes = Sizes()
+        self.sizes = Sizes(module.meta.get(MAY_BE_ONE, ()))
         self.program = Program(bindings=self.sizes.bindings)
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.written = {base_of(target) for node in module.graph.nodes for target in written_by(node)}
@@ -154,6 +156,8 @@ class _GraphLowering:
             self.pack(node)
         elif node.target is kiln.unpack_mask.default:
             self.unpack(node)
+        elif tactic_of(node).routine == "library":
+            raise Unsupported("auto-tuning found ATen faster")
         elif node.target is aten.convolution.default and target.is_gpu:
             self.convolve_in_library(node)
         elif isinstance(node.target, OpOverload):

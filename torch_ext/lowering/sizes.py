@@ -1,7 +1,7 @@
 """From torch's symbolic integers to index expressions."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import sympy
@@ -17,7 +17,9 @@ from .registry import Result, Unsupported
 class Sizes:
     """Knows the symbols that a graph's inputs give values to."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_one: Container[str] = ()) -> None:
+        """Tracing takes every symbol for 2 or more. An exported program's may be 1 all the same."""
+        self.may_be_one = may_be_one
         self.bindings: dict[Symbol, Binding] = {}
         self._known: dict[sympy.Expr, Index] = {}
 
@@ -25,6 +27,7 @@ class Sizes:
         if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.expr not in self._known:
             hint, least = symbol_facts(value)
             if hint is not None:  # A size that depends on data may be 0 or 1 with no guard, so ATen handles it.
+                least = 1 if value.node.expr.name in self.may_be_one else least
                 symbol = self._known[value.node.expr] = Symbol(value.node.expr.name, hint, least)
                 self.bindings[symbol] = where
 

@@ -14,6 +14,7 @@ from . import (
     losses,
     matmul,
     normalization,
+    packed,
     padding,
     pooling,
     prims,
@@ -29,7 +30,7 @@ from .registry import Lowering
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
     *(losses, matmul, normalization, padding, pooling, prims, reductions, scatter, searching, special, views),
-    sparse,
+    *(packed, sparse),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

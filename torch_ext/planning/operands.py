@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import torch
 
-from ..ir.contraction import Attention, Contraction, Convolution, SampledProduct, SparseProduct, WeightGradient
+from ..ir.contraction import Attention, Contraction, Convolution, PackedConvolution, SampledProduct, SparseProduct, WeightGradient
 from ..ir.index import Axis, Index, axes_of, hint, is_size, stride_of
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import CHANNELS_LAST, Buffer, Indices, dense_strides
@@ -39,7 +39,7 @@ def in_place(
     if value.buffer.dtype != stored_as(contraction, value):
         return None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
-    batch, walked = (0, indices) if has_planes else (indices[0], indices[1:])
+    batch, walked = (0, indices) if has_planes or isinstance(contraction, PackedConvolution) else (indices[0], indices[1:])
     strides: list[Index] = []
     start = value.offset
     for index in walked:
@@ -64,6 +64,9 @@ def in_place(
             channels_last = name == "weight" and follows(dense_strides(shape, CHANNELS_LAST))
             if not channels_last:
                 return None
+    elif isinstance(contraction, PackedConvolution):
+        if not follows(dense_strides(shape), first=0 if name == "weight" else 3):
+            return None
     elif isinstance(contraction, Attention | SampledProduct | SparseProduct):
         is_broadcast_mask = name == "mask" and strides[1] == 0
         if not (is_broadcast_mask or follows((0, 1), first=1)):

@@ -12,10 +12,11 @@ from .rehearsal import spare_inputs, written_inputs
 def with_checks(compilation: Compilation) -> Compilation:
     """The same compilation, whose `run` raises CheckError where it differs from eager."""
     run_kernels = checking_kernels(compilation)
+    frozen = len(compilation.prologue.results) if compilation.prologue else 0
     written = written_inputs(compilation.module.graph)
 
     def run(inputs: list[Any]) -> list[Any]:
-        before = spare_inputs(inputs, written)
+        before = spare_inputs(inputs[: len(inputs) - frozen], written)
         outputs = run_kernels(inputs)
         if compilation.joint and compilation.role == "forward":
             check_passes(compilation.joint, before, "joint forward and backward")

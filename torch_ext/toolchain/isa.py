@@ -1,6 +1,7 @@
 """The instruction sets that kernels are built for, and the choice among them."""
 
 import functools
+import itertools
 import os
 import platform
 from collections.abc import Collection, Sequence
@@ -62,10 +63,22 @@ def multiplies_natively(dtype: str) -> bool:
     return not _HALF_PRODUCTS.get(dtype, set()).isdisjoint(_cpu_features())
 
 
-@functools.cache
+def cpu_name() -> str:
+    facts = _cpu_facts()
+    if {"model name", "cpu family", "model"} <= facts.keys():  # A virtual machine may give only the brand.
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+    return f"{platform.processor() or platform.machine()} {facts.get('CPU part', '')}".strip()
+
+
 def _cpu_features() -> list[str]:
+    return _cpu_facts().get("flags", "").split()
+
+
+@functools.cache
+def _cpu_facts() -> dict[str, str]:
     try:
         with open("/proc/cpuinfo") as lines:
-            return next((line.split() for line in lines if line.startswith("flags")), [])
+            first = itertools.takewhile(str.strip, lines)
+            return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first)}
     except OSError:
-        return []
+        return {}

@@ -57,6 +57,15 @@ class Toolchain:
         key = self.key(source, openmp=openmp)
         return POOL.submit((self.cache.folder, key), lambda: self._obtain(key, source, openmp))
 
+    def binary(self, source: str, *, openmp: bool = False) -> bytes:
+        """The library's file. It is built here and now if the cache does not have it."""
+        if cached := self.cache.find(self.key(source, openmp=openmp)):
+            return cached.read_bytes()
+        with tempfile.TemporaryDirectory(prefix="kiln-build-") as scratch:
+            built = Path(scratch, "library.so")
+            self._compile_parallel(source, built) if openmp else self._compile(source, built, ())
+            return built.read_bytes()
+
     def _obtain(self, key: str, source: str, openmp: bool) -> ctypes.CDLL:
         library = self._load_cached(key) or self._build_new(key, source, openmp)
         if openmp and hasattr(library, _SERIAL_MARK):

@@ -63,6 +63,18 @@ struct Convolution {
   int64_t weight_channels_last;
 };
 
+// A convolution of channels-last images. The result has a row for each pixel of all images, and a column for each
+// output channel. A matrix product is a 1 x 1 convolution over one row of pixels.
+struct PackedConvolution {
+  int64_t images, groups, input_channels, output_channels;  // Channels of all groups together.
+  Window height, width;
+  const float* input;
+  int64_t image_stride, row_stride, pixel_stride;
+  const float* weight;         // As graph/packing.py lays it out.
+  int64_t winograd;            // The side of an output tile.
+  int64_t vectors, row_parts;  // The register tile's width, and the threads that divide the rows. 0 leaves it open.
+};
+
 // The gradient of a convolution's weight: [part, output channel, (channel in its group, y, x)].
 // The output pixels of all images are cut into `parts` shares, each with a sum of its own.
 struct WeightGradient {

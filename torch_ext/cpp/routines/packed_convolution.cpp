@@ -1,0 +1,171 @@
+// Matrix products and channels-last convolutions over packed weights: pixels[pixel, depth] @ weight[depth, channel].
+//
+// A block of the weights stays in the second-level cache while bands of pixels pass over it, and the next block is
+// fetched meanwhile. A 1 x 1 convolution reads its pixels in place, and any other copies out their patches.
+#include "packed.h"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t weights_budget = 128 * 1024 / sizeof(float);
+constexpr int64_t pixels_budget = (lane_count >= 16 ? 384 : 256) * 1024 / sizeof(float);
+constexpr int64_t band_rows = 24, widest_block = 256;
+constexpr int64_t fewest_block_rows = 192;  // Each block of rows reads the weights again.
+
+// These two may write up to a vector past the end.
+KILN_INLINE float* append(float* to, const float* from, int64_t count) {
+  int64_t i = 0;
+  for (; i + lane_count <= count; i += lane_count) store(to + i, load<lane_count>(from + i));
+  if (i < count) store(to + i, load<lane_count>(from + i, count - i));
+  return to + count;
+}
+
+KILN_INLINE float* append_zeros(float* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += lane_count) store(to + i, Floats{});
+  return to + count;
+}
+
+class Product {
+ public:
+  Product(const Team& team, const PackedConvolution& problem, const Epilogue& epilogue)
+      : team(team),
+        problem(problem),
+        epilogue(epilogue),
+        channels(problem.input_channels / problem.groups),
+        filters(problem.output_channels / problem.groups),
+        depth(channels * problem.height.kernel * problem.width.kernel),
+        group_lines(divide_up(filters, line_floats)),
+        in_place(is_matrix(problem)) {}
+
+  void run() {
+    const int64_t pixels = problem.images * problem.height.output * problem.width.output;
+    const float row_cost = problem.groups > 1 ? 0 : in_place ? 0.25f : 0.4f;
+    const Part part = part_for(team, problem, pixels, problem.groups * group_lines, row_cost);
+    if (part.empty() || !reserve(length(part.rows), lesser(length(part.lines) * line_floats, filters))) return;
+    for (int64_t row = part.rows.begin; row < part.rows.end; row += block_rows) {
+      const Range rows = {row, lesser(row + block_rows, part.rows.end)};
+      for (int64_t group = part.lines.begin / group_lines; group * group_lines < part.lines.end; ++group) {
+        const int64_t first = group * group_lines;
+        const Range columns = {greater(part.lines.begin - first, 0) * line_floats,
+                               lesser((part.lines.end - first) * line_floats, filters)};
+        multiply_rows(group, rows, columns, rows.end < part.rows.end);
+      }
+    }
+  }
+
+ private:
+  static bool is_matrix(const PackedConvolution& problem) {
+    const auto is_pointwise = [](const Window& w) { return w.kernel == 1 && w.stride == 1 && w.padding == 0; };
+    const int64_t row = problem.width.input * problem.pixel_stride, image = problem.height.input * row;
+    return is_pointwise(problem.height) && is_pointwise(problem.width) &&
+           (problem.height.input == 1 || problem.row_stride == row) &&
+           (problem.images == 1 || problem.image_stride == image);
+  }
+
+  bool reserve(int64_t rows, int64_t columns) {
+    block_depth = even_piece(depth, longest_chain, 1);
+    const int64_t panel = greater(widest_tile(problem) * lane_count, line_floats);
+    block_columns = even_piece(columns, clamped(weights_budget / block_depth, panel, widest_block) / panel * panel, panel);
+    // Weights that stay in cache cost nothing to read again, and then the patches stay in cache too.
+    stay_cached = depth * round_up(columns, line_floats) <= 2 * weights_budget && problem.groups == 1;
+    block_rows = stay_cached ? 2 * band_rows : even_piece(rows, greater(pixels_budget / depth, fewest_block_rows), 1);
+    block_rows = lesser(block_rows, rows);
+    sums_stride = odd_lines(lesser(block_columns, columns));
+    patch_stride = odd_lines(depth);
+    const int64_t floats[] = {(block_depth < depth ? block_rows : band_rows) * sums_stride,
+                              in_place ? 0 : block_rows * patch_stride};
+    return reserve_buffers(team, floats, buffers);
+  }
+
+  void multiply_rows(int64_t group, Range rows, Range columns, bool more_rows) {
+    const Packed weights = {problem.weight + group * group_lines * depth * line_floats, depth * line_floats};
+    const View<float> pixels = operand(group, rows);
+    const auto columns_from = [&](int64_t first) { return Range{first, lesser(first + block_columns, columns.end)}; };
+    const auto depth_from = [&](int64_t first) { return Range{first, lesser(first + block_depth, depth)}; };
+    for (Range some = columns_from(columns.begin); length(some) > 0; some = columns_from(some.end)) {
+      for (Range piece = depth_from(0); length(piece) > 0; piece = depth_from(piece.end)) {
+        const bool is_last = piece.end == depth;
+        const Range next = !is_last ? some : columns_from(some.end == columns.end && more_rows ? columns.begin : some.end);
+        // One strip reads each weight once and in order, which the hardware foresees.
+        const bool fetches = !is_warm && pixels.rows > tallest_strip;
+        multiply_block(group, rows, pixels, weights, piece, some,
+                       fetches ? weights.memory(depth_from(is_last ? 0 : piece.end), next) : View<float>{});
+      }
+    }
+    is_warm = stay_cached;
+  }
+
+  void multiply_block(int64_t group, Range rows, const View<float>& pixels, const Packed& weights, Range piece,
+                      Range columns, const View<float>& next) const {
+    const int64_t widest = widest_tile(problem);
+    Lookahead upcoming;
+    if (next.rows > 0) upcoming = Lookahead(next, Tiling(pixels.rows, length(columns), widest).steps(length(piece)));
+    for (Range band = {0, 0}; band.end < pixels.rows;) {
+      const int64_t left = pixels.rows - band.end;
+      band = {band.end, band.end + (left <= band_rows ? left : left < band_rows * 3 / 2 ? band_rows / 2 : band_rows)};
+      float* sums = buffers[sums_buffer] + (block_depth < depth ? band.begin * sums_stride : 0);
+      Tiling(length(band), length(columns), widest)
+          .multiply(pixels.slice(band, piece), weights, piece.begin, columns.begin,
+                    {sums, sums_stride, piece.begin > 0}, upcoming);
+      if (piece.end < depth) continue;
+      epilogue.apply(team, epilogue.arguments,
+                     {sums, sums_stride, 0, rows.begin + band.begin, length(band), group * filters + columns.begin,
+                      length(columns)});
+    }
+  }
+
+  View<float> operand(int64_t group, Range rows) const {
+    const float* input = problem.input + group * channels;
+    if (in_place) return {input + rows.begin * problem.pixel_stride, length(rows), depth, problem.pixel_stride, 1};
+    const Window &height = problem.height, &width = problem.width;
+    int64_t x = rows.begin % width.output, y = rows.begin / width.output % height.output;
+    input += rows.begin / width.output / height.output * problem.image_stride;
+    for (int64_t row = 0; row < length(rows); ++row) {
+      copy_patch(input, y * height.stride - height.padding, x * width.stride - width.padding,
+                 buffers[patches_buffer] + row * patch_stride);
+      if (++x < width.output) continue;
+      x = 0;
+      if (++y == height.output) y = 0, input += problem.image_stride;
+    }
+    return {buffers[patches_buffer], length(rows), depth, patch_stride, 1};
+  }
+
+  // As [y, x, channel]. Where the pixels of a window's row touch each other, they are copied as one.
+  KILN_INLINE void copy_patch(const float* image, int64_t top, int64_t left, float* to) const {
+    const Window &height = problem.height, &width = problem.width;
+    const int64_t run = width.kernel * channels;
+    const bool is_run =
+        width.dilation == 1 && problem.pixel_stride == channels && left >= 0 && left + width.kernel <= width.input;
+    for (int64_t i = 0, y = top; i < height.kernel; ++i, y += height.dilation) {
+      const float* row = image + y * problem.row_stride;
+      if (y < 0 || y >= height.input) {
+        to = append_zeros(to, run);
+      } else if (is_run) {
+        to = append(to, row + left * channels, run);
+      } else {
+        for (int64_t j = 0, x = left; j < width.kernel; ++j, x += width.dilation) {
+          const bool is_inside = x >= 0 && x < width.input;
+          to = is_inside ? append(to, row + x * problem.pixel_stride, channels) : append_zeros(to, channels);
+        }
+      }
+    }
+  }
+
+  enum { sums_buffer, patches_buffer };
+  const Team& team;
+  const PackedConvolution& problem;
+  const Epilogue& epilogue;
+  const int64_t channels, filters, depth, group_lines;  // Of one group.
+  const bool in_place;
+  bool stay_cached, is_warm = false;
+  int64_t block_rows, block_depth, block_columns, sums_stride, patch_stride;
+  float* buffers[2];
+};
+
+}  // namespace
+
+KILN_EXPORT void kiln_packed_convolution(const Team& team, const PackedConvolution& problem, const Epilogue& epilogue) {
+  Product(team, problem, epilogue).run();
+}
+
+}  // namespace kiln

@@ -1,0 +1,39 @@
+"""Which values stay the same from call to call, under `freeze`."""
+
+from collections.abc import Collection
+
+from torch.fx import Graph, Node
+
+from .nodes import base_of, is_pure, is_uninitialized, written_by
+from .values import is_plain, is_static, value_of
+
+_MARK = "is_frozen"
+
+
+def mark_frozen(graph: Graph, positions: Collection[int]) -> None:
+    """Of these inputs, those that the graph does not write to."""
+    written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        if position in positions and node not in written and is_plain(node):
+            node.meta[_MARK] = is_static((*value_of(node).shape, *value_of(node).stride()))
+
+
+class Frozen:
+    """The marked inputs, the constants, and all that is computed from those alone. Empty if nothing is marked."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.weights = [node for node in graph.find_nodes(op="placeholder") if node.meta.get(_MARK)]
+        self._known = dict.fromkeys(self.weights, True)
+        self._written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+        for node in graph.nodes if self.weights else ():
+            self._decide(node)
+
+    def __contains__(self, node: object) -> bool:
+        return bool(self.weights) and isinstance(node, Node) and self._decide(node)
+
+    def _decide(self, node: Node) -> bool:
+        if node not in self._known:
+            is_computed = is_pure(node) and not is_uninitialized(node) and all(map(self._decide, node.all_input_nodes))
+            is_constant = node.op == "get_attr" and is_plain(node)
+            self._known[node] = (is_computed or is_constant) and node not in self._written
+        return self._known[node]

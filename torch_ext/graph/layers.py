@@ -1,0 +1,115 @@
+"""One view of the nodes that multiply by a weight, linear layers and convolutions, and the tactic chosen for each."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.fx import Node
+
+from ..torch_compat import hint_of
+from .nodes import argument
+from .packing import is_depthwise
+from .values import is_plain, is_static, value_of
+
+aten = torch.ops.aten
+LAYERS = (aten.mm.default, aten.addmm.default, aten.convolution.default)
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """A "plain" routine reads weights and channels-first images where they lie. "library" is ATen."""
+
+    routine: Literal["plain", "packed", "library"] = "plain"
+    winograd: int = 0  # The side of an output tile.
+    vectors: int = 0  # The register tile's width. Here and in the next, 0 leaves it to the routine.
+    row_parts: int = 0  # The threads that divide the rows.
+
+
+def tactic_of(node: Node) -> Tactic:
+    tactic: Tactic = node.meta.get("tactic", Tactic()) if node.target in LAYERS else Tactic()
+    return tactic
+
+
+def set_tactic(node: Node, tactic: Tactic) -> None:
+    node.meta["tactic"] = tactic
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer's weight is [depth, filter]. Either way, dimension 1 of the result runs over the filters."""
+
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+
+    @property
+    def is_convolution(self) -> bool:
+        return bool(self.stride)
+
+    @property
+    def filters(self) -> int:
+        return value_of(self.weight).shape[0 if self.is_convolution else 1]
+
+    @property
+    def depth(self) -> int:
+        return value_of(self.weight).numel() // self.filters
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(value_of(self.weight).shape[2:])
+
+    @property
+    def channels(self) -> int:
+        return self.depth // math.prod(self.kernel) * self.groups
+
+    @property
+    def pixels(self) -> int:
+        """Of all images, or a product's rows, at the traced sizes."""
+        return math.prod(map(hint_of, value_of(self.node).shape)) // self.filters
+
+    @property
+    def is_depthwise(self) -> bool:
+        return is_depthwise(self.channels, self.filters, self.groups)
+
+    @property
+    def suits_winograd(self) -> bool:
+        return (self.kernel, self.stride, self.dilation, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
+
+    def applied(self, x: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if not self.is_convolution:
+            return x @ weight if bias is None else torch.addmm(bias, x, weight)
+        settings = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+        return aten.convolution(x, weight, bias, *settings)
+
+
+def layer_of(node: Node) -> Layer | None:
+    """For float32 on the CPU, with a weight of static shape and a bias, if any, that is one number a filter."""
+    if node.target not in LAYERS or node.kwargs or not all(map(_is_packable, (node, *node.all_input_nodes))):
+        return None
+    operands: Any = node.args
+    if node.target is aten.convolution.default:
+        rank = value_of(node).ndim - 2
+        stride, padding, dilation = (tuple(each * rank)[:rank] for each in operands[3:6])
+        if argument(node, "transposed") or rank > 2:
+            return None
+        layer = Layer(node, operands[0], operands[1], operands[2], stride, padding, dilation, operands[8])
+    else:
+        layer = Layer(node, operands[-2], operands[-1], operands[0] if len(operands) == 3 else None)
+    if not is_static(value_of(layer.weight).shape):
+        return None
+    if layer.bias and [*map(hint_of, value_of(layer.bias).shape)] != [layer.filters]:
+        return None
+    return layer
+
+
+def _is_packable(node: Node) -> bool:
+    if not is_plain(node):
+        return False
+    value = value_of(node)
+    return value.is_cpu and value.dtype == torch.float32 and all(map(hint_of, value.shape))

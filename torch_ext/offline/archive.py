@@ -1,0 +1,74 @@
+"""The file of an exported program. It is a safetensors file, whose byte tensors hold everything but the weights."""
+
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+FORMAT, VERSION = "torchkiln program", 1
+_MANIFEST = "manifest"
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
+
+
+def _compressed(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(zlib.compress(content)), dtype=torch.uint8)
+
+
+def write(path: Path, manifest: Mapping[str, Any], parts: Mapping[str, bytes], weights: Mapping[str, Tensor]) -> None:
+    """The file appears whole or not at all."""
+    tensors = {**{name: _compressed(content) for name, content in parts.items()}, **weights}
+    checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    tensors[_MANIFEST] = _compressed(json.dumps({**manifest, "checksums": checksums}).encode())
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode
+        safetensors.torch.save_file(tensors, partial, {"format": FORMAT, "version": str(VERSION)})
+        partial.chmod(mode)  # Safetensors would leave it readable by its owner alone.
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Archive:
+    """Opening one checks every byte of it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        open(path, "rb").close()  # For the usual errors, which name the path.
+        try:
+            with safetensors.safe_open(self.path, "pt") as file:
+                self._require_known(file.metadata() or {})
+                self.tensors: dict[str, Tensor] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self.path} is damaged or cut short, or is no exported program: {error}") from None
+        try:
+            self.manifest = json.loads(self.part(_MANIFEST))
+        except (KeyError, TypeError, zlib.error):
+            raise ValueError(f"{self.path} is damaged: its manifest cannot be read.") from None
+        for name, checksum in self.manifest["checksums"].items():
+            if name not in self.tensors or _checksum(self.tensors[name]) != checksum:
+                raise ValueError(f"{self.path} is damaged: the checksum of {name} does not match.")
+
+    def _require_known(self, metadata: Mapping[str, str]) -> None:
+        if metadata.get("format") != FORMAT:
+            raise ValueError(f"{self.path} is a safetensors file, but no program that torchkiln exported, or is damaged.")
+        if (version := metadata.get("version")) != str(VERSION):
+            raise ValueError(
+                f"{self.path} has format version {version}, and this release reads version {VERSION}. "
+                "It needs a newer torchkiln."
+            )
+
+    def part(self, name: str) -> bytes:
+        return zlib.decompress(self.tensors[name].numpy().data)

@@ -1,0 +1,89 @@
+"""What an exported program accepts. Nothing else guards it, so a call is checked against all that tracing assumed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .structure import Found, Structure
+
+Size = int | str  # A string is Python over the symbols.
+
+
+@dataclass(frozen=True)
+class TensorInput:
+    dtype: str
+    shape: list[Size]
+    strides: list[Size]
+    is_written: bool
+
+
+@dataclass(frozen=True)
+class SymbolSource:
+    """A dimension of one input is `scale * symbol + offset`."""
+
+    name: str
+    tensor: int
+    dim: int
+    scale: int
+    offset: int
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: dict[str, Structure]  # Those given by position come first.
+    positional: int
+    tensors: list[TensorInput]
+    symbols: list[SymbolSource]
+    conditions: list[str]
+    results: Structure
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Signature":
+        tensors = [TensorInput(**each) for each in fields["tensors"]]
+        return cls(**fields | {"tensors": tensors, "symbols": [SymbolSource(**each) for each in fields["symbols"]]})
+
+    def sizes_for(self, given: Sequence[Found]) -> dict[str, int]:
+        """The symbols' values, if these tensors are acceptable."""
+        for (path, tensor), wanted in zip(given, self.tensors):
+            _require_kind(path, tensor, wanted)
+        sizes = {}
+        for symbol in self.symbols:
+            path, tensor = given[symbol.tensor]
+            size = sizes[symbol.name] = (tensor.shape[symbol.dim] - symbol.offset) // symbol.scale
+            if not symbol.least <= size <= (math.inf if symbol.most is None else symbol.most):
+                least, most = (n and symbol.scale * n + symbol.offset for n in (symbol.least, symbol.most))
+                limits = f"at least {least}" if most is None else f"from {least} to {most}"
+                raise ValueError(f"{path} has shape {list(tensor.shape)}, but its dimension {symbol.dim} must be {limits}.")
+        for (path, tensor), wanted in zip(given, self.tensors):
+            if list(tensor.shape) != (shape := [evaluate(size, sizes) for size in wanted.shape]):
+                raise ValueError(f"{path} has shape {list(tensor.shape)}, but must have {shape}{self._legend(given)}.")
+        for condition in self.conditions:
+            if not evaluate(condition, sizes):
+                raise ValueError(f"These shapes break the condition {condition} of the export{self._legend(given)}.")
+        return sizes
+
+    def _legend(self, given: Sequence[Found]) -> str:
+        sources = (f"{each.name} follows {given[each.tensor].path}.shape[{each.dim}]" for each in self.symbols)
+        return f" ({', '.join(sources) or 'no dimension was exported as dynamic'})"
+
+
+def _require_kind(path: str, tensor: Any, wanted: TensorInput) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{path} must be a tensor, not {type(tensor).__name__}.")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{path} must be a plain tensor, not a {type(tensor).__name__}.")
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        raise TypeError(f"{path} must be a dense tensor on the CPU, not a {tensor.layout} one on {tensor.device}.")
+    if str(tensor.dtype) != wanted.dtype:
+        raise TypeError(f"{path} has dtype {tensor.dtype}, but must have {wanted.dtype}.")
+    if tensor.ndim != len(wanted.shape):
+        raise ValueError(f"{path} has shape {list(tensor.shape)}, but must have {len(wanted.shape)} dimensions.")
+
+
+def evaluate(size: Size, sizes: dict[str, int]) -> int:
+    return size if isinstance(size, int) else eval(size, {"math": math, "torch": torch, **sizes})
