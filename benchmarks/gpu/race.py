@@ -36,7 +36,11 @@ def race(names: Sequence[str], place: str, rounds: int, until_idle: Callable[[],
                 if error > TOLERANCE:
                     failures.append(f"{name} is wrong: its relative error is {error:.1e}")
                     continue
-                times = worker.submit(heat.time_steps, rounds).result()
+                timed = worker.submit(heat.time_steps, rounds)
+                if crash := timed.exception():
+                    failures.append(f"{name} crashed while it was timed: {crash.__cause__ or crash}")
+                    continue
+                times = timed.result()
                 cells = [_compared(times[f"inductor {mode}"], times[f"kiln {mode}"]) for mode in heat.MODES]
                 if name not in BOUND_BY_MEMORY:
                     speedups["models" if name in MODELS else "rewritable algebra"].append([c[-1] for c in cells])

@@ -1,10 +1,12 @@
 """A CUDA device: its streams, its kernels and its graphs."""
 
+import contextlib
 import functools
+import gc
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -118,19 +120,19 @@ class Cuda:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.index)
 
-    def capture(self, run: Callable[[], Any], streams: int) -> tuple[Callable[[], None], Any]:
+    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """What replays the work of `run`, and what `run` returned. Nothing runs yet.
 
         All graphs of a device share their memory, so a replay and the copying of its results go under `replaying`.
         """
         graph, stream = torch.cuda.CUDAGraph(), self.side_stream("capture")
         with torch.cuda.device(self.index):
-            for each in stream, *map(self.side_stream, range(1, streams)):
-                self._start_cublas(each)
+            self._start_cublas()
             self.synchronize()
-            pool = next((neighbour.pool() for neighbour in self._graphs), None)
-            with torch.cuda.stream(stream):
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            neighbour = next(iter(self._graphs), None)  # Held, since the memory goes with its last graph.
+            with _without_collection(), _own_cublas_workspaces(), torch.cuda.stream(stream):
+                with torch.inference_mode(False):  # The generator makes tensors here that every later graph writes.
+                    graph.capture_begin(pool=neighbour and neighbour.pool(), capture_error_mode="thread_local")
                 try:
                     results = run()
                 finally:
@@ -144,11 +146,32 @@ class Cuda:
             stream.wait_stream(self._last_replay)
         self._last_replay = stream
 
-    def _start_cublas(self, stream: torch.cuda.Stream) -> None:
-        """It keeps a workspace for each stream, which must not come from the graphs' memory."""
-        with torch.cuda.stream(stream):
-            square = torch.zeros(16, 16, device=torch.device("cuda", self.index))
-            torch.addmm(square[0], square, square @ square)
+    def _start_cublas(self) -> None:
+        """It cannot make its handles during a capture."""
+        square = torch.zeros(16, 16, device=torch.device("cuda", self.index))
+        torch.addmm(square[0], square, square @ square)
+
+
+@contextlib.contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """They must lie in the graph's memory: torch frees the others when a graph is dropped, or Inductor captures."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A capture does not survive the destruction of another graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 cuda_device = functools.cache(Cuda)

@@ -64,7 +64,7 @@ class Interpreter:
         kinds, settings = argument_types(function, variant), settings_of(function, variant)
 
         def start(queue: _Queue, *arguments: float) -> None:
-            with _LOCK, np.errstate(all="ignore"), mock.patch.object(interpreter_builder, "create_splat", _splat):
+            with _LOCK, np.errstate(all="ignore"), mock.patch.multiple(interpreter_builder, **_MENDED):
                 _faults.clear()
                 kernel[(programs,)](*map(_argument, arguments, kinds), *settings)
                 queue.fault = min(_faults, default=0)
@@ -82,10 +82,24 @@ def _splat(block: tl.block_type, scalar: TensorHandle) -> TensorHandle:
     return TensorHandle(np.full(block.shape, scalar.data.item(), scalar.data.dtype), scalar.dtype.scalar)
 
 
+def _all_ones(dtype: tl.dtype) -> TensorHandle:
+    """The interpreter's own fails for an unsigned type."""
+    kind = np.bool_ if dtype.is_bool() else np.dtype(dtype.name)
+    return TensorHandle(~np.zeros(1, kind), dtype)
+
+
+_MENDED: dict[str, Any] = {"create_splat": _splat, "get_all_ones_value": _all_ones}
+
+
 def _tensor(values: np.ndarray, dtype: tl.dtype, is_block: bool) -> tl.tensor:
     if is_block:
         return tl.tensor(TensorHandle(values, dtype), tl.block_type(dtype, list(values.shape)))
     return tl.tensor(TensorHandle(np.reshape(values, 1), dtype), dtype)
+
+
+def _range(*bounds: tl.tensor | int) -> range:
+    """Triton 3.6 turns a bound into an integer in a way that recent NumPy refuses."""
+    return range(*(each.handle.data.item() if isinstance(each, tl.tensor) else each for each in bounds))
 
 
 def _reduce(x: tl.tensor, dim: int, combine: Callable[..., Any], keep_dims: bool) -> tl.tensor:
@@ -140,7 +154,7 @@ def _prelude_names() -> dict[str, Any]:
     for name, value in vars(prelude).items():
         if isinstance(value, prelude.jit):
             names[name] = types.FunctionType(value.fn.__code__, names, name)
-    stand_ins = _reduce, _associative_scan, _largest, _require, _from_bfloat16, _to_bfloat16, _multiply_add
+    stand_ins = _range, _reduce, _associative_scan, _largest, _require, _from_bfloat16, _to_bfloat16, _multiply_add
     names.update({function.__name__[1:]: function for function in stand_ins}, require_on_cpu=_require)
     return names
 

@@ -92,7 +92,9 @@ def tile_of(
 
 @jit
 def floor_quotient(a: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    return a // divisor - (a % divisor < 0).to(a.dtype)
+    """Triton takes neighbouring lanes to share a quotient, which is false below zero. So no dividend is negative."""
+    quotient = tl.where(a < 0, ~a, a) // divisor
+    return tl.where(a < 0, ~quotient, quotient)
 
 
 @jit
@@ -157,7 +159,11 @@ def float_div_floor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def integer_div_trunc(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """A zero divisor gives 0, and the lowest value over -1 wraps: multiplying gives the answer for both."""
     is_trap = (b == 0) | (b.to(tl.int64) == -1)
-    return tl.where(is_trap, a * b, a // tl.where(is_trap, tl.full([], 1, b.dtype), b))
+    divisor = tl.where(is_trap, tl.full([], 1, b.dtype), b)
+    dividend = tl.where(a < 0, ~a, a)  # As in `floor_quotient`. For a negative `a` it is one short of the magnitude.
+    quotient = dividend // divisor
+    carry = (dividend - quotient * divisor + 1 == tl.abs(divisor)).to(a.dtype)
+    return tl.where(is_trap, a * b, tl.where(a < 0, tl.where(b < 0, carry, 0 - carry) - quotient, quotient))
 
 
 @jit

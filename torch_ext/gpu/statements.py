@@ -63,9 +63,13 @@ class Statements:
         if level.block.kind == "loop":
             loads = (each.value for each, _ in statements if isinstance(each, Let) and isinstance(each.value, Load))
             self.settle(any(load.buffer in self.unsettled_stores for load in loads))
+        earlier_loads, earlier_stores = set(self.unsettled_loads), set(self.unsettled_stores)
         with self.entered(level.block):
             self.indices.bind(level.block, level.axes)
             self.write(level.body)
+        if level.block.kind == "loop":  # It may make no round, and then passes none of its barriers.
+            self.unsettled_loads |= earlier_loads
+            self.unsettled_stores |= earlier_stores
         for accumulator in level.accumulators:
             if accumulator not in self.scans:
                 text = self.partials[accumulator].text

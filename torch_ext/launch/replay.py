@@ -5,6 +5,7 @@ a place of the graph's own. Outputs are copied out, so they outlive the next cal
 """
 
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -32,7 +33,7 @@ _MOST_CAPTURES = 4  # For one set of sizes. After that, every input but the weig
 class Graphs(Protocol):
     replaying: AbstractContextManager[Any]
 
-    def capture(self, run: Callable[[], Any], streams: int) -> tuple[Callable[[], None], Any]: ...
+    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]: ...
     def follow_last_replay(self) -> None: ...
     def is_capturing(self) -> bool: ...
 
@@ -45,8 +46,7 @@ def with_replay(
         return run
     if facts.obstacle:
         logger.warning("This graph runs without a CUDA graph: %s.", facts.obstacle)
-    streams = 1 + max((launch.stream for stretch in plan.stretches for launch in stretch.launches), default=0)
-    return Replayer(run, facts, set(weights) - set(facts.numbers), device, place, streams)
+    return Replayer(run, facts, set(weights) - set(facts.numbers), device, place)
 
 
 @dataclass
@@ -54,6 +54,7 @@ class _Entry:
     """What is known of the calls with one set of sizes and weights."""
 
     addresses: dict[int, int]  # Of the inputs that have stayed where they were, by position.
+    threads: set[int]  # Those that have run it. cuDNN sets itself up for each, and cannot do so during a capture.
     captures: int = 0
     replay: Callable[[], None] | None = None
     copies: dict[int, Tensor] = field(default_factory=dict)  # Of the other inputs.
@@ -68,10 +69,9 @@ class Replayer:
         weights: Collection[int],
         graphs: Graphs,
         device: torch.device,
-        streams: int,
     ) -> None:
         self.run, self.facts, self.weights = run, facts, set(weights)
-        self.graphs, self.device, self.streams = graphs, device, streams
+        self.graphs, self.device = graphs, device
         self.entries: dict[tuple[Any, ...], _Entry] = {}
         self.graph_count = 0
 
@@ -95,11 +95,14 @@ class Replayer:
                 places = {
                     n: x.data_ptr() for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.device == self.device
                 }
-                self.entries[key] = _Entry(places)
+                self.entries[key] = _Entry(places, {threading.get_ident()})
             return None
         moved = [position for position, address in entry.addresses.items() if inputs[position].data_ptr() != address]
         if entry.replay and not moved:
             return entry
+        if threading.get_ident() not in entry.threads:
+            entry.threads.add(threading.get_ident())
+            return None
         if not entry.captures:
             if self.graph_count >= _MOST_GRAPHS:
                 return None
@@ -126,7 +129,7 @@ class Replayer:
             if isinstance(x, Tensor) and position not in entry.addresses
         }
         placed = [entry.copies.get(position, x) for position, x in enumerate(inputs)]
-        replay, outputs = self.graphs.capture(lambda: self.run(placed[:]), self.streams)
+        replay, outputs = self.graphs.capture(lambda: self.run(placed[:]))
         entry.replay, entry.outputs = replay, _Outputs(outputs, placed)
 
     def replay(self, entry: _Entry, inputs: list[Any]) -> list[Any]:

@@ -42,8 +42,11 @@ def test_a_call_waits_for_nothing_and_follows_the_callers_stream(mode):
 
     table, rows, w = torch.randn(500, 64).cuda(), torch.randint(500, (900,)).cuda(), torch.randn(64, 64).cuda() / 8
     compiled, stream = Compiled(function, mode=mode), torch.cuda.Stream()
-    for _ in range(3):
-        compiled(table, rows, w)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):  # CUDA may wait for the device when it first loads a kernel, or allocates for a stream.
+            table.mul_(-1)
+            compiled(table, rows, w)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(1 << 30)
@@ -72,6 +75,18 @@ def test_inside_the_users_own_graph():
     x.neg_()
     graph.replay()
     assert_close(result, x.softmax(1).sum(0))
+
+
+def test_a_graph_outlives_its_neighbours_and_the_mode_that_they_were_captured_in():
+    x, w = torch.randn(16, 8192).cuda(), torch.randn(8192, 16).cuda() / 90  # So deep that cuBLAS uses its workspace.
+    compiled = Compiled(lambda x, w: (x @ w).tanh(), mode="reduce-overhead")
+    with torch.inference_mode():
+        for _ in range(3):
+            compiled(x, w)
+    for given in x, x, x, x.clone(), x:  # The move drops a graph.
+        assert_close(compiled(given, w), (x @ w).tanh())
+        torch._C._cuda_clearCublasWorkspaces()  # As Inductor does at each capture.
+        torch.cuda.empty_cache()
 
 
 def test_a_sum_of_more_than_two_to_the_31_elements():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ class Recorder(Interpreter):
     def follow_last_replay(self):
         pass
 
-    def capture(self, run, streams):
+    def capture(self, run):
         work = self.work = []
 
         class Library(TorchDispatchMode):
@@ -99,6 +100,15 @@ def test_an_input_that_stayed_in_place_may_move(device, captures):
     for number in 0, 0, 0, 1, 2, 0:
         assert_close(compiled(inputs[number]), inputs[number].softmax(0) * 2)
     assert len(captures) == 2
+
+
+def test_a_threads_first_call_captures_nothing(device, captures):
+    compiled, x = replayed(lambda x: x.softmax(0)), torch.randn(9, device=device)
+    compiled(x)
+    with ThreadPoolExecutor(1) as other:
+        for count in 0, 1, 1:
+            assert_close(other.submit(compiled, x).result(), x.softmax(0))
+            assert len(captures) == count
 
 
 def test_writes_to_inputs_and_aliasing(device, captures):

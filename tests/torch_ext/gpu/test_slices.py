@@ -1,20 +1,29 @@
 """Seeded slices of the operator database and of the random programs. Their commands take `--target triton`."""
 
+import importlib.util
 import random
+import sys
+import types
+import unittest
 
 import pytest
+import torch
 
 from ..random_programs import campaign
 
 
 @pytest.mark.parametrize("number", range(30))
 def test_an_operator_against_eager(number, device):
-    pytest.importorskip("expecttest")  # The database imports it.
+    if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
+        # The database imports it for a base class, and a machine with a GPU may have no way to install it.
+        sys.modules["expecttest"] = types.ModuleType("expecttest")
+        sys.modules["expecttest"].TestCase = unittest.TestCase
     from ..op_db.cases import MODES, OPERATORS, applies, judge
 
     cases = [(name, mode) for name in sorted(OPERATORS) for mode in MODES if applies(name, mode)]
     name, mode = random.Random(1).sample(cases, 30)[number]
-    outcome = judge(name, mode, most_samples=3, device=device.type)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        outcome = judge(name, mode, most_samples=3, device=device.type)
     assert outcome["verdict"] != "wrong", f"{name} in {mode}: {outcome['why']}"
 
 

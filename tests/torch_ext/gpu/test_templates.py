@@ -53,6 +53,23 @@ def test_special_values_survive(device):
     check(function, floats(9, 9).to(device), floats(9, 9).flip(1).to(device), exact=True)
 
 
+def test_runs_of_negative_integers_are_divided_lane_by_lane(device):
+    def function(x):
+        run = torch.arange(-2048, 2048, device=x.device)
+        return x + run // 4, x + run % 16, x + run.div(8, rounding_mode="trunc"), x + run.fmod(16)
+
+    check(function, torch.zeros(4096, dtype=torch.int64, device=device), exact=True)
+
+
+def test_every_quotient_of_bytes(device):
+    def function(a, b):
+        return a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b), ~a
+
+    for dtype in torch.int8, torch.uint8:
+        every = torch.arange(256).to(device, dtype)
+        check(function, every[:, None].clone(), every[1:].clone(), exact=True)
+
+
 def test_operands_that_lie_across_each_other_are_tiled(randn):
     [kernel] = kernels(check(lambda x, y: x + y.t(), randn(70, 45), randn(45, 70)))
     assert kinds(kernel) == ["grid", "grid"]
