@@ -5,6 +5,7 @@ the ratios within rounds, not a ratio of medians.
 """
 
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,27 @@ def take_turns(steps: Mapping[str, Step], rounds: int, clock: Clock = time.perf_
         for name in order:
             times[name].append(_time_block(steps[name], calls[name], clock))
     return times
+
+
+def take_turns_apart(steps: Mapping[str, Step], rounds: int) -> dict[str, list[float]]:
+    """For contestants with thread pools of their own. Each starts once the last has stopped spinning, and warms up."""
+    calls = {name: _calls_in_a_block(step, time.perf_counter) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(steps), len(steps)):
+            _until_quiet()
+            _time_block(steps[name], max(calls[name] // 4, 1), time.perf_counter)
+            times[name].append(_time_block(steps[name], calls[name], time.perf_counter))
+    return times
+
+
+def _until_quiet(most_seconds: float = 1, nap: float = 0.005) -> None:
+    for _ in range(round(most_seconds / nap)):
+        used = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - used < nap / 5:
+            return
 
 
 def paired_speedup(baseline: Sequence[float], candidate: Sequence[float]) -> float:

@@ -63,7 +63,9 @@ class _Tuner:
     def describe(self, layer: Layer) -> str:
         x, weight = ([*map(hint_of, value_of(each).shape)] for each in (layer.x, layer.weight))
         window = f", {layer.stride} {layer.padding} {layer.dilation} {layer.groups}" * layer.is_convolution
-        state = "frozen" if layer.weight in self.frozen else f"strides {[*map(hint_of, value_of(layer.weight).stride())]}"
+        state = (
+            "frozen" if layer.weight in self.frozen else f"strides {[*map(hint_of, value_of(layer.weight).stride())]}"
+        )
         return f"{x} by {weight}{window}, {state}, {tactic_of(layer.node).routine}"
 
     def run(self) -> None:
@@ -97,11 +99,13 @@ class _Tuner:
     def algorithms(self, layer: Layer, best: Tactic) -> Iterator[Tactic]:
         yield from (Tactic("plain"), Tactic("library"))
         if "pack_weights" not in self.options.disable and (layer.is_convolution or layer.weight in self.frozen):
-            may_transform = layer.suits_winograd and layer.weight in self.frozen and "winograd" not in self.options.disable
+            may_transform = (
+                layer.suits_winograd and layer.weight in self.frozen and "winograd" not in self.options.disable
+            )
             yield from (Tactic("packed", side) for side in (SIDES if may_transform else [0]))
 
     def race(self, tactics: Sequence[Tactic], prepare: Callable[[Tactic], Callable[[], object]]) -> dict[Tactic, float]:
-        """In turns, since a machine's speed drifts. Each time is a median ratio to the first, which has a head start."""
+        """In turns, since speed drifts. Each time is a median ratio to the first, which has a head start."""
         if time.monotonic() >= self.deadline:
             raise _OutOfTime
         steps = list(map(prepare, tactics))
@@ -142,7 +146,7 @@ def _splits(layer: Layer, best: Tactic) -> Iterator[Tactic]:
 def _sample(node: Node) -> Any:
     """Of the node's traced shape and order of dimensions. It leaves the global generator alone."""
     value = value_of(node)
-    order = sorted(range(value.ndim), key=lambda dim: -hint_of(value.stride(dim)))
+    order = sorted(range(value.ndim), key=lambda dim: -hint_of(value.stride()[dim]))
     empty = torch.empty_permuted([*map(hint_of, value.shape)], order, dtype=value.dtype, device=value.device)
     return empty.uniform_(-1, 1, generator=torch.Generator())
 

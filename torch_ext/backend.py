@@ -56,7 +56,7 @@ def compile_module(
 
     def compiler(role: str) -> GraphCompiler:
         def compile_role(graph: GraphModule) -> Runner:
-            weights = () if role == "backward" else weight_positions()
+            weights: Collection[int] = () if role == "backward" else weight_positions()
             weights = _trackable(weights, inputs) if options.freeze else weights
             later = inference_passes(options) if role == "inference" and in_cpp else ()
             compilation = compile_graph(graph, options, role, weights, joints[-1] if joints else None, later)

@@ -10,10 +10,10 @@ from .cpp.emit import emit_kernel as emit_cpp
 from .devices import Devices, find_toolchain
 from .freezing.prologue import Prologue
 from .freezing.split import split_off_prologue
-from .graph.frozen import mark_frozen
-from .graph.pipeline import Pass
 from .gpu.emit import emit_kernel as emit_triton
+from .graph.frozen import mark_frozen
 from .graph.history import History, run_passes
+from .graph.pipeline import Pass
 from .ir.program import Call, Program
 from .ir.tensor import Buffer
 from .launch.capturing import inspect_for_capture
@@ -55,7 +55,12 @@ class Compilation:
 
 
 def compile_graph(
-    module: GraphModule, options: Options, role: str, weights: Collection[int] = (), joint: History | None = None, later: Sequence[Pass] = (),
+    module: GraphModule,
+    options: Options,
+    role: str,
+    weights: Collection[int] = (),
+    joint: History | None = None,
+    later: Sequence[Pass] = (),
 ) -> Compilation:
     """`weights` are positions among the inputs, and `later` are passes to run after the usual ones."""
     devices = Devices(options)
@@ -84,7 +89,7 @@ def compile_graph(
     gpu = build_gpu_code(plan, devices.triton, options.mode == "max-autotune") if plan.gpu_kernels else None
     run = make_runner(plan, program.constants, native, gpu)
     if capturing:
-        run = with_replay(run, plan, capturing, weights, devices.triton)
+        run = with_replay(run, capturing, weights, devices.triton)
     return Compilation(role, history, joint, module, program, steps, sources, plan, native, gpu, prologue, run)
 
 

@@ -47,6 +47,7 @@ DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 enter_cuda_device: Callable[[int], int] = torch.cuda._exchange_device
 leave_cuda_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+clear_cublas_workspaces: Any = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
 copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 Boxed: TypeAlias = Callable[[list[Any]], Any]
@@ -249,9 +250,10 @@ def capture_fakes(
     return module
 
 
-def symbolic_size(tensors: Iterable[torch.Tensor], name: str) -> torch.SymInt:
+def symbolic_size(tensors: Iterable[Any], name: str) -> torch.SymInt:
     """The symbol of this name, on which some size of these fake tensors depends linearly."""
-    for size in (size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)):
+    sizes: list[Any] = [size for tensor in tensors for size in tensor.shape if not isinstance(size, int)]
+    for size in sizes:
         offset, rest = size.node.expr.as_coeff_Add()
         scale, symbol = rest.as_coeff_Mul()
         if getattr(symbol, "name", None) == name:
@@ -263,7 +265,7 @@ def python_text(size: int | torch.SymInt) -> int | str:
     return size if isinstance(size, int) else PythonPrinter().doprint(size.node.expr)
 
 
-def guard_texts(symbols: Sequence[torch.SymInt]) -> list[str]:
+def guard_texts(symbols: Sequence[Any]) -> list[str]:
     """In Python: what tracing has assumed of these symbols so far, beside their ranges."""
     if not symbols:
         return []

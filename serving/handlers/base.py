@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ... import torch_ext
 from .context import Context, PredictionException
 from .helpers import load_label_mapping, timed
 from .models import load_ahead_of_time, load_eager, pt2_compile_arguments, setup_ort_session
@@ -129,11 +130,16 @@ class BaseHandler:
                 return self._load_torchscript_model(path).eval()
             case ".pt2":
                 return torch.export.load(path).module().to(self.device)
+            case ".kiln":
+                self.device, self.map_location = torch.device("cpu"), "cpu"  # Its code is for the CPU.
+                return torch_ext.load(path)
             case ".onnx":
                 return setup_ort_session(path, self.map_location)
             case ".so":
                 return load_ahead_of_time(path, self.map_location)
-        raise ValueError(f"{Path(path).name} is no .pt, .pt2, .onnx or .so file. A state dict needs --model-file.")
+        raise ValueError(
+            f"{Path(path).name} is no .kiln, .pt, .pt2, .onnx or .so file. A state dict needs --model-file."
+        )
 
     def _load_torchscript_model(self, model_pt_path: str) -> Any:
         try:

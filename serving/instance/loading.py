@@ -86,6 +86,7 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     """In place, so that every reference to the model, and its `generate`, gets the compiled code."""
     import torch
 
+    from ...torch_ext import Program
     from ...torch_ext.options import parse_options
 
     parse_options(options)  # Without a warm-up, a wrong option would otherwise fail each request of a ready worker.
@@ -98,7 +99,7 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     # A function entry point often keeps a handler object in a global.
     services = [each for each in vars(owner).values() if not isinstance(each, type) and hasattr(each, "initialize")]
     models = models_in(owner) or [model for service in services for model in models_in(service)]
-    if not models:
+    if not models and not isinstance(getattr(owner, "model", None), Program):
         log.warning("kiln has nothing to compile: the handler keeps no torch.nn.Module as `model`.")
     for model in models:
         if isinstance(model, torch.jit.ScriptModule):

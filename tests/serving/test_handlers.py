@@ -19,6 +19,7 @@ from torchkiln.serving.handlers.models import pt2_compile_arguments
 from torchkiln.serving.handlers.rows import TensorRow
 from torchkiln.serving.instance.bodies import encode
 from torchkiln.serving.metrics import MOST_CUSTOM_SERIES, MetricStore
+from torchkiln.torch_ext import export
 
 EXAMPLES = Path(__file__).parents[2] / "examples/serving"
 
@@ -88,6 +89,13 @@ def test_a_built_in_handler_may_be_named_by_its_module(shared_server, client, tm
     url = archive(shared_server[0], "net", files={"serializedFile": tmp_path / "net.pt2"})
     client.register(url, handler="ts.torch_handler.base_handler").raise_for_status()
     assert predict(client, "net", json=[-1.0, 2.0]) == [0.0, 2.0]
+
+
+def test_an_exported_program_is_served(client, deploy, tmp_path):
+    model, batch = torch.nn.Linear(2, 8), torch.export.Dim("batch")
+    export(model, (torch.ones(2, 2),), tmp_path / "net.kiln", dynamic_shapes=({0: batch},))
+    deploy("net", handler="base_handler", files={"serializedFile": tmp_path / "net.kiln"})
+    assert predict(client, "net", json=[-1.0, 2.0]) == pytest.approx(model(torch.tensor([-1.0, 2.0])).tolist(), 1e-5)
 
 
 def test_a_state_dict_and_images_of_any_kind(client, deploy, tmp_path):

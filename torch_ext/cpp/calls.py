@@ -1,6 +1,9 @@
 """C++ that describes a contraction to its routine, in the structures of contraction.h."""
 
+import itertools
 from collections.abc import Iterator
+
+import torch
 
 from ..ir.contraction import (
     Attention,
@@ -13,15 +16,17 @@ from ..ir.contraction import (
     Transposition,
     WeightGradient,
 )
-from ..ir.index import Axis, Index
-from ..ir.scalar import Constant, walk
+from ..ir.index import Axis, Index, hint, is_size, stride_of
+from ..ir.scalar import Constant, Load, walk
 from ..ir.tensor import Buffer
-from ..loops.ir import Kernel, Routine
+from ..loops.ir import Kernel, Let, Routine, Store, flatten
+from ..units import CACHE_BYTES
 from .names import Names
 from .statements import indented
 from .values import Values
 
 PROLOGUE = "_entries"
+_MOST_STREAMS = 2
 
 
 def locators(routine: Routine, names: Names, kernel: str) -> Iterator[tuple[str, str]]:
@@ -41,6 +46,8 @@ def routine_call(kernel: Kernel, values: Values, prefix: str) -> list[str]:
         lines += [] if isinstance(node, Constant) else values.let(node, None)
     kind = (PackedConvolution if isinstance(problem, PackedConvolution) else type(problem)).__name__
     fields = _Fields(kernel.routine, values, prefix).all()
+    if isinstance(problem, PackedConvolution):
+        fields.append(_braced(*itertools.islice(_streams(kernel, values), _MOST_STREAMS)))
     if kernel.prologue and (first := kernel.prologue.routine):
         parts = [_braced(*_Fields(first, values, prefix + PROLOGUE).all()), _braced(*fields)]
         parts += [f"(Routine<{type(each).__name__}>){address(each.routine)}" for each in (first.contraction, problem)]
@@ -52,6 +59,20 @@ def routine_call(kernel: Kernel, values: Values, prefix: str) -> list[str]:
         "};",
         f"((Routine<{kind}>){address(kernel.routine_name)})(team, problem, {{{prefix}_finish, arguments}});",
     ]
+
+
+def _streams(kernel: Kernel, values: Values) -> Iterator[str]:
+    """What the epilogue touches once for each element, and is too large to have stayed in cache."""
+    assert kernel.routine is not None
+    _, row, column = kernel.routine.tile
+    if not (isinstance(row, Axis) and isinstance(column, Axis)) or hint(row.extent * column.extent) * 4 < CACHE_BYTES:
+        return
+    for statement in flatten(kernel.body):
+        access = statement.value if isinstance(statement, Let) else statement
+        if isinstance(access, Load | Store) and access.buffer.dtype == torch.float32:
+            step = stride_of(access.offset, row)
+            if step and is_size(step) and is_size(start := access.offset - row * step - column):
+                yield _braced(values.address(access.buffer, start, None), values.names.index(step))
 
 
 def _braced(*fields: str) -> str:

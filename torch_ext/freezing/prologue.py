@@ -1,5 +1,6 @@
 """Runs the part of a graph that depends on weights alone, once for each state of each set of weights."""
 
+import functools
 import operator
 import threading
 import weakref
@@ -9,13 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from ..graph.values import value_of
 from ..launch.arena import lasting_tensors
 from ..torch_compat import version_of
 from .snapshots import Snapshot, snapshot_of
 
+
+class _Recipe:
+    """How a value is made from which weights. Equal ones are one object, so comparing them walks nothing."""
+
+
+_recipes: weakref.WeakValueDictionary[Hashable, _Recipe] = weakref.WeakValueDictionary()
 # By how they were computed, so that the graphs of one model at several shapes share them.
 _shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 _computing = threading.Lock()
@@ -79,9 +86,10 @@ class Prologue:
             if node.op == "get_attr":
                 recipes[node] = node  # A constant belongs to one graph.
             elif node not in recipes:
-                sources: list[Hashable] = []
-                text = repr(map_aggregate((node.args, node.kwargs), lambda x: _blanked(x, recipes, sources)))
-                recipes[node] = _Recipe.of(node.target, text, *sources)
+                sources: list[Node] = []
+                blanked = repr(map_arg((node.args, node.kwargs), functools.partial(_noted, sources)))
+                parts = node.target, blanked, *map(recipes.__getitem__, sources)
+                recipes[node] = _recipes.setdefault(parts, _Recipe())
         return recipes
 
     @torch.no_grad()
@@ -105,18 +113,6 @@ class Prologue:
         return results
 
 
-def _blanked(argument: Any, recipes: Mapping[Node, Hashable], sources: list[Hashable]) -> Any:
-    if not isinstance(argument, Node):
-        return argument
-    sources.append(recipes[argument])
-    return ...
-
-
-class _Recipe:
-    """Equal ones are one object, so that comparing them does not walk all that they are made from."""
-
-    _made: weakref.WeakValueDictionary[Hashable, "_Recipe"] = weakref.WeakValueDictionary()
-
-    @classmethod
-    def of(cls, *parts: Hashable) -> "_Recipe":
-        return cls._made.setdefault(parts, cls())
+def _noted(sources: list[Node], node: Node) -> str:
+    sources.append(node)
+    return "a tensor"

@@ -28,7 +28,7 @@ def split_off_prologue(module: GraphModule) -> Prologue | None:
     copies: dict[Node, Node] = {}
     for node in filter(needed.__contains__, graph.nodes):
         copies[node] = first.node_copy(node, copies.__getitem__)
-    constants = {copies[x]: operator.attrgetter(x.target)(module) for x in needed if x.op == "get_attr"}
+    constants = {copies[x]: operator.attrgetter(str(x.target))(module) for x in needed if x.op == "get_attr"}
     positions = [position for position, node in enumerate(inputs) if node in needed]
     prologue = Prologue(first, positions, constants, [copies[node] for node in results])
 

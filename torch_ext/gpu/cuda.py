@@ -16,7 +16,13 @@ import triton.testing
 from triton.compiler import CompiledKernel
 
 from ..toolchain import usable_cores
-from ..torch_compat import empty_strided_cuda, enter_cuda_device, leave_cuda_device, raw_cuda_stream
+from ..torch_compat import (
+    clear_cublas_workspaces,
+    empty_strided_cuda,
+    enter_cuda_device,
+    leave_cuda_device,
+    raw_cuda_stream,
+)
 from .binaries import build, settings_of
 from .device import Start
 from .records import Function, Variant
@@ -132,7 +138,7 @@ class Cuda:
             neighbour = next(iter(self._graphs), None)  # Held, since the memory goes with its last graph.
             with _without_collection(), _own_cublas_workspaces(), torch.cuda.stream(stream):
                 with torch.inference_mode(False):  # The generator makes tensors here that every later graph writes.
-                    graph.capture_begin(pool=neighbour and neighbour.pool(), capture_error_mode="thread_local")
+                    graph.capture_begin(pool=neighbour.pool() if neighbour else None, capture_error_mode="thread_local")
                 try:
                     results = run()
                 finally:
@@ -155,11 +161,11 @@ class Cuda:
 @contextlib.contextmanager
 def _own_cublas_workspaces() -> Iterator[None]:
     """They must lie in the graph's memory: torch frees the others when a graph is dropped, or Inductor captures."""
-    torch._C._cuda_clearCublasWorkspaces()
+    clear_cublas_workspaces()
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
 
 
 @contextlib.contextmanager

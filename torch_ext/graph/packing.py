@@ -1,7 +1,7 @@
 """Products and convolutions over packed weights, and the torch code that packs them.
 
-A packed matrix is [column // LINE, depth, column % LINE], with zeros up to a whole line. That suits every vector width, so
-an exported program's weights need no repacking on another CPU.
+A packed matrix is [column // LINE, depth, column % LINE], with zeros up to a whole line. That suits every vector
+width, so an exported program's weights need no repacking on another CPU.
 """
 
 import math
@@ -24,7 +24,7 @@ def is_depthwise(channels: object, filters: object, groups: object) -> bool:
 
 def pack_matrices(matrices: Tensor) -> Tensor:
     """From [group, column, depth]. Each group starts a line."""
-    groups, columns, depth = matrices.shape
+    _, columns, depth = matrices.shape
     padded = F.pad(matrices, (0, 0, 0, -columns % LINE)) if columns % LINE else matrices
     return padded.reshape(-1, LINE, depth).transpose(1, 2).contiguous()
 

@@ -8,16 +8,16 @@ from torch.fx import GraphModule
 from ..torch_compat import disable_current_modes, unset_fake_temporarily
 from .editor import Editor, Formula
 from .passes.assign_layouts import assign_layouts
-from .passes.fold_scales import fold_scales
-from .passes.merge_siblings import merge_siblings
-from .passes.pack_weights import pack_weights
-from .passes.winograd import winograd
 from .passes.cancel_slices import cancel_slices
 from .passes.cse import cse
 from .passes.dce import dce
 from .passes.eliminate_noops import eliminate_noops
 from .passes.fold_constants import fold_constants
+from .passes.fold_scales import fold_scales
 from .passes.follow_columns import follow_columns
+from .passes.merge_siblings import merge_siblings
+from .passes.pack_weights import pack_weights
+from .passes.pool_bags import pool_bags
 from .passes.reduce_strength import reduce_strength
 from .passes.restrict_to_entries import restrict_to_entries
 from .passes.scalarize import scalarize
@@ -27,6 +27,7 @@ from .passes.sink import sink
 from .passes.stream_rows import stream_rows
 from .passes.sum_product import sum_product
 from .passes.upload_scalars import upload_scalars
+from .passes.winograd import winograd
 from .verify import Verifier
 
 Pass = Callable[[Editor], None]
@@ -56,7 +57,7 @@ PASSES: list[Pass] = [
 AFTER_ALGEBRA: list[Pass] = [eliminate_noops, cse]
 _ALGEBRA = {run.__name__ for run in (restrict_to_entries, sum_product, follow_columns, stream_rows)}
 # For inference in C++. Auto-tuning comes before the last, and may overrule the tactics that the others chose.
-FOR_INFERENCE: list[Pass] = [fold_scales, merge_siblings, assign_layouts, winograd, pack_weights]
+FOR_INFERENCE: list[Pass] = [pool_bags, fold_scales, merge_siblings, assign_layouts, winograd, pack_weights]
 PASS_NAMES: tuple[str, ...] = tuple(dict.fromkeys(run.__name__ for run in (*PASSES, *FOR_INFERENCE)))
 
 
@@ -72,7 +73,10 @@ class PassRecord:
 
 
 def optimize(
-    module: GraphModule, disabled: Collection[str] = (), changed_by: Callable[[str], None] = lambda name: None, later: Sequence[Pass] = (),
+    module: GraphModule,
+    disabled: Collection[str] = (),
+    changed_by: Callable[[str], None] = lambda name: None,
+    later: Sequence[Pass] = (),
 ) -> list[PassRecord]:
     """Run the passes on `module.graph` in place. Call `module.recompile()` before running the module itself."""
     records: list[PassRecord] = []

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from ..sparsity.tensor import SparseMatrix
 from ..torch_compat import OpOverload, TorchDispatchMode, enable_python_dispatcher, expression_of, refusing_guards
 from .editor import Editor
-from .values import value_of
+from .values import value_of, without_guards
 
 Read = Callable[[Node], Any]
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Pow": operator.pow}
@@ -23,15 +23,16 @@ class _Inexpressible(Exception):
     """A size cannot be computed from the graph's inputs."""
 
 
-def emit_traced(editor: Editor, function: Callable[[Read], torch.Tensor]) -> Node | None:
+def emit_traced(editor: Editor, function: Callable[[Read], torch.Tensor], at_any_size: bool = False) -> Node | None:
     """Emits each operator that `function` calls. It gets a node's tensor from `read`.
 
-    None if that would take a guard on a symbolic size.
+    None if that would take a guard on a symbolic size, unless the caller knows that the calls are right `at_any_size`.
     """
     recorder = _Recorder(editor)
+    guards = (without_guards if at_any_size else refusing_guards)(editor.fake_mode)
     _SHAPES_LOG.addFilter(_is_no_refusal)
     try:
-        with refusing_guards(editor.fake_mode), enable_python_dispatcher(), torch.no_grad(), recorder:
+        with guards, enable_python_dispatcher(), torch.no_grad(), recorder:
             return recorder.node_for(function(recorder.read))
     except (_Inexpressible, NotImplementedError):
         return None

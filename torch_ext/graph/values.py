@@ -1,7 +1,7 @@
 """The fake tensors in `node.meta["val"]`: comparing and computing them without adding a guard."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -103,6 +103,10 @@ def fake_mode_of(graph: Graph) -> FakeTensorMode:
     return FakeTensorMode()
 
 
+def without_guards(mode: FakeTensorMode) -> AbstractContextManager[Any]:
+    return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+
+
 def infer(node: Node, mode: FakeTensorMode, overrides: Mapping[Node, Any] | None = None) -> Any:
     """Run a call on the fake values of its arguments, or on those in `overrides`.
 
@@ -117,8 +121,7 @@ def infer(node: Node, mode: FakeTensorMode, overrides: Mapping[Node, Any] | None
         return value
 
     assert callable(node.target)
-    no_guards = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
-    with mode, no_guards, enable_python_dispatcher(), torch.no_grad():
+    with mode, without_guards(mode), enable_python_dispatcher(), torch.no_grad():
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
         return node.target(*args, **kwargs)
 

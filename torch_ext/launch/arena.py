@@ -63,6 +63,8 @@ def lasting_tensors(likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             like.shape, like.stride()
         )
         if block and size
-        else torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu" if like.is_meta else like.device)
+        else torch.empty_strided(
+            like.shape, like.stride(), dtype=like.dtype, device="cpu" if like.is_meta else like.device
+        )
         for like, start, size in zip(likes, starts, sizes)
     ]

@@ -19,7 +19,6 @@ from ..gpu.device import Device
 from ..gpu.launchers import allows_tf32
 from ..torch_compat import copy_each, reinterpret
 from .capturing import Capturing
-from .plan import LaunchPlan
 from .runner import Runner
 
 logger = logging.getLogger("torchkiln.replay")
@@ -39,7 +38,7 @@ class Graphs(Protocol):
 
 
 def with_replay(
-    run: Runner, plan: LaunchPlan, facts: Capturing, weights: Collection[int], devices: Mapping[torch.device, Device]
+    run: Runner, facts: Capturing, weights: Collection[int], devices: Mapping[torch.device, Device]
 ) -> Runner:
     place, device = next(iter(devices.items()))
     if not isinstance(device, Graphs):

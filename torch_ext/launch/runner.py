@@ -23,7 +23,11 @@ _TABLES_KEPT = 256
 
 
 def make_runner(
-    plan: LaunchPlan, constants: Mapping[str, Any], native: NativeCode | None, gpu: GpuCode | None = None, owned: Collection[str] = (),
+    plan: LaunchPlan,
+    constants: Mapping[str, Any],
+    native: NativeCode | None,
+    gpu: GpuCode | None = None,
+    owned: Collection[str] = (),
 ) -> Runner:
     """Nobody else holds the `owned` constants, so their memory stays where it is."""
     fixed = {name: constants[name].data_ptr() for name in owned}

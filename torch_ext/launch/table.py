@@ -47,7 +47,13 @@ class TableWriter:
 
 
 class _Table:
-    def __init__(self, stretch: Stretch, addresses: Mapping[str, int], fixed: Mapping[str, int], reference: Callable[[SizeText], int]) -> None:
+    def __init__(
+        self,
+        stretch: Stretch,
+        addresses: Mapping[str, int],
+        fixed: Mapping[str, int],
+        reference: Callable[[SizeText], int],
+    ) -> None:
         slots = {name: slot for slot, name in enumerate(tensors_of(stretch, fixed), FIRST_TENSOR_SLOT)}
         words = self.words = array(
             "q", [len(stretch.launches), 0, max(len(each.arguments) for each in stretch.launches)]

@@ -24,6 +24,8 @@ _SKIPS_UNUSED = (
     aten.max_pool2d_with_indices,
     aten.max_pool3d_with_indices,
     aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._embedding_bag,
+    aten._embedding_bag_forward_only,
 )
 # These are right for an empty operand too. Batch norm in evaluation mode hands its backward two that are not read.
 _TAKES_EMPTY = frozenset(

@@ -8,6 +8,7 @@ from . import (
     arithmetic,
     assembly,
     attention,
+    bags,
     convolution,
     creation,
     indexing,
@@ -30,7 +31,7 @@ from .registry import Lowering
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
     *(losses, matmul, normalization, padding, pooling, prims, reductions, scatter, searching, special, views),
-    *(packed, sparse),
+    *(bags, packed, sparse),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

@@ -63,7 +63,9 @@ class Archive:
 
     def _require_known(self, metadata: Mapping[str, str]) -> None:
         if metadata.get("format") != FORMAT:
-            raise ValueError(f"{self.path} is a safetensors file, but no program that torchkiln exported, or is damaged.")
+            raise ValueError(
+                f"{self.path} is a safetensors file, but no program that torchkiln exported, or is damaged."
+            )
         if (version := metadata.get("version")) != str(VERSION):
             raise ValueError(
                 f"{self.path} has format version {version}, and this release reads version {VERSION}. "

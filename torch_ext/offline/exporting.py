@@ -69,7 +69,9 @@ def _weights_of(compilation: Compilation, given: int, weights: Sequence[Tensor])
     found = {node.name: value for node, value in zip(inputs, values, strict=True) if node.users}
     for name, constant in compilation.program.constants.items():
         if not is_plain_tensor(constant):
-            raise ValueError(f"The graph's {name} cannot be exported. Control flow such as torch.cond is not supported.")
+            raise ValueError(
+                f"The graph's {name} cannot be exported. Control flow such as torch.cond is not supported."
+            )
     return found | compilation.program.constants
 
 

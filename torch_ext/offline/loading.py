@@ -36,5 +36,7 @@ def _weights_in(archive: Archive) -> dict[str, torch.Tensor]:
     weights = dict(zip(layouts, lasting_tensors(likes)))
     for name, weight in weights.items():
         if weight.numel():
-            weight.as_strided([span_of(weight)], [1]).copy_(archive.tensors[f"weights/{name}"].view(-1).view(weight.dtype))
+            weight.as_strided([span_of(weight)], [1]).copy_(
+                archive.tensors[f"weights/{name}"].view(-1).view(weight.dtype)
+            )
     return weights

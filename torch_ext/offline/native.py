@@ -44,7 +44,7 @@ def pack_native(toolchain: Toolchain, plan: LaunchPlan) -> tuple[dict[str, Any],
 
 
 def load_native(archive: Archive) -> tuple[LaunchPlan, NativeCode | None]:
-    """The stored code if it is the best for this CPU, or if it runs here and there is no compiler. Otherwise a rebuild."""
+    """The stored code if it is the best for this CPU, or runs here and there is no compiler. Else a rebuild."""
     built, best = archive.manifest["native"], current_isa()
     allowed = supported_isas()[supported_isas().index(best) :]
     runs = built["system"] == _system() and ISAS[built["isa"]] in allowed
@@ -61,7 +61,9 @@ def load_native(archive: Archive) -> tuple[LaunchPlan, NativeCode | None]:
     logger.info("Rebuilding %s: %s", archive.path, why)
     plan, sources = _plan(archive, best.vector_bytes), json.loads(archive.part("sources"))
     libraries = libraries_for(plan.kernels, plan.routines, lambda name: sources[f"{name}.cpp"])
-    return plan, build_all(toolchain, [Library(_inlined(each.source, dict(sources)), each.symbols) for each in libraries])
+    return plan, build_all(
+        toolchain, [Library(_inlined(each.source, dict(sources)), each.symbols) for each in libraries]
+    )
 
 
 def _plan(archive: Archive, vector_bytes: int) -> LaunchPlan:

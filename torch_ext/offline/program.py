@@ -54,10 +54,14 @@ class Program:
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Found]:
         parameters = self._signature.parameters
         given = {**dict(zip(parameters, args)), **kwargs}
-        if len(args) > self._signature.positional or len(given) < len(args) + len(kwargs) or given.keys() != parameters.keys():
+        if (
+            len(args) > self._signature.positional
+            or len(given) < len(args) + len(kwargs)
+            or given.keys() != parameters.keys()
+        ):
             raise TypeError(
-                f"The program takes the arguments {list(parameters)}, the first {self._signature.positional} by position "
-                f"or name. It was given {len(args)} by position, and {list(kwargs)} by name."
+                f"The program takes the arguments {list(parameters)}, the first {self._signature.positional} by "
+                f"position or name. It was given {len(args)} by position, and {list(kwargs)} by name."
             )
         return [leaf for name, structure in parameters.items() for leaf in leaves_of(structure, given[name], name)]
 

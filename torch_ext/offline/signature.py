@@ -44,8 +44,9 @@ class Signature:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Signature":
-        tensors = [TensorInput(**each) for each in fields["tensors"]]
-        return cls(**fields | {"tensors": tensors, "symbols": [SymbolSource(**each) for each in fields["symbols"]]})
+        records: dict[str, Any] = {"tensors": TensorInput, "symbols": SymbolSource}
+        nested: dict[str, Any] = {name: [kind(**each) for each in fields[name]] for name, kind in records.items()}
+        return cls(**fields | nested)
 
     def sizes_for(self, given: Sequence[Found]) -> dict[str, int]:
         """The symbols' values, if these tensors are acceptable."""
@@ -58,7 +59,9 @@ class Signature:
             if not symbol.least <= size <= (math.inf if symbol.most is None else symbol.most):
                 least, most = (n and symbol.scale * n + symbol.offset for n in (symbol.least, symbol.most))
                 limits = f"at least {least}" if most is None else f"from {least} to {most}"
-                raise ValueError(f"{path} has shape {list(tensor.shape)}, but its dimension {symbol.dim} must be {limits}.")
+                raise ValueError(
+                    f"{path} has shape {list(tensor.shape)}, but its dimension {symbol.dim} must be {limits}."
+                )
         for (path, tensor), wanted in zip(given, self.tensors):
             if list(tensor.shape) != (shape := [evaluate(size, sizes) for size in wanted.shape]):
                 raise ValueError(f"{path} has shape {list(tensor.shape)}, but must have {shape}{self._legend(given)}.")

@@ -78,7 +78,9 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
     outputs = (x.meta["val"] if isinstance(x, Node) else x for x in exported.graph.output_node().args[0])
     results = describe(_nested(exported.call_spec.out_spec, outputs))
     conditions = guard_texts(sizes)
-    return Trace(module, list(weights.values()), Signature(parameters, len(args), described, symbols, conditions, results))
+    return Trace(
+        module, list(weights.values()), Signature(parameters, len(args), described, symbols, conditions, results)
+    )
 
 
 def _example(tensor: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ def _holds_at(exported: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> b
             interpreter.run(*(made(node.meta.get("val")) for node in exported.graph.find_nodes(op="placeholder")))
         except (RuntimeError, IndexError, ValueError, AssertionError):  # As eager would refuse.
             return False
-    pairs = ((node.meta.get("val"), value) for node, value in interpreter.env.items() if isinstance(value, Tensor))
+    pairs = ((node.meta["val"], value) for node, value in interpreter.env.items() if isinstance(value, Tensor))
     return all(
         shape_of(fake) == [*value.shape] and (value.numel() or 0 in map(hint_of, fake.shape)) for fake, value in pairs
     )

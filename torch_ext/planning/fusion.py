@@ -1,6 +1,7 @@
 """Puts nests into kernels, in one pass over the schedule."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import replace
 
 from ..ir.contraction import Matmul
 from ..ir.index import hint
@@ -25,9 +26,32 @@ def fuse(schedule: Schedule) -> tuple[list[Step], set[Buffer]]:
             fuser.add_call(step)
         else:
             fuser.add_nest(step)
-    users = {buffer: writers.keys() | fuser.readers[buffer].keys() for buffer, writers in fuser.writers.items()}
-    private = {buffer for buffer, steps in users.items() if len(steps) == 1 and buffer.tensor is None}
-    return sorted(fuser.place, key=fuser.place.__getitem__), private
+    steps = _merge_lookups(sorted(fuser.place, key=fuser.place.__getitem__), schedule)
+    users = Counter(buffer for step in steps for buffer in {*step.reads, *step.writes})
+    written = (buffer for step in steps if isinstance(step, Group) for buffer in step.writes)
+    return steps, {buffer for buffer in written if users[buffer] == 1 and buffer.tensor is None}
+
+
+def _merge_lookups(steps: list[Step], schedule: Schedule) -> list[Step]:
+    """Fields that share no input start kernels of their own, and only meet in a concatenation."""
+    merged: list[Step] = []
+    for step in steps:
+        while merged and (both := _merged(merged[-1], step, schedule)):
+            merged.pop()
+            step = both
+        merged.append(step)
+    return merged
+
+
+def _merged(first: Step, second: Step, schedule: Schedule) -> RowGroup | None:
+    if not (isinstance(first, RowGroup) and isinstance(second, RowGroup) and (first.looks_up or second.looks_up)):
+        return None
+    if set(first.writes).isdisjoint([*second.reads, *second.writes]) or all(len(x.stages) < 2 for x in second.writes):
+        return None
+    if any(nest.is_sequential or nest.writes_input for nest in (*first.nests, *second.nests)):
+        return None
+    both, target = replace(first, nests=first.nests[:]), schedule.targets[first.device]
+    return both if all(both.admit(nest, target, must_share=False) for nest in second.nests) else None
 
 
 def _small_constants_first(steps: list[Nest | Call]) -> list[Nest | Call]:

@@ -17,6 +17,7 @@ from .nest import Footprint, Nest, refine, spread, stays_in_row
 from .operands import Operands
 
 MAX_NESTS = 48  # Bounds the time that one kernel takes to plan and to build.
+_MOST_WITH_LOOKUPS = 320  # A ranking model has dozens of fields, each a few short nests.
 
 
 @dataclass(eq=False)
@@ -72,13 +73,19 @@ class RowGroup(Group):
             return row * length + (within or 0), within
         return None
 
-    def admit(self, nest: Nest, target: Target) -> bool:
-        if self.nests[0].is_sequential or len(self.nests) >= MAX_NESTS:
+    @property
+    def looks_up(self) -> bool:
+        return any(nest.buffer.may_fault for nest in self.nests)
+
+    def admit(self, nest: Nest, target: Target, must_share: bool = True) -> bool:
+        if self.nests[0].is_sequential:
+            return False
+        if len(self.nests) >= MAX_NESTS and (len(self.nests) >= _MOST_WITH_LOOKUPS or not self.looks_up):
             return False
         work, added = hint(self.work), hint(nest.work)
         apart = cost.duration(work, hint(self.rows), target) + cost.duration(added, hint(nest.position.extent), target)
         for rows, chunks in self.candidates(nest):
-            saved = self.bytes_saved(nest, Axis(rows), chunks)
+            saved = self.bytes_saved(nest, Axis(rows), chunks, must_share)
             if saved is not None:
                 if cost.duration(work + added, hint(rows), target) > apart + target.launch + saved / target.workers:
                     return False
@@ -106,8 +113,8 @@ class RowGroup(Group):
             if all(divide_exactly(points, count) is not None for points in (self.rows, nest.position.extent)):
                 yield count, None
 
-    def bytes_saved(self, nest: Nest, row: Axis, chunks: tuple[Index, int] | None) -> int | None:
-        """What the nest finds in cache under this cut. None if the cut is unsafe, or shares nothing."""
+    def bytes_saved(self, nest: Nest, row: Axis, chunks: tuple[Index, int] | None, must_share: bool) -> int | None:
+        """What the nest finds in cache under this cut. None if the cut is unsafe, or must share and does not."""
 
         def footprint(member: Nest) -> Footprint | None:
             cut = self.cut(member, row, chunks)
@@ -132,7 +139,7 @@ class RowGroup(Group):
                     shared.add(buffer)
             if member.buffer is nest.buffer:
                 shared.add(nest.buffer)
-        if not shared:
+        if must_share and not shared:
             return None
         size = sum(hint(buffer.elements) * buffer.dtype.itemsize for buffer in shared)
         return size if size <= CACHE_BYTES * hint(row.extent) else 0

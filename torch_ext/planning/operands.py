@@ -5,7 +5,15 @@ from typing import TypeAlias
 
 import torch
 
-from ..ir.contraction import Attention, Contraction, Convolution, PackedConvolution, SampledProduct, SparseProduct, WeightGradient
+from ..ir.contraction import (
+    Attention,
+    Contraction,
+    Convolution,
+    PackedConvolution,
+    SampledProduct,
+    SparseProduct,
+    WeightGradient,
+)
 from ..ir.index import Axis, Index, axes_of, hint, is_size, stride_of
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import CHANNELS_LAST, Buffer, Indices, dense_strides
@@ -39,7 +47,9 @@ def in_place(
     if value.buffer.dtype != stored_as(contraction, value):
         return None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
-    batch, walked = (0, indices) if has_planes or isinstance(contraction, PackedConvolution) else (indices[0], indices[1:])
+    batch, walked = (
+        (0, indices) if has_planes or isinstance(contraction, PackedConvolution) else (indices[0], indices[1:])
+    )
     strides: list[Index] = []
     start = value.offset
     for index in walked:

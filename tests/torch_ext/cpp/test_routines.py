@@ -15,6 +15,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from torchkiln.torch_ext.graph.packing import is_depthwise, pack_filters, pack_winograd
+
 HERE = Path(__file__).parent
 CPP = HERE.parents[2] / "torch_ext" / "cpp"
 FLAGS = shlex.split(
@@ -42,6 +44,7 @@ Matrices = structure(c_void_p, 2)
 Window = structure(6)
 Matmul = structure(4, Matrices, Matrices)
 Convolution = structure(4, Window, Window, c_void_p, 2, c_void_p, 1)
+PackedConvolution = structure(4, Window, Window, c_void_p, 3, c_void_p, 3, 4)
 Attention = structure(5, Matrices, Matrices, Matrices, Matrices, 1, c_float, c_void_p)
 WeightGradient = structure(Convolution, c_void_p, 3)
 AttentionGradient = structure(Attention, Matrices, Matrices, Matrices, 1, c_void_p, c_void_p)
@@ -91,6 +94,19 @@ class Routines:
         problem, outputs = self.describe(image, weight, **options)
         shape = (len(image), len(weight), math.prod(outputs))
         return self.run("convolution", problem, (), shape, threads).unflatten(2, outputs)
+
+    def packed(self, image, weight, threads, side=0, tiling=(0, 0), **options):
+        plain, outputs = self.describe(image, weight, **options)
+        groups = options["groups"]
+        packed = pack_winograd(weight, side) if side else pack_filters(weight, groups)
+        packed = guarded(packed.shape, packed.stride()).copy_(packed)
+        shared = (getattr(plain, name) for name, _ in plain._fields_[:7])
+        problem = PackedConvolution(*shared, image.stride(0), *image.stride()[2:], packed.data_ptr(), side, *tiling)
+        name = "packed_depthwise" if is_depthwise(image.shape[1], len(weight), groups) else "packed_convolution"
+        result = self.run(
+            "winograd" if side else name, problem, (), (1, len(image) * math.prod(outputs), len(weight)), threads
+        )
+        return result.view(len(image), *outputs, -1).permute(0, 3, 1, 2)
 
     def weight_gradient(self, image, gradient, like, parts, threads, **options):
         convolution, _ = self.describe(image, torch.empty(like.shape), **options)
@@ -272,6 +288,44 @@ def test_convolution_of_common_layers(routines, images, groups, inputs, outputs,
     options = {"stride": (stride, stride), "padding": (kernel // 2, kernel // 2)}
     for _ in range(3):
         check_convolution(routines, images, groups, inputs, outputs, size, (kernel, kernel), **options)
+        check_packed(routines, images, groups, inputs, outputs, size, (kernel, kernel), **options)
+
+
+def check_packed(routines, images, groups, inputs, outputs, size, kernel, side=0, **options):
+    pixel = groups * inputs + random.choice((0, 0, 0, 5))
+    row = size[1] * pixel + random.choice((0, 0, 3))
+    image = guarded((images, groups * inputs, *size), (size[0] * row + random.choice((0, 0, 7)), 1, row, pixel))
+    weight = torch.randn(groups * outputs, inputs, *kernel)
+    if not side and random.random() < 0.2:
+        image[-1, -1, -1, -1] = NAN
+    expected = F.conv2d(image.double(), weight.double(), groups=groups, **options)
+    tiling = random.choice((0, 0, 2, 3)), random.choice((0, 0, 1, 2))
+    actual = routines.packed(image, weight, random.choice(TEAMS), side, tiling, groups=groups, **options)
+    assert_close(actual, expected, 1e-5 if side == 4 else 2e-6)
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_packed_convolution_of_random_windows(routines, depthwise):
+    for _ in range(200):
+        size, kernel, stride, padding, dilation = zip(random_window(20), random_window(50))
+        channels = (random_size(300), 1, 1) if depthwise else (random_size(3), random_size(20), random_size(90))
+        options = {"stride": stride, "padding": tuple(map(abs, padding)), "dilation": dilation}
+        check_packed(routines, random_size(3), *channels, size, kernel, **options)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1300, 333), (17, 600, 700), (500, 1100, 70), (230, 9, 600)])
+def test_packed_product_of_several_blocks(routines, rows, depth, columns):
+    check_packed(routines, 1, 1, depth, columns, (1, rows), (1, 1), stride=(1, 1), padding=(0, 0))
+
+
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd_stays_within_its_error_bound(routines, side):
+    sizes = [(random_size(3), random_size(40), random_size(90), random_size(30), random_size(45)) for _ in range(40)]
+    for images, inputs, outputs, height, width in [*sizes, (1, 530, 20, 5, 5)]:
+        padding = tuple(random.randrange(3) if size > 2 else 1 for size in (height, width))
+        check_packed(
+            routines, images, 1, inputs, outputs, (height, width), (3, 3), side, stride=(1, 1), padding=padding
+        )
 
 
 def check_attention(routines, query, key, value, mask=None, causal=False, scale=0.2):
@@ -363,3 +417,4 @@ def test_routines_deliver_nothing_without_scratch(routines, monkeypatch):
         image, weight = torch.ones(1, 8, 9, 9), torch.ones(8, 8 // groups, 3, 3)
         routines.convolution(image, weight, 2, groups=groups)
         routines.weight_gradient(image, torch.ones(1, 8, 7, 7), weight, 1, 2, groups=groups)
+        routines.packed(image.contiguous(memory_format=torch.channels_last), weight, 2, groups=groups)

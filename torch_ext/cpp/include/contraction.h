@@ -63,6 +63,12 @@ struct Convolution {
   int64_t weight_channels_last;
 };
 
+// A large matrix that an epilogue reads or writes at each tile's own rows and columns. Null where there is none.
+struct Stream {
+  const float* data;
+  int64_t row_stride;
+};
+
 // A convolution of channels-last images. The result has a row for each pixel of all images, and a column for each
 // output channel. A matrix product is a 1 x 1 convolution over one row of pixels.
 struct PackedConvolution {
@@ -73,6 +79,7 @@ struct PackedConvolution {
   const float* weight;         // As graph/packing.py lays it out.
   int64_t winograd;            // The side of an output tile.
   int64_t vectors, row_parts;  // The register tile's width, and the threads that divide the rows. 0 leaves it open.
+  Stream streams[2];           // Fetched while their tile is being computed.
 };
 
 // The gradient of a convolution's weight: [part, output channel, (channel in its group, y, x)].

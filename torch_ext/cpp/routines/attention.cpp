@@ -34,6 +34,14 @@ class ManyQueries {
     return reserve_buffers(team, floats, buffers);
   }
 
+  // Heads often lie interleaved, in runs too short for the hardware to foresee.
+  void expect(const Head& next, int64_t queries) {
+    if (attention.keys > 4 * block_queries) return;  // A long head soon repays the wait for its first pass.
+    const int64_t steps = count_steps(attention.keys, attention.depth, queries);
+    upcoming = {Lookahead(next.key, steps), Lookahead(next.value, steps)};
+    next_queries = Lookahead(next.query.slice({0, lesser(attention.queries, block_queries)}, {0, attention.depth}), 1);
+  }
+
   void attend(const Head& head, Range queries) {
     const Range depth = {0, attention.depth}, value_depth = {0, attention.value_depth};
     const Panels<float> packed = pack_panels(head.query.slice(queries, depth).transposed(), buffers[queries_buffer]);
@@ -117,7 +125,9 @@ class ManyQueries {
       }
       const Floats factor = softmax->raise(largest);
       if (keys.begin > 0) scale_sums(sums + column, width, factor);
+      next_queries.step();
       softmax->total += softmax->weigh(scores, length(keys), width);
+      next_queries.step();
     }
   }
 
@@ -143,6 +153,7 @@ class ManyQueries {
   float* buffers[buffer_count];
   RunningSoftmax softmaxes[block_queries / lane_count];
   Upcoming upcoming;
+  mutable Lookahead next_queries;
 };
 
 // Where the thread of this rank starts, among the queries of all heads laid end to end and padded to `unit`.
@@ -166,6 +177,7 @@ void attend_by_panels(const Team& team, const Attention& attention, const Epilog
   for (int64_t batch = span.begin / padded; batch * padded < span.end; ++batch) {
     const Head head = locate_head(attention, batch, epilogue);
     const int64_t end = lesser(span.end - batch * padded, attention.queries);
+    if ((batch + 1) * padded < span.end) routine.expect(locate_head(attention, batch + 1, epilogue), end);
     for (int64_t first = greater(span.begin - batch * padded, 0); first < end; first += routine.block_queries) {
       routine.attend(head, {first, lesser(first + routine.block_queries, end)});
     }

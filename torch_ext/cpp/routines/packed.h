@@ -88,6 +88,22 @@ struct Pieces {
   int64_t operator[](int64_t index) const { return size + (index < larger); }
 };
 
+// Where a block lies in the result.
+struct Destination {
+  const PackedConvolution* problem;
+  int64_t row, column;
+
+  KILN_INLINE void fetch(int64_t first_row, int64_t rows, int64_t first_column, int64_t columns) const {
+    for (const Stream stream : problem->streams) {
+      if (!stream.data) return;
+      const float* line = stream.data + (row + first_row) * stream.row_stride + column + first_column;
+      for (int64_t i = 0; i < rows; ++i, line += stream.row_stride) {
+        for (int64_t j = 0; j < columns; j += line_floats) __builtin_prefetch(line + j, 0, 2);
+      }
+    }
+  }
+};
+
 // A block of rows and columns, cut into register tiles.
 class Tiling {
  public:
@@ -98,13 +114,14 @@ class Tiling {
 
   // sums (+)= left @ right[first_depth:, first_column:]
   KILN_NOINLINE void multiply(const View<float>& left, const Packed& right, int64_t first_depth, int64_t first_column,
-                              const Sums& sums, Lookahead& upcoming) const {
+                              const Sums& sums, Lookahead& upcoming, const Destination* destination = nullptr) const {
     for (int64_t panel = 0, column = 0; panel < panels.count; column += panels[panel++] * lane_count) {
       const float* columns[panel_vectors];
       for (int v = 0; v < panels[panel]; ++v) columns[v] = right.at(first_depth, first_column + column + v * lane_count);
       View<float> rows = left;
       Sums out = {sums.data + column, sums.stride, sums.accumulate};
-      for (int64_t strip = 0; strip < strips.count; ++strip) {
+      for (int64_t strip = 0, row = 0; strip < strips.count; row += strips[strip++]) {
+        if (destination) destination->fetch(row, strips[strip], column, panels[panel] * lane_count);
         packed_tiles.tiles[panels[panel]][strips[strip]](rows, columns, out, upcoming);
         rows.data += strips[strip] * rows.row_stride;
         out.data += strips[strip] * out.stride;

@@ -71,7 +71,7 @@ class Product {
     block_rows = stay_cached ? 2 * band_rows : even_piece(rows, greater(pixels_budget / depth, fewest_block_rows), 1);
     block_rows = lesser(block_rows, rows);
     sums_stride = odd_lines(lesser(block_columns, columns));
-    patch_stride = odd_lines(depth);
+    patch_stride = odd_lines(depth + lane_count);
     const int64_t floats[] = {(block_depth < depth ? block_rows : band_rows) * sums_stride,
                               in_place ? 0 : block_rows * patch_stride};
     return reserve_buffers(team, floats, buffers);
@@ -104,48 +104,48 @@ class Product {
       const int64_t left = pixels.rows - band.end;
       band = {band.end, band.end + (left <= band_rows ? left : left < band_rows * 3 / 2 ? band_rows / 2 : band_rows)};
       float* sums = buffers[sums_buffer] + (block_depth < depth ? band.begin * sums_stride : 0);
+      const Destination place = {&problem, rows.begin + band.begin, group * filters + columns.begin};
       Tiling(length(band), length(columns), widest)
           .multiply(pixels.slice(band, piece), weights, piece.begin, columns.begin,
-                    {sums, sums_stride, piece.begin > 0}, upcoming);
+                    {sums, sums_stride, piece.begin > 0}, upcoming, piece.end == depth ? &place : nullptr);
       if (piece.end < depth) continue;
       epilogue.apply(team, epilogue.arguments,
-                     {sums, sums_stride, 0, rows.begin + band.begin, length(band), group * filters + columns.begin,
-                      length(columns)});
+                     {sums, sums_stride, 0, place.row, length(band), place.column, length(columns)});
     }
   }
 
   View<float> operand(int64_t group, Range rows) const {
     const float* input = problem.input + group * channels;
     if (in_place) return {input + rows.begin * problem.pixel_stride, length(rows), depth, problem.pixel_stride, 1};
-    const Window &height = problem.height, &width = problem.width;
-    int64_t x = rows.begin % width.output, y = rows.begin / width.output % height.output;
-    input += rows.begin / width.output / height.output * problem.image_stride;
-    for (int64_t row = 0; row < length(rows); ++row) {
-      copy_patch(input, y * height.stride - height.padding, x * width.stride - width.padding,
-                 buffers[patches_buffer] + row * patch_stride);
-      if (++x < width.output) continue;
-      x = 0;
-      if (++y == height.output) y = 0, input += problem.image_stride;
+    const int64_t across = problem.width.output, down = problem.height.output;
+    for (int64_t row = rows.begin, count; row < rows.end; row += count) {
+      const int64_t x = row % across, y = row / across % down;
+      count = lesser(rows.end - row, across - x);
+      copy_patches(input + row / across / down * problem.image_stride, y, {x, x + count},
+                   buffers[patches_buffer] + (row - rows.begin) * patch_stride);
     }
     return {buffers[patches_buffer], length(rows), depth, patch_stride, 1};
   }
 
-  // As [y, x, channel]. Where the pixels of a window's row touch each other, they are copied as one.
-  KILN_INLINE void copy_patch(const float* image, int64_t top, int64_t left, float* to) const {
-    const Window &height = problem.height, &width = problem.width;
-    const int64_t run = width.kernel * channels;
-    const bool is_run =
-        width.dilation == 1 && problem.pixel_stride == channels && left >= 0 && left + width.kernel <= width.input;
-    for (int64_t i = 0, y = top; i < height.kernel; ++i, y += height.dilation) {
+  // Those of some pixels of one output row, as [y, x, channel]. Where a window's row is dense, it is copied as one.
+  void copy_patches(const float* image, int64_t output_y, Range pixels, float* patches) const {
+    const Window height = problem.height, width = problem.width;
+    const int64_t count = channels, run = width.kernel * count, step = problem.pixel_stride, pitch = patch_stride;
+    const int64_t last_dense = width.dilation == 1 && step == count ? width.input - width.kernel : -1;
+    for (int64_t i = 0, y = output_y * height.stride - height.padding; i < height.kernel; ++i, y += height.dilation) {
       const float* row = image + y * problem.row_stride;
-      if (y < 0 || y >= height.input) {
-        to = append_zeros(to, run);
-      } else if (is_run) {
-        to = append(to, row + left * channels, run);
-      } else {
-        for (int64_t j = 0, x = left; j < width.kernel; ++j, x += width.dilation) {
-          const bool is_inside = x >= 0 && x < width.input;
-          to = is_inside ? append(to, row + x * problem.pixel_stride, channels) : append_zeros(to, channels);
+      float* patch = patches + i * run;
+      int64_t left = pixels.begin * width.stride - width.padding;
+      for (int64_t n = length(pixels); n > 0; --n, left += width.stride, patch += pitch) {
+        if (y < 0 || y >= height.input) {
+          append_zeros(patch, run);
+        } else if (left >= 0 && left <= last_dense) {
+          append(patch, row + left * step, run);
+        } else {
+          float* to = patch;
+          for (int64_t j = 0, x = left; j < width.kernel; ++j, x += width.dilation) {
+            to = x >= 0 && x < width.input ? append(to, row + x * step, count) : append_zeros(to, count);
+          }
         }
       }
     }

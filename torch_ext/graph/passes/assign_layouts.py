@@ -8,6 +8,7 @@ follows by itself, since the planner lays a buffer out as its operands are.
 import math
 import operator
 from collections import Counter
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -49,12 +50,12 @@ def _planar_cost(layer: Layer) -> float:
 def _packed_cost(layer: Layer) -> float:
     if layer.is_depthwise:
         return 1.5 * layer.pixels * _lines(layer.filters) * layer.depth
-    patch = 0 if math.prod(layer.kernel) == 1 else 2 * _lines(layer.depth) + 4 * layer.kernel[0]
+    patch = 0 if math.prod(layer.kernel) == 1 else _lines(layer.depth) + 3 * layer.kernel[0]
     return layer.pixels * layer.groups * (_lines(layer.filters // layer.groups) * layer.depth + patch)
 
 
 def _image(node: Node) -> torch.Tensor | None:
-    value = node.meta.get("val")
+    value: Any = node.meta.get("val")
     value = value[0] if isinstance(value, tuple | list) and value else value
     is_image = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.ndim in (3, 4)
     return value if is_image and all(map(hint_of, value.shape)) else None

@@ -52,7 +52,7 @@ class _Folding:
 
         if (found := self.layer_before(x)) and found[1] == 1:
             return self.folded(editor, found[0], x, affine)
-        return emit_traced(editor, alone) if _is_float(x) else None
+        return emit_traced(editor, alone, at_any_size=True) if _is_float(x) else None
 
     def arithmetic(self, editor: Editor, node: Node) -> Node | None:
         x, other = node.args[:2]
@@ -67,13 +67,19 @@ class _Folding:
         elif not isinstance(other, int | float) or not 1e-6 < abs(other) < 1e6:
             return None
         parts = _ARITHMETIC[node.target]
-        return self.folded(editor, layer, x, lambda read: parts(read(other).reshape(-1) if other in self.frozen else other))
+        return self.folded(
+            editor, layer, x, lambda read: parts(read(other).reshape(-1) if isinstance(other, Node) else other)
+        )
 
     def layer_before(self, node: Node) -> tuple[Layer, int] | None:
         """The frozen layer whose only result this is, and the dimension that its filters lie along."""
         source, dim = (first_input(node), value_of(node).ndim - 1) if node.target in RESHAPES else (node, 1)
         layer = layer_of(source) if len(node.users) == len(source.users) == 1 else None
-        if layer is None or layer.x in self.frozen or not all(x in self.frozen for x in (layer.weight, layer.bias) if x):
+        if (
+            layer is None
+            or layer.x in self.frozen
+            or not all(x in self.frozen for x in (layer.weight, layer.bias) if x)
+        ):
             return None
         if source is not node and (layer.is_convolution or dim < 0):
             return None
@@ -82,7 +88,7 @@ class _Folding:
     def folded(self, editor: Editor, layer: Layer, result: Node, affine: Affine) -> Node | None:
         def computed(read: Read) -> Tensor:
             scale, shift = affine(read)
-            weight, bias = read(layer.weight), layer.bias and read(layer.bias)
+            weight, bias = read(layer.weight), read(layer.bias) if layer.bias else None
             if scale is not None:
                 is_turned = layer.is_convolution and isinstance(scale, Tensor)
                 weight = weight * (scale.view(-1, *[1] * (weight.ndim - 1)) if is_turned else scale)
@@ -91,7 +97,7 @@ class _Folding:
                 bias = (weight.new_zeros(layer.filters) if bias is None else bias) + shift
             return layer.applied(read(layer.x), weight, bias)
 
-        new = emit_traced(editor, computed)
+        new = emit_traced(editor, computed, at_any_size=True)
         return new if new is None or result is layer.node else editor.emit(result.target, new, *result.args[1:])
 
 

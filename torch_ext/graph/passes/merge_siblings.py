@@ -56,11 +56,13 @@ def merge_siblings(editor: Editor) -> None:
     families: dict[tuple[Node, bool], list[Node]] = defaultdict(list)
     for layer in filter(None, map(layer_of, editor.graph.nodes if frozen.weights else ())):
         is_frozen = all(each in frozen for each in (layer.weight, layer.bias) if each) and layer.x not in frozen
-        is_free = not (_has_epilogue(layer.node) or editor.hazards.escapes(layer.node) or editor.hazards.is_written(layer.x))
+        is_free = not (
+            _has_epilogue(layer.node) or editor.hazards.escapes(layer.node) or editor.hazards.is_written(layer.x)
+        )
         if is_frozen and is_free and not layer.is_convolution:
             families[layer.x, layer.bias is None].append(layer.node)
     for nodes in (nodes for nodes in families.values() if len(nodes) > 1):
-        merged = _Merged([layer for node in nodes if (layer := layer_of(node))])
+        merged = _Merged(list(filter(None, map(layer_of, nodes))))
         for node in nodes:
             if not editor.attempt("merge_linear_layers", node, merged.part):
                 break

@@ -35,10 +35,12 @@ def pack_layer(editor: Editor, node: Node) -> Node | None:
         if layer.is_convolution:
             y = _convolved(layer, tactic, x, weight)
         else:
-            y = kiln.packed_matmul(x, pack_matrices(weight.t()[None]), layer.filters, [tactic.vectors, tactic.row_parts])
+            y = kiln.packed_matmul(
+                x, pack_matrices(weight.t()[None]), layer.filters, [tactic.vectors, tactic.row_parts]
+            )
         return y if layer.bias is None else y + read(layer.bias).view(-1, *[1] * (y.ndim - 2))
 
-    return emit_traced(editor, computed)
+    return emit_traced(editor, computed, at_any_size=True)
 
 
 def pack_weights(editor: Editor) -> None:
