@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..autotuning import inference_passes
@@ -16,12 +17,12 @@ from ..launch.arena import span_of
 from ..launch.plan import LaunchPlan, Release, Step, Stretch
 from ..launch.serialization import to_json
 from ..lowering.lower import MAY_BE_ONE
-from ..options import parse_options
-from ..toolchain import current_toolchain, missing_compiler_message
+from ..options import Options, parse_options
+from ..toolchain import Toolchain, current_toolchain, missing_compiler_message
 from ..torch_compat import is_plain_tensor, uncompiled
 from . import archive
 from .native import WIDTHS, pack_native, plan_part
-from .tracing import trace
+from .tracing import Trace, trace
 
 
 def export(
@@ -44,6 +45,11 @@ def export(
     if path.is_dir() or not path.parent.is_dir():
         raise (IsADirectoryError if path.is_dir() else FileNotFoundError)(f"Cannot write a file at {path}.")
     traced = trace(uncompiled(model), (args,) if isinstance(args, Tensor) else args, kwargs or {}, dynamic_shapes)
+    with torch.autocast("cpu", enabled=False):  # The trace has the caller's casts. Passes and folding must add none.
+        _write(traced, settings, toolchain, path)
+
+
+def _write(traced: Trace, settings: Options, toolchain: Toolchain, path: Path) -> None:
     signature = traced.signature
     given = len(signature.symbols) + len(signature.tensors)
     traced.module.meta[MAY_BE_ONE] = {symbol.name for symbol in signature.symbols if symbol.least == 1}

@@ -25,13 +25,15 @@ class Program:
     """Call it as the model was called at export. It keeps no gradients, and several threads may call it at once."""
 
     def __init__(self, signature: Signature, run: Runner, calls_aten: bool, graph: str) -> None:
-        self._signature, self._run, self._calls_aten = signature, run, calls_aten
+        self._signature, self._run = signature, run
         self.graph = graph  # The optimized one, as text.
         self._build = builder(signature.results)
         structures = list(signature.parameters.values())
         is_flat = len(structures) == signature.positional and all("leaf" in each for each in structures)
         self._flat_count = len(structures) if is_flat else -1
         self._written = [position for position, tensor in enumerate(signature.tensors) if tensor.is_written]
+        self._complex = [position for position, tensor in enumerate(signature.tensors) if "complex" in tensor.dtype]
+        self._needs_care = bool(calls_aten or self._written or self._complex)
         self._accepted: dict[tuple[Any, ...], _Accepted] = {}
 
     def __repr__(self) -> str:
@@ -47,7 +49,7 @@ class Program:
             self._signature.sizes_for(self._bind(args, kwargs))
             raise
         sizes, adapt = self._accepted.get(key) or self._accept(key, self._bind(args, kwargs))
-        if adapt or self._written or self._calls_aten:
+        if adapt or self._needs_care:
             return self._build(self._run_with_care(tensors, sizes, adapt))
         return self._build(self._run([*sizes, *tensors]))
 
@@ -88,8 +90,10 @@ class Program:
             if sum(each.untyped_storage() is storage for each in tensors) > 1:
                 raise ValueError(f"The program writes to its tensor {position}, which shares memory with another.")
         given = list(tensors)
+        for position in self._complex:
+            given[position] = given[position].resolve_conj()
         for position, strides in adapt.items():
-            tensor = tensors[position].detach()
+            tensor = given[position].detach()
             given[position] = conform(tensor, tensor.shape, strides, tensor.dtype, tensor.device)
         results = self._run([*sizes, *given])
         for position in self._written:

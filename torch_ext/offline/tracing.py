@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
 
 from ..graph.decompositions import DECOMPOSITIONS
 from ..graph.nodes import base_of, written_by
@@ -58,6 +59,7 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
             raise ValueError(f"Only dense tensors on the CPU can be exported, and {node.name} is not one.")
     if any(isinstance(value, torch.SymInt) for value in given.values()):
         raise ValueError("Only the dimensions of tensors can be dynamic in an exported program, not integer arguments.")
+    _require_separate_state(exported, weights)
 
     symbols = _symbol_sources(exported, list(tensors.values()))
     sizes = [symbolic_size(tensors.values(), each.name) for each in symbols]
@@ -81,6 +83,18 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
     return Trace(
         module, list(weights.values()), Signature(parameters, len(args), described, symbols, conditions, results)
     )
+
+
+def _require_separate_state(exported: ExportedProgram, weights: Mapping[Node, Tensor]) -> None:
+    """The file gives each weight memory of its own, so a write to one would not show in another."""
+    written = {base_of(target) for node in exported.graph.nodes for target in written_by(node)}
+    for node in filter(written.__contains__, weights):
+        for other, weight in weights.items():
+            if other is not node and other.users and weight.untyped_storage() is weights[node].untyped_storage():
+                raise ValueError(
+                    f"The model writes to {node.name}, which shares memory with {other.name}. That cannot be exported: "
+                    "keep one tensor, and take the view of it in `forward`."
+                )
 
 
 def _example(tensor: Tensor) -> Tensor:
@@ -146,6 +160,10 @@ def _holds_at(exported: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> b
         try:
             interpreter.run(*(made(node.meta.get("val")) for node in exported.graph.find_nodes(op="placeholder")))
         except (RuntimeError, IndexError, ValueError, AssertionError):  # As eager would refuse.
+            return False
+    for node in exported.graph.find_nodes(op="call_function", target=torch.ops.aten.select.int):
+        x, dim, index = map_arg(node.args, interpreter.env.__getitem__)  # The fakes of torch 2.11 check no bounds.
+        if isinstance(index, int) and isinstance(x.shape[dim], int) and not -x.shape[dim] <= index < x.shape[dim]:
             return False
     pairs = ((node.meta["val"], value) for node, value in interpreter.env.items() if isinstance(value, Tensor))
     return all(

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torchkiln.torch_ext import explain, refresh
+from torchkiln.torch_ext.backend import backend
 from torchkiln.torch_ext.freezing.prologue import Prologue
 
 from ..harness import Compiled, assert_close
@@ -164,7 +165,7 @@ def test_calls_in_and_out_of_inference_mode():
 
 def test_gradients_are_refused():
     with torch.enable_grad(), pytest.raises(Exception, match=r"'freeze' is for inference.*torch.no_grad"):
-        torch.compile(network(), backend="kiln", options={"freeze": True})(images())
+        torch.compile(network(), backend=backend, options={"freeze": True})(images())
 
 
 def test_frozen_graphs_can_be_checked_and_explained(tmp_path):

@@ -12,6 +12,7 @@ from torch.export import Dim
 
 from benchmarks import accuracy
 from torchkiln.torch_ext import export, load
+from torchkiln.torch_ext.backend import backend
 
 from ..harness import assert_close
 
@@ -83,7 +84,7 @@ def test_nested_arguments_and_results(reloaded):
 @pytest.fixture(scope="module")
 def linear(tmp_path_factory):
     model, path = nn.Linear(6, 20), tmp_path_factory.mktemp("linear") / "model.kiln"
-    export(torch.compile(model, backend="kiln"), (torch.randn(2, 6),), path)
+    export(torch.compile(model, backend=backend), (torch.randn(2, 6),), path)
     return model, load(path)
 
 
@@ -128,6 +129,10 @@ def test_what_tracing_assumed_is_checked(reloaded):
     with pytest.raises(ValueError, match="at least 2"):
         program(torch.ones(1, 3))
 
+    program = reloaded(lambda x: x[3] + x, (torch.ones(5, 3),), dynamic_shapes=({0: Dim.AUTO},))
+    with pytest.raises(ValueError, match=r"at least 4|condition"):
+        program(torch.ones(3, 3))
+
     program = reloaded(lambda x: x.view(-1, 2).sum(1), (torch.ones(8),), dynamic_shapes=({0: 2 * Dim("pairs")},))
     assert program(torch.ones(6)).tolist() == [2, 2, 2]
     with pytest.raises(ValueError, match=r"must have \[6\]"):
@@ -166,3 +171,36 @@ def test_tied_weights_and_operators_left_to_aten(reloaded):
     with torch.autocast("cpu"):
         result = program(ids)
     assert_close(result, model(ids).detach())
+
+
+def test_autocast_at_export_casts_only_what_it_does_in_eager(reloaded):
+    class Mixed(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                exact = x @ (self.weight @ self.weight)
+            return exact, super().forward(x)
+
+    model, x = Mixed(32, 32), torch.randn(4, 32)
+    with torch.autocast("cpu"), torch.no_grad():
+        program, expected = reloaded(model, (x,)), model(x)
+    torch.testing.assert_close(program(x), expected)
+
+
+def test_a_conjugated_input(reloaded):
+    z = torch.randn(4, dtype=torch.complex64)
+    assert_close(reloaded(lambda z: z.imag * 2, (z,))(z.conj()), z.imag * -2)
+
+
+def test_state_that_shares_memory_is_refused(reloaded):
+    class Aliased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("whole", torch.zeros(4))
+            self.register_buffer("part", self.whole[:2])
+
+        def forward(self, x):
+            self.whole[1:].add_(1)
+            return self.part + x
+
+    with pytest.raises(ValueError, match=r"whole, which shares memory with .*part"):
+        reloaded(Aliased(), (torch.ones(2),))
