@@ -9,9 +9,33 @@ ROOT = Path(__file__).resolve().parent.parent
 COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
-    *("torch_compat", "units", "targets", "library", "toolchain", "sparsity", "graph", "ir", "lowering", "planning"),
-    *("loops", "cpp", "gpu", "launch", "freezing", "partition", "options", "devices", "compiler", "autotuning"),
-    *("probes", "backend", "offline", "report", "__init__"),
+    *(
+        "torch_compat",
+        "units",
+        "targets",
+        "library",
+        "storage",
+        "toolchain",
+        "sparsity",
+        "graph",
+        "ir",
+        "lowering",
+        "planning",
+    ),
+    *(
+        "loops",
+        "cpp",
+        "gpu",
+        "launch",
+        "freezing",
+        "quantization",
+        "partition",
+        "options",
+        "devices",
+        "compiler",
+        "autotuning",
+    ),
+    *("inference", "probes", "backend", "calibration", "offline", "report", "__init__"),
 ]
 SERVER_LAYERS = [
     *("errors", "wire", "metrics", "config", "archives", "hardware"),

@@ -4,17 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .calibration import calibrate
     from .freezing.snapshots import refresh
     from .offline.exporting import export
     from .offline.loading import load
     from .offline.program import Program
     from .probes.comparison import CheckError
+    from .quantization.profiles import Profile
     from .report.explain import Report, explain, recording
     from .sparsity.conversion import sparse
 
-__all__ = ["CheckError", "Program", "Report", "explain", "export", "load", "recording", "refresh", "sparse"]
+__all__ = [
+    "CheckError",
+    "Profile",
+    "Program",
+    "Report",
+    "calibrate",
+    "explain",
+    "export",
+    "load",
+    "recording",
+    "refresh",
+    "sparse",
+]
 _HOMES = {
     "sparse": ".sparsity.conversion",
+    "calibrate": ".calibration",
+    "Profile": ".quantization.profiles",
     "refresh": ".freezing.snapshots",
     "export": ".offline.exporting",
     "load": ".offline.loading",

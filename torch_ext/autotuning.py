@@ -37,13 +37,12 @@ _LIBRARY_MARGIN = 1.15  # ATen also takes no epilogue, which a layer on its own 
 _BEYOND_CACHES, _MOST_COPIES = 64 << 20, 64
 
 
-def inference_passes(options: Options) -> list[Pass]:
+def autotuner(options: Options) -> Pass:
     def autotune(editor: Editor) -> None:
         with outside_compilation():
             _Tuner(editor, options).run()
 
-    *choosing, packing = FOR_INFERENCE
-    return [*choosing, *[autotune] * (options.mode == "max-autotune"), packing]
+    return autotune
 
 
 class _OutOfTime(Exception):

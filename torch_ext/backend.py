@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .autotuning import inference_passes
 from .compiler import Compilation, compile_graph
 from .cpp import libraries
 from .devices import Devices, find_toolchain
 from .graph.decompositions import DECOMPOSITIONS
 from .graph.history import History, run_passes
+from .graph.pipeline import Pass
+from .inference import inference_passes
 from .launch.runner import Runner
 from .options import Options, parse_options
 from .partition import partition
@@ -49,7 +50,6 @@ def compile_module(
             libraries.start_routine(toolchain, name)
     if not on_gpu:
         options = dataclasses.replace(options, disable=options.disable | {"upload_scalars"})
-    in_cpp = any(not target.is_gpu for target in targets)
     packs_masks = not on_gpu and "shrink_saved" not in options.disable  # A GPU's threads would share the bytes.
 
     joints: list[History] = []
@@ -57,8 +57,10 @@ def compile_module(
     def compiler(role: str) -> GraphCompiler:
         def compile_role(graph: GraphModule) -> Runner:
             weights: Collection[int] = () if role == "backward" else weight_positions()
-            weights = _trackable(weights, inputs) if options.freeze else weights
-            later = inference_passes(options) if role == "inference" and in_cpp else ()
+            later: Sequence[Pass] = ()
+            if role == "inference" and targets:
+                frozen = weights_among(graph, inputs, required=options.quantize is not None) if options.freeze else {}
+                weights, later = frozen if options.freeze else weights, inference_passes(options, frozen, on_gpu)
             compilation = compile_graph(graph, options, role, weights, joints[-1] if joints else None, later)
             if options.check:
                 compilation = with_checks(compilation)
@@ -70,8 +72,8 @@ def compile_module(
     def split(joint: GraphModule, joint_inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
         if options.freeze:
             raise RuntimeError(
-                "The kiln option 'freeze' is for inference, but this call records gradients. "
-                "Call the model under torch.no_grad() or torch.inference_mode(), or compile it without 'freeze'."
+                f"The kiln option {'quantize' if options.quantize else 'freeze'!r} is for inference, but this call "
+                "records gradients. Call the model under torch.no_grad() or torch.inference_mode(), or leave it out."
             )
         joints.append(run_passes(joint, options.disable, options.keep_graphs))
         return partition(joint, joint_inputs, packs_masks=packs_masks, **settings)
@@ -81,14 +83,15 @@ def compile_module(
     return with_sparse_gradients(module, compiled)
 
 
-def _trackable(weights: Collection[int], inputs: Sequence[Any]) -> Collection[int]:
-    """A tensor made under inference mode has no version, so nothing would tell that it had changed."""
-    if not any(isinstance(each, torch.nn.Parameter) and each.is_inference() for each in inputs):
-        return [n for n in weights if not (n < len(inputs) and torch.is_tensor(inputs[n]) and inputs[n].is_inference())]
-    warnings.warn(
-        "torchkiln cannot freeze weights that were made under torch.inference_mode(), so it reads them on each call. "
-        "Make or load the model outside that mode.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return ()
+def weights_among(graph: GraphModule, inputs: Sequence[Any], required: bool) -> dict[int, torch.Tensor]:
+    """The parameters and buffers that can be frozen, by position. One made under inference mode has no version."""
+    if len(inputs) != len(graph.graph.find_nodes(op="placeholder")):
+        obstacle = "of a graph whose inputs are tensor subclasses or overlap"
+    elif any(isinstance(each, torch.nn.Parameter) and each.is_inference() for each in inputs):
+        obstacle = "that were made under torch.inference_mode(). Make or load the model outside that mode"
+    else:
+        return {n: inputs[n] for n in weight_positions() if torch.is_tensor(inputs[n]) and not inputs[n].is_inference()}
+    if required:
+        raise RuntimeError(f"torchkiln cannot quantize weights {obstacle}.")
+    warnings.warn(f"torchkiln cannot freeze weights {obstacle}. It reads them on each call.", RuntimeWarning, 2)
+    return {}

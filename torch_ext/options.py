@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .graph.pipeline import PASS_NAMES
+from .quantization.passes import MODES
+from .quantization.profiles import Profile
 
 _CHOICES = {"mode": ("default", "reduce-overhead", "max-autotune"), "target": ("cpp", "triton")}
-_KEYS = ("disable", "check", "freeze", "tuning_seconds", *_CHOICES)
+_KEYS = ("disable", "check", "freeze", "quantize", "tuning_seconds", *_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Options:
     mode: str = "default"
     target: str | None = None  # By default, that of the tensors' device.
     tuning_seconds: float = 60  # What `max-autotune` may spend on one graph in C++.
+    quantize: str | Profile | None = None
     keep_graphs: bool = False  # Copies of the graph between the passes, which reports and checks need.
 
 
@@ -38,7 +41,10 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None = None) ->
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
         raise TypeError(f"The kiln option 'tuning_seconds' takes a number from 0 up, not {seconds!r}.")
     mode, target = given["mode"] or "default", given.get("target")
-    return Options(frozenset(names), check, freeze, mode, target, seconds, keep_graphs=check)
+    if (quantize := given.get("quantize")) is not None and not isinstance(quantize, Profile):
+        _require("quantize", quantize, tuple(MODES), ", or a profile from calibrate()")
+    freeze |= quantize is not None
+    return Options(frozenset(names), check, freeze, mode, target, seconds, quantize, keep_graphs=check)
 
 
 def _flag(given: Mapping[str, Any], name: str) -> bool:
@@ -47,6 +53,6 @@ def _flag(given: Mapping[str, Any], name: str) -> bool:
     return value
 
 
-def _require(kind: str, value: Any, known: tuple[str, ...]) -> None:
+def _require(kind: str, value: Any, known: tuple[str, ...], others: str = "") -> None:
     if value not in known:
-        raise ValueError(f"Unknown kiln {kind} {value!r}. Known: {', '.join(map(repr, known))}.")
+        raise ValueError(f"Unknown kiln {kind} {value!r}. Known: {', '.join(map(repr, known))}{others}.")

@@ -24,7 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
@@ -133,7 +133,9 @@ def weight_positions() -> list[int]:
 
 
 @contextlib.contextmanager
-def private_compilation(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+def private_compilation(
+    model: Callable[..., Any], backend: Callable[..., Any], adapts_to_shapes: bool = False
+) -> Iterator[Callable[..., Any]]:
     """`model` compiled afresh. Afterwards nothing of it counts towards Dynamo's limit on recompiling a function."""
     frames: list[types.CodeType] = []
 
@@ -143,7 +145,7 @@ def private_compilation(model: Callable[..., Any], backend: Callable[..., Any]) 
 
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     try:
-        with torch._dynamo.config.patch({**limits, "automatic_dynamic_shapes": False}):
+        with torch._dynamo.config.patch({**limits, "automatic_dynamic_shapes": adapts_to_shapes}):
             yield torch.compile(uncompiled(model), backend=noting_frames)
     finally:
         for code in frames:
@@ -278,6 +280,10 @@ def guard_texts(symbols: Sequence[Any]) -> list[str]:
 
 def tree_map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, function, tree)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,12 +26,16 @@ def onnx_file(model: nn.Module, args: Args, folder: Path) -> Path:
     return path
 
 
-def onnx_runtime_on(path: Path, args: Args) -> Step:
+def session_for(path: Path) -> Any:
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime_on(path: Path, args: Args) -> Step:
+    session = session_for(path)
     feeds = {each.name: x.numpy() for each, x in zip(session.get_inputs(), args, strict=True)}
     return functools.partial(session.run, None, feeds)
 

@@ -91,11 +91,12 @@ def test_a_built_in_handler_may_be_named_by_its_module(shared_server, client, tm
     assert predict(client, "net", json=[-1.0, 2.0]) == [0.0, 2.0]
 
 
-def test_an_exported_program_is_served(client, deploy, tmp_path):
-    model, batch = torch.nn.Linear(2, 8), torch.export.Dim("batch")
-    export(model, (torch.ones(2, 2),), tmp_path / "net.kiln", dynamic_shapes=({0: batch},))
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("int8", 0.03)])
+def test_an_exported_program_is_served(quantize, tolerance, client, deploy, tmp_path):
+    model, x, dims = torch.nn.Linear(96, 128), torch.randn(2, 96), ({0: torch.export.Dim("batch")},)
+    export(model, (x,), tmp_path / "net.kiln", options={"quantize": quantize}, dynamic_shapes=dims)
     deploy("net", handler="base_handler", files={"serializedFile": tmp_path / "net.kiln"})
-    assert predict(client, "net", json=[-1.0, 2.0]) == pytest.approx(model(torch.tensor([-1.0, 2.0])).tolist(), 1e-5)
+    assert predict(client, "net", json=x[0].tolist()) == pytest.approx(model(x[0]).tolist(), abs=tolerance)
 
 
 def test_a_state_dict_and_images_of_any_kind(client, deploy, tmp_path):

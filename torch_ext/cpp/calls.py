@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-import torch
-
 from ..ir.contraction import (
     Attention,
     AttentionGradient,
@@ -16,6 +14,7 @@ from ..ir.contraction import (
     Transposition,
     WeightGradient,
 )
+from ..ir.dtypes import BITS
 from ..ir.index import Axis, Index, hint, is_size, stride_of
 from ..ir.scalar import Constant, Load, walk
 from ..ir.tensor import Buffer
@@ -69,10 +68,11 @@ def _streams(kernel: Kernel, values: Values) -> Iterator[str]:
         return
     for statement in flatten(kernel.body):
         access = statement.value if isinstance(statement, Let) else statement
-        if isinstance(access, Load | Store) and access.buffer.dtype == torch.float32:
+        if isinstance(access, Load | Store) and access.buffer.dtype != BITS:
             step = stride_of(access.offset, row)
             if step and is_size(step) and is_size(start := access.offset - row * step - column):
-                yield _braced(values.address(access.buffer, start, None), values.names.index(step))
+                size = access.buffer.dtype.itemsize
+                yield _braced(values.address(access.buffer, start, None), values.names.index(step * size), str(size))
 
 
 def _braced(*fields: str) -> str:
@@ -104,11 +104,13 @@ class _Fields:
                 weight = [self.address("weight"), self.sizes(int(self.operands["weight"].channels_last))]
                 return [*self.patches(problem, problem.batches), *weight]
             case PackedConvolution():
+                strides = (stride // problem.per_word for stride in self.operands["input"].strides[:3])
+                channels = problem.input_channels // problem.per_word
                 return [
-                    self.sizes(problem.images, problem.groups, problem.input_channels, problem.columns),
+                    self.sizes(problem.images, problem.groups, channels, problem.columns),
                     *(_braced(self.sizes(*window)) for window in (problem.height, problem.width)),
-                    f"{self.address('input')}, {self.sizes(*self.operands['input'].strides[:3])}",
-                    f"{self.address('weight')}, {self.sizes(*problem.tactic)}",
+                    f"(const float*)({self.address('input')}), {self.sizes(*strides)}",
+                    f"(const float*)({self.address('weight')}), {self.sizes(*problem.tactic, problem.padding)}",
                 ]
             case WeightGradient():
                 convolution = _braced(*self.patches(problem, problem.images), "nullptr", "0")

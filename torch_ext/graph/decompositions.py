@@ -1,4 +1,4 @@
-"""Operators that capture takes apart, so that the partitioner can choose between their pieces.
+"""Operators that capture takes apart, so that the partitioner and the passes can see their pieces.
 
 Every other operator stays whole until it is lowered. Each function may decline with NotImplemented.
 """
@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -14,6 +15,7 @@ from .primitives import kiln
 
 aten = torch.ops.aten
 SEED_RANGE = (-(2**63), 2**63 - 1)
+_PADDING_MASK = 1
 
 
 def is_seed(node: Node) -> bool:
@@ -68,10 +70,41 @@ def native_group_norm(x: Tensor, *rest: Any) -> Any:
     return result.contiguous(memory_format=layout), *statistics
 
 
+def encoder_layer(x: Tensor, width: int, heads: int, *parameters: Any) -> Any:
+    """What `nn.TransformerEncoderLayer` calls in inference. Its linear layers can then be frozen."""
+    if x.is_nested or not _is_compiled(x):
+        return NotImplemented
+    projections, (use_gelu, norm_first, eps), rest = parameters[:4], parameters[4:7], parameters[7:]
+    norms, widen, narrow = (rest[:2], rest[2:4]), rest[4:6], rest[6:8]
+    mask, mask_type = (*rest[8:], None, None)[:2]
+
+    def attend(tokens: Tensor) -> Tensor:
+        query, key, value = F.linear(tokens, *projections[:2]).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        if mask is None:
+            mixed = F.scaled_dot_product_attention(query, key, value)
+        else:  # Any number but zero hides a key, and a query that sees none gives NaN.
+            sees = (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
+            mixed = F.scaled_dot_product_attention(query, key, value, sees)
+            mixed = mixed.where(sees.any(-1, keepdim=True), torch.nan)
+        return F.linear(mixed.transpose(1, 2).flatten(2), *projections[2:])
+
+    def feed_forward(tokens: Tensor) -> Tensor:
+        hidden = F.linear(tokens, *widen)
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), *narrow)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms):
+        if norm_first:
+            x = x + block(F.layer_norm(x, [width], weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), [width], weight, bias, eps)
+    return x.contiguous()
+
+
 DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = {
     aten.native_dropout.default: native_dropout,
     aten.native_dropout_backward.default: native_dropout_backward,
     aten.native_group_norm.default: native_group_norm,
+    aten._transformer_encoder_layer_fwd.default: encoder_layer,
     aten.bernoulli.p: bernoulli,
     aten.threshold_backward.default: threshold_backward,
 }

@@ -87,6 +87,7 @@ class Editor:
         self.graph = module.graph
         self.rewrites: Counter[str] = Counter()
         self.formulas: list[Formula] = []
+        self.choices: list[Any] = []  # What a pass decided for each of its layers, for reports.
         self._erased: set[Node] = set()
         self._emitted: list[Node] = []
         self._current: Node | None = None

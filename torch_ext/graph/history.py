@@ -1,6 +1,7 @@
 """Copies of a graph as the passes change it, for reports and checks."""
 
 import copy
+import itertools
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ class Version:
 class History:
     passes: list[PassRecord]
     versions: list[Version]  # If kept: the graph as captured, then after each pass that changed it.
+
+    def before(self, name: str) -> Version:
+        """The graph that this pass was given."""
+        earlier = itertools.takewhile(lambda record: record.name != name, self.passes)
+        return self.versions[sum(bool(record.rewrites) for record in earlier)]
 
 
 def version_of(module: GraphModule, after: str | None = None) -> Version:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from ..torch_compat import hint_of
 from .nodes import argument
 from .packing import is_depthwise
-from .values import is_plain, is_static, value_of
+from .values import is_contiguous, is_plain, is_static, value_of
 
 aten = torch.ops.aten
 LAYERS = (aten.mm.default, aten.addmm.default, aten.convolution.default)
@@ -78,6 +78,12 @@ class Layer:
         return is_depthwise(self.channels, self.filters, self.groups)
 
     @property
+    def has_channels_last(self) -> bool:
+        """Whether eager's result has. With one pixel or one channel, only a stride that addresses nothing tells."""
+        result = value_of(self.node)
+        return result.ndim == 4 and (not is_contiguous(result) or hint_of(result.stride()[3]) > 1)
+
+    @property
     def suits_winograd(self) -> bool:
         return (self.kernel, self.stride, self.dilation, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
 
@@ -88,9 +94,9 @@ class Layer:
         return aten.convolution(x, weight, bias, *settings)
 
 
-def layer_of(node: Node) -> Layer | None:
-    """For float32 on the CPU, with a weight of static shape and a bias, if any, that is one number a filter."""
-    if node.target not in LAYERS or node.kwargs or not all(map(_is_packable, (node, *node.all_input_nodes))):
+def layer_of(node: Node, anywhere: bool = False) -> Layer | None:
+    """Its weight has a static shape, and a bias is one number a filter. Unless `anywhere`, in float32 on the CPU."""
+    if node.target not in LAYERS or node.kwargs or not all(_suits(x, anywhere) for x in (node, *node.all_input_nodes)):
         return None
     operands: Any = node.args
     if node.target is aten.convolution.default:
@@ -108,8 +114,7 @@ def layer_of(node: Node) -> Layer | None:
     return layer
 
 
-def _is_packable(node: Node) -> bool:
-    if not is_plain(node):
+def _suits(node: Node, anywhere: bool) -> bool:
+    if not is_plain(node) or not all(map(hint_of, (value := value_of(node)).shape)):
         return False
-    value = value_of(node)
-    return value.is_cpu and value.dtype == torch.float32 and all(map(hint_of, value.shape))
+    return value.is_floating_point() if anywhere else value.is_cpu and value.dtype == torch.float32

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -70,6 +71,7 @@ class PassRecord:
     nodes_after: int
     rewrites: Mapping[str, int]
     formulas: Sequence[Formula] = ()
+    choices: Sequence[Any] = ()
 
 
 def optimize(
@@ -99,5 +101,5 @@ def optimize(
                 verifier.check(after=run.__name__)
                 changed_by(run.__name__)
             sizes = nodes_before, len(module.graph.nodes)
-            records.append(PassRecord(run.__name__, *sizes, dict(editor.rewrites), editor.formulas))
+            records.append(PassRecord(run.__name__, *sizes, dict(editor.rewrites), editor.formulas, editor.choices))
     return records

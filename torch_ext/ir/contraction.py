@@ -33,6 +33,10 @@ class Contraction:
     side_results: list[Buffer] = field(default_factory=list, kw_only=True)  # Dense; the routine writes them itself.
     dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # Of the operands and the result, in memory.
 
+    def stored_as(self, name: str, element: torch.dtype) -> torch.dtype:
+        """The type in which the routine reads an operand, whose elements are computed as `element`."""
+        return self.dtype if element.is_floating_point else element
+
     @property
     def depth(self) -> Index:
         """Multiply-adds for each element of the result."""
@@ -132,7 +136,16 @@ class PackedConvolution(Contraction):
     input_channels: Index
     height: Window
     width: Window
-    tactic: tuple[int, ...]  # The last fields of the routine's own structure.
+    tactic: tuple[int, ...] = (0, 0, 0)  # Winograd's side, the tile's vectors and the parts of the rows.
+    padding: int = 0  # The word that stands for zeros.
+    input_type: ClassVar[torch.dtype] = torch.float32
+
+    @property
+    def per_word(self) -> int:
+        return 4 // self.input_type.itemsize
+
+    def stored_as(self, name: str, element: torch.dtype) -> torch.dtype:
+        return self.input_type if element.is_floating_point else element
 
     @property
     def depth(self) -> Index:
@@ -145,6 +158,18 @@ class PackedDepthwise(PackedConvolution):
 
 class Winograd(PackedConvolution):
     routine = "winograd"
+
+
+class Int8Convolution(PackedConvolution):
+    routine, input_type = "int8_convolution", torch.uint8
+
+
+class Int8Weights(PackedConvolution):
+    routine = "int8_weights"
+
+
+class BFloat16Convolution(PackedConvolution):
+    routine, input_type = "bfloat16_convolution", torch.bfloat16
 
 
 @dataclass(eq=False)

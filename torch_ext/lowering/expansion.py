@@ -16,7 +16,7 @@ from ..torch_compat import (
     schema_of,
 )
 from .registry import Unsupported, aten
-from .spellings import FUSED_LAYERS, for_each
+from .spellings import for_each
 from .table import LOWERINGS
 
 NOT_GENERATED = "no code is generated for this operator"
@@ -62,7 +62,7 @@ class _Recorder(TorchDispatchMode):
         self.unshared: set[int] = set()  # Results that no view shows, and that may therefore be written to.
 
     def decompose(self, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        decomposition = FUSED_LAYERS.get(operator) or decomposition_of(operator)
+        decomposition = decomposition_of(operator)
         if str(operator).startswith("aten._foreach_"):
             decomposition = functools.partial(for_each, operator)
             self.steps_left *= len(args[1] if operator is aten._foreach_pow.ScalarAndTensor else args[0])

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..autotuning import inference_passes
 from ..compiler import Compilation, compile_graph, plan_for_width
+from ..inference import inference_passes
 from ..launch.arena import span_of
 from ..launch.plan import LaunchPlan, Release, Step, Stretch
 from ..launch.serialization import to_json
 from ..lowering.lower import MAY_BE_ONE
 from ..options import Options, parse_options
+from ..storage import write_archive
 from ..toolchain import Toolchain, current_toolchain, missing_compiler_message
 from ..torch_compat import is_plain_tensor, uncompiled
-from . import archive
+from . import FORMAT, VERSION
 from .native import WIDTHS, pack_native, plan_part
 from .tracing import Trace, trace
 
@@ -53,8 +54,8 @@ def _write(traced: Trace, settings: Options, toolchain: Toolchain, path: Path) -
     signature = traced.signature
     given = len(signature.symbols) + len(signature.tensors)
     traced.module.meta[MAY_BE_ONE] = {symbol.name for symbol in signature.symbols if symbol.least == 1}
-    positions = range(given, given + len(traced.weights))
-    compilation = compile_graph(traced.module, settings, "inference", positions, later=inference_passes(settings))
+    frozen = dict(enumerate(traced.weights, given))
+    compilation = compile_graph(traced.module, settings, "inference", frozen, later=inference_passes(settings, frozen))
 
     weights = _weights_of(compilation, given, traced.weights)
     native, parts = pack_native(toolchain, compilation.plan)
@@ -63,7 +64,9 @@ def _write(traced: Trace, settings: Options, toolchain: Toolchain, path: Path) -
     parts["graph"] = str(compilation.module.graph).encode()
     layouts = {name: [str(each.dtype), each.shape, each.stride()] for name, each in weights.items()}
     manifest = {"signature": dataclasses.asdict(signature), "native": native, "weights": layouts}
-    archive.write(path, manifest, parts, {f"weights/{name}": _stored(each) for name, each in weights.items()})
+    write_archive(
+        path, FORMAT, VERSION, manifest, parts, {f"weights/{name}": _stored(each) for name, each in weights.items()}
+    )
 
 
 def _weights_of(compilation: Compilation, given: int, weights: Sequence[Tensor]) -> dict[str, Tensor]:

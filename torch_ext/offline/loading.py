@@ -9,7 +9,8 @@ from ..graph import primitives  # noqa: F401  It defines operators that a plan m
 from ..launch.arena import lasting_tensors, span_of
 from ..launch.plan import PythonCall
 from ..launch.runner import make_runner
-from .archive import Archive
+from ..storage import Archive
+from . import FORMAT, VERSION
 from .native import load_native
 from .program import Program
 from .signature import Signature
@@ -17,7 +18,7 @@ from .signature import Signature
 
 def load(path: str | os.PathLike[str]) -> Program:
     """Opens what `export` wrote. The file holds code that this process will run: load only what you trust."""
-    archive = Archive(path)
+    archive = Archive(path, FORMAT, VERSION)
     plan, native = load_native(archive)
     weights = _weights_in(archive)
     calls = (step.target for step in plan.steps if isinstance(step, PythonCall))

@@ -16,9 +16,9 @@ from typing import Any
 from ..cpp.libraries import Library, NativeCode, build_all, libraries_for, link
 from ..launch.plan import LaunchPlan
 from ..launch.serialization import from_json
+from ..storage import Archive
 from ..toolchain import ISAS, Toolchain, current_isa, current_toolchain, missing_compiler_message, supported_isas
 from ..toolchain.flags import INCLUDE_FOLDERS
-from .archive import Archive
 
 logger = logging.getLogger("torchkiln.build")
 WIDTHS = sorted({isa.vector_bytes for isa in ISAS.values()})

@@ -15,7 +15,7 @@ from ..targets import Target
 from .cost import access_cost, operation_cost
 from .layout import heaviest_first, order_axes, strides_following
 from .nest import Nest, upper_extent
-from .operands import Operands, in_place, stored_as
+from .operands import Operands, in_place
 from .splitting import split_reduction
 
 # Inlining recurses, and a stored link in a long chain is forwarded in registers anyway.
@@ -182,7 +182,7 @@ class _Inliner:
                 shape = tuple(index.extent if isinstance(index, Axis) else 1 for index in stage.indices)
                 # A matrix product takes any layout, so that copy follows its source.
                 strides = None if isinstance(contraction, Matmul) else dense_strides(shape)
-                dtype = stored_as(contraction, stage.value)
+                dtype = contraction.stored_as(name, stage.value.dtype)
                 copy = Buffer(shape, dtype, strides=strides, device=result.device, origin=result.origin)
                 self.add_nest(copy, stage, result.origin)
                 assert copy.strides is not None

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import torch
-
 from ..ir.contraction import (
     Attention,
     Contraction,
@@ -14,7 +12,7 @@ from ..ir.contraction import (
     SparseProduct,
     WeightGradient,
 )
-from ..ir.index import Axis, Index, axes_of, hint, is_size, stride_of
+from ..ir.index import Axis, Index, axes_of, divide_exactly, hint, is_size, stride_of
 from ..ir.scalar import Load, Scalar
 from ..ir.tensor import CHANNELS_LAST, Buffer, Indices, dense_strides
 from ..targets import Target
@@ -34,17 +32,13 @@ class StridedOperand:
 Operands: TypeAlias = dict[str, StridedOperand]
 
 
-def stored_as(contraction: Contraction, element: Scalar) -> torch.dtype:
-    return contraction.dtype if element.dtype.is_floating_point else element.dtype
-
-
 def in_place(
     contraction: Contraction, name: str, value: Scalar, indices: Indices, target: Target
 ) -> StridedOperand | None:
     """The operand where it already lies, or None if it has to be copied out first."""
     if not isinstance(value, Load) or value.mask is not None or value.inputs:
         return None
-    if value.buffer.dtype != stored_as(contraction, value):
+    if value.buffer.dtype != contraction.stored_as(name, value.dtype):
         return None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
     batch, walked = (
@@ -76,6 +70,8 @@ def in_place(
                 return None
     elif isinstance(contraction, PackedConvolution):
         if not follows(dense_strides(shape), first=0 if name == "weight" else 3):
+            return None
+        if name == "input" and any(divide_exactly(stride, contraction.per_word) is None for stride in strides[:3]):
             return None
     elif isinstance(contraction, Attention | SampledProduct | SparseProduct):
         is_broadcast_mask = name == "mask" and strides[1] == 0

@@ -18,7 +18,8 @@ from .wording import short_line
 
 def check_passes(history: History, inputs: Sequence[Any], role: str) -> None:
     """A joint graph takes more inputs than its forward part has: the outputs' gradients. Those are drawn at random."""
-    captured, *rewritten = history.versions
+    last = history.versions.index(history.before("quantize"))  # It is meant to change the results.
+    captured, *rewritten = history.versions[: last + 1]
     if not rewritten or not can_rehearse(captured.graph):
         return
     with rehearsing(inputs):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..graph.editor import Formula
+from ..probes.precision import LayerSummary
 from ..torch_compat import private_compilation, replacing_backend
 from .gradients import run_backward
 from .page import render_page
@@ -30,6 +31,11 @@ class Report:
     @property
     def fallbacks(self) -> list[Fallback]:
         return [fallback for graph in self.graphs for fallback in graph.fallbacks]
+
+    @property
+    def layers(self) -> list[LayerSummary]:
+        """Under `quantize`: each layer's type, and its relative error on these inputs."""
+        return [layer for graph in self.graphs for layer in graph.layers]
 
     @property
     def rewrites(self) -> list[Formula]:

@@ -40,7 +40,7 @@ class Recorder:
             nonlocal is_first
             if is_first:
                 is_first = False
-                self.graphs.append(summarize(compilation, measure(compilation, inputs)))
+                self.graphs.append(summarize(compilation, measure(compilation, inputs), inputs))
             return compilation.run(inputs)
 
         return run

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..compiler import Compilation
 from ..graph.pipeline import PassRecord
@@ -11,6 +11,7 @@ from ..ir.program import Call
 from ..launch.plan import ARENA, LaunchPlan
 from ..loops.ir import Kernel, Loop, flatten
 from ..loops.text import format_kernel
+from ..probes.precision import LayerSummary, summarize_layers
 from ..probes.timing import Timings
 from ..probes.wording import operators_of, type_of
 from .nodes import NodeSummary, nodes_after, nodes_before
@@ -60,6 +61,7 @@ class GraphSummary:
     seconds: float | None  # For one call of the whole graph.
     before: list[NodeSummary]
     after: list[NodeSummary]
+    layers: list[LayerSummary]  # Under `quantize`.
 
 
 Work = TypeVar("Work", KernelSummary, Fallback)
@@ -92,7 +94,9 @@ def _seconds(work: Sequence[KernelSummary | Fallback]) -> float:
     return sum(each.seconds or 0 for each in work)
 
 
-def summarize(compilation: Compilation, timings: Timings | None = None) -> GraphSummary:
+def summarize(
+    compilation: Compilation, timings: Timings | None = None, inputs: Sequence[Any] | None = None
+) -> GraphSummary:
     seconds = timings.steps if timings else {}
     kernels = operators_of(compilation)
     calls = [step for step in compilation.steps if isinstance(step, Call)]
@@ -113,6 +117,7 @@ def summarize(compilation: Compilation, timings: Timings | None = None) -> Graph
         seconds=timings.whole if timings else None,
         before=nodes_before(compilation),
         after=nodes_after(compilation),
+        layers=summarize_layers(compilation, inputs),
     )
 
 

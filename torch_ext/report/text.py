@@ -46,6 +46,16 @@ def _graph_lines(graph: GraphSummary, number: int) -> Iterator[str]:
     yield f"Graph {number} ({graph.role}): {headline(graph)}"
     yield from _pass_lines("Passes on forward and backward together", graph.joint_passes)
     yield from _pass_lines("Passes", graph.passes)
+    if graph.layers:
+        yield "\nLayers (type, relative error, weight)"
+    for layer in graph.layers:
+        error = "" if layer.error is None else f"{layer.error:.1e}"
+        notes = (
+            f"{short_operators([layer.operator])} {layer.weight}",
+            layer.line and short_line(layer.line),
+            layer.reason,
+        )
+        yield f"  {layer.kind:<13}{error:>8}  {'  '.join(_clipped(note) for note in notes if note)}"
     margin = " " * 26
     if graph.kernels:
         yield "\nKernels" + ("" if graph.seconds is None else ", slowest first")

@@ -82,6 +82,11 @@ def test_query_key_and_value_become_one_product(dynamic):
     assert routines(compiled)[:2] == ["packed_convolution", "attention"]
 
 
+def test_torchs_own_encoder_layer_is_packed():
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval()
+    assert routines(check(layer, torch.randn(2, 9, 32), freeze=True)).count("packed_convolution") == 4
+
+
 def test_siblings_with_epilogues_stay_apart():
     model = Using(lambda x, gate, up: F.silu(gate(x)) * up(x), nn.Linear(16, 32), nn.Linear(16, 32))
     assert routines(check(model, torch.randn(9, 16), freeze=True)) == ["packed_convolution"] * 2

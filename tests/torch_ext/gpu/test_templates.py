@@ -252,3 +252,14 @@ def test_kernels_can_be_checked_and_explained(randn):
     report = explain(normalized_product, x, w, options={"target": "triton"})
     assert any("tl.load" in kernel.source for kernel in report.kernels)
     assert any("cuBLAS" in kernel.source for kernel in report.kernels)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(2, torch.float32), (2, torch.float16), (40, torch.float32)])
+@torch.no_grad()
+def test_int8_weights(rows, dtype, randn, device):
+    model, x = nn.Sequential(nn.Linear(70, 90), nn.ReLU()).to(device, dtype), randn(rows, 70, dtype=dtype)
+    compiled = Compiled(model, quantize="int8-weights")
+    assert 1e-4 < accuracy.relative_error(compiled(x), model(x)) < 0.02
+    first, *others = kernels(compiled)
+    assert torch.int8 in first.pointers
+    assert any(isinstance(each, Product) for each in others) == (rows == 40)

@@ -65,12 +65,13 @@ struct Convolution {
 
 // A large matrix that an epilogue reads or writes at each tile's own rows and columns. Null where there is none.
 struct Stream {
-  const float* data;
-  int64_t row_stride;
+  const void* data;
+  int64_t row_bytes, element_bytes;
 };
 
 // A convolution of channels-last images. The result has a row for each pixel of all images, and a column for each
 // output channel. A matrix product is a 1 x 1 convolution over one row of pixels.
+// Narrow types are packed into words of 32 bits, which the input's channels and strides then count.
 struct PackedConvolution {
   int64_t images, groups, input_channels, output_channels;  // Channels of all groups together.
   Window height, width;
@@ -79,6 +80,7 @@ struct PackedConvolution {
   const float* weight;         // As graph/packing.py lays it out.
   int64_t winograd;            // The side of an output tile.
   int64_t vectors, row_parts;  // The register tile's width, and the threads that divide the rows. 0 leaves it open.
+  int64_t padding;             // The word that stands for zeros.
   Stream streams[2];           // Fetched while their tile is being computed.
 };
 

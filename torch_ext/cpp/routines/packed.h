@@ -21,43 +21,74 @@ struct Packed {
 constexpr int tallest_strip = 8;  // Each row takes an address register.
 constexpr int fetch_depth = 8;    // How much depth lies between two steps of the Lookahead.
 
-constexpr int strip_height(int vectors) { return lesser((register_count - 1 - vectors) / vectors, tallest_strip); }
+using Words = Vec<int32_t, lane_count>;
 
-template <int Rows, int Vectors>
+// Memory is read in words of 32 bits. An arithmetic says what they hold: see narrow.h for the others.
+struct InFloat32 {
+  using Sum = float;
+  static constexpr int left_words = 1;     // For each word of the weights.
+  static constexpr int weight_copies = 1;  // The registers that a vector of weights takes,
+  static constexpr int other_registers = 1;  // and those beside weights and sums.
+  static constexpr bool has_offset = false;  // Each sum is off by what a row of zeros would give.
+
+  static KILN_INLINE Floats multiply_add(Floats sum, Words left, Words right, int) {
+    return fma((Floats)left, (Floats)right, sum);
+  }
+};
+
+template <class Arithmetic>
+constexpr int strip_height(int vectors) {
+  const int free = register_count - Arithmetic::other_registers - Arithmetic::weight_copies * vectors;
+  return lesser(free / vectors - Arithmetic::has_offset, tallest_strip);
+}
+
+template <class Arithmetic, int Rows, int Vectors>
 KILN_NOINLINE KILN_ALIGN_LOOPS void multiply_packed_tile(const View<float>& left, const float* const* columns,
                                                          const Sums& sums, Lookahead& upcoming) {
-  const float* rows[Rows];
-  const float* weights[Vectors];
-  Floats tile[Rows][Vectors];
-  KILN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = columns[v];
+  using Sum = typename Arithmetic::Sum;
+  constexpr int words = Arithmetic::left_words, all_rows = Rows + Arithmetic::has_offset;
+  const int32_t* rows[Rows];
+  const int32_t* weights[Vectors];
+  Vec<Sum, lane_count> tile[all_rows][Vectors];
+  KILN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = reinterpret_cast<const int32_t*>(columns[v]);
   KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-    keep_in_register(rows[r] = left.data + r * left.row_stride);
-    KILN_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][v] = Floats{};
+    keep_in_register(rows[r] = reinterpret_cast<const int32_t*>(left.data + r * left.row_stride));
+  }
+  KILN_UNROLL for (int r = 0; r < all_rows; ++r) {
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][v] = Vec<Sum, lane_count>{};
   }
   int64_t k = 0, offset = 0;
   do {
     upcoming.step();
-    const int64_t end = lesser(k + fetch_depth, left.columns);
+    const int64_t end = lesser(k + fetch_depth * words, left.columns);
     do {
-      Floats vectors[Vectors];
-      KILN_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load<lane_count>(weights[v] + offset);
-      KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats element = splat<lane_count>(rows[r][k]);
-        KILN_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][v] = fma(element, vectors[v], tile[r][v]);
+      KILN_UNROLL for (int word = 0; word < words; ++word) {
+        Words vectors[Vectors];
+        KILN_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load<lane_count>(weights[v] + offset);
+        KILN_UNROLL for (int r = 0; r < all_rows; ++r) {
+          const Words element = r < Rows ? splat<lane_count>(load(rows[r % Rows] + k + word)) : Words{};
+          KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+            tile[r][v] = Arithmetic::multiply_add(tile[r][v], element, vectors[v], word);
+          }
+        }
+        if constexpr (words > 1) asm("" : "+r"(offset) : : "memory");  // Loading again spares registers.
       }
       keep_in_register(offset += line_floats);
-      keep_in_register(++k);
+      keep_in_register(k += words);
     } while (k < end);
   } while (k < left.columns);
 
+  KILN_UNROLL for (int r = 0; r < Rows * Arithmetic::has_offset; ++r) {
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][v] -= tile[all_rows - 1][v];
+  }
   const int64_t stride = sums.stride;
   if (sums.accumulate) {
-    const float* row = sums.data;
+    const Sum* row = reinterpret_cast<Sum*>(sums.data);
     KILN_UNROLL for (int r = 0; r < Rows; ++r, keep_in_register(row += stride)) {
       KILN_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][v] += load<lane_count>(row + v * lane_count);
     }
   }
-  float* row = sums.data;
+  Sum* row = reinterpret_cast<Sum*>(sums.data);
   KILN_UNROLL for (int r = 0; r < Rows; ++r, keep_in_register(row += stride)) {
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) store(row + v * lane_count, tile[r][v]);
   }
@@ -66,16 +97,21 @@ KILN_NOINLINE KILN_ALIGN_LOOPS void multiply_packed_tile(const View<float>& left
 // A tile for every height and width, so that no sum is wasted.
 struct PackedTiles {
   void (*tiles[panel_vectors + 1][tallest_strip + 1])(const View<float>&, const float* const*, const Sums&, Lookahead&);
+  int heights[panel_vectors + 1];
+  int left_words;
 
-  template <int Vectors = panel_vectors, int Rows = strip_height(Vectors)>
+  template <class Arithmetic, int Vectors = panel_vectors, int Rows = strip_height<Arithmetic>(Vectors)>
   constexpr PackedTiles filled() {
-    tiles[Vectors][Rows] = multiply_packed_tile<Rows, Vectors>;
-    if constexpr (Rows > 1) return filled<Vectors, Rows - 1>();
-    else if constexpr (Vectors > 1) return filled<Vectors - 1>();
+    tiles[Vectors][Rows] = multiply_packed_tile<Arithmetic, Rows, Vectors>;
+    heights[Vectors] = strip_height<Arithmetic>(Vectors);
+    left_words = Arithmetic::left_words;
+    if constexpr (Rows > 1) return filled<Arithmetic, Vectors, Rows - 1>();
+    else if constexpr (Vectors > 1) return filled<Arithmetic, Vectors - 1>();
     else return *this;
   }
 };
-inline constexpr PackedTiles packed_tiles = PackedTiles{}.filled();
+template <class Arithmetic>
+inline constexpr PackedTiles packed_tiles = PackedTiles{}.filled<Arithmetic>();
 
 // Near-equal pieces of a count, the larger ones first. Made once, they are walked without a division.
 struct Pieces {
@@ -96,9 +132,10 @@ struct Destination {
   KILN_INLINE void fetch(int64_t first_row, int64_t rows, int64_t first_column, int64_t columns) const {
     for (const Stream stream : problem->streams) {
       if (!stream.data) return;
-      const float* line = stream.data + (row + first_row) * stream.row_stride + column + first_column;
-      for (int64_t i = 0; i < rows; ++i, line += stream.row_stride) {
-        for (int64_t j = 0; j < columns; j += line_floats) __builtin_prefetch(line + j, 0, 2);
+      const char* line = static_cast<const char*>(stream.data) + (row + first_row) * stream.row_bytes +
+                         (column + first_column) * stream.element_bytes;
+      for (int64_t i = 0; i < rows; ++i, line += stream.row_bytes) {
+        for (int64_t j = 0; j < columns * stream.element_bytes; j += line_bytes) __builtin_prefetch(line + j, 0, 2);
       }
     }
   }
@@ -107,8 +144,8 @@ struct Destination {
 // A block of rows and columns, cut into register tiles.
 class Tiling {
  public:
-  Tiling(int64_t rows, int64_t columns, int64_t widest)
-      : panels(divide_up(columns, lane_count), widest), strips(rows, strip_height(panels[0])) {}
+  Tiling(const PackedTiles& kind, int64_t rows, int64_t columns, int64_t widest)
+      : kind(kind), panels(divide_up(columns, lane_count), widest), strips(rows, kind.heights[panels[0]]) {}
 
   int64_t steps(int64_t depth) const { return panels.count * strips.count * divide_up(depth, fetch_depth); }
 
@@ -122,7 +159,7 @@ class Tiling {
       Sums out = {sums.data + column, sums.stride, sums.accumulate};
       for (int64_t strip = 0, row = 0; strip < strips.count; row += strips[strip++]) {
         if (destination) destination->fetch(row, strips[strip], column, panels[panel] * lane_count);
-        packed_tiles.tiles[panels[panel]][strips[strip]](rows, columns, out, upcoming);
+        kind.tiles[panels[panel]][strips[strip]](rows, columns, out, upcoming);
         rows.data += strips[strip] * rows.row_stride;
         out.data += strips[strip] * out.stride;
       }
@@ -130,6 +167,7 @@ class Tiling {
   }
 
  private:
+  const PackedTiles& kind;
   Pieces panels, strips;
 };
 

@@ -137,7 +137,7 @@ class Winograd {
 
   // Positions run along x first in the planes and in the weights' depth: position = x * span + y.
   void multiply(int64_t tiles, Range columns, Range next_columns) const {
-    const Tiling tiling(tiles, length(columns), widest_tile(problem));
+    const Tiling tiling(packed_tiles<InFloat32>, tiles, length(columns), widest_tile(problem));
     const int64_t piece = even_piece(channels, longest_chain, 1), steps = tiling.steps(channels);
     for (int64_t position = 0; position < positions; ++position) {
       const int64_t next = (position + 1) % positions * channels;

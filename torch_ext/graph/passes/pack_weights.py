@@ -8,7 +8,6 @@ from ..layers import LAYERS, Layer, Tactic, layer_of, tactic_of
 from ..packing import pack_filters, pack_matrices
 from ..primitives import kiln
 from ..tracing import Read, emit_traced
-from ..values import is_contiguous, value_of
 
 
 def _convolved(layer: Layer, tactic: Tactic, x: Tensor, weight: Tensor) -> Tensor:
@@ -18,10 +17,10 @@ def _convolved(layer: Layer, tactic: Tactic, x: Tensor, weight: Tensor) -> Tenso
     packed = kiln.pack_winograd(weight, tactic.winograd) if tactic.winograd else pack_filters(weight, layer.groups)
     settings = (layer.kernel, 1), (layer.stride, 1), (layer.padding, 0), (layer.dilation, 1)
     window = ([neutral] * is_flat + [*sizes] for sizes, neutral in settings)
-    like = value_of(layer.node)
-    channels_last = not is_contiguous(like) or (not is_flat and isinstance(like.stride(3), int) and like.stride(3) > 1)
     tiling = [tactic.vectors, tactic.row_parts]
-    y = kiln.packed_convolution(x, packed, layer.filters, *window, layer.groups, channels_last, tactic.winograd, tiling)
+    y = kiln.packed_convolution(
+        x, packed, layer.filters, *window, layer.groups, layer.has_channels_last, tactic.winograd, tiling
+    )
     return y.squeeze(2) if is_flat else y
 
 

@@ -1,4 +1,4 @@
-"""The file of an exported program. It is a safetensors file, whose byte tensors hold everything but the weights."""
+"""The container of exported programs and profiles: a safetensors file, with byte tensors for all that is no tensor."""
 
 import json
 import os
@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT, VERSION = "torchkiln program", 1
 _MANIFEST = "manifest"
 
 
@@ -25,7 +24,14 @@ def _compressed(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(zlib.compress(content)), dtype=torch.uint8)
 
 
-def write(path: Path, manifest: Mapping[str, Any], parts: Mapping[str, bytes], weights: Mapping[str, Tensor]) -> None:
+def write_archive(
+    path: Path,
+    kind: str,
+    version: int,
+    manifest: Mapping[str, Any],
+    parts: Mapping[str, bytes],
+    weights: Mapping[str, Tensor],
+) -> None:
     """The file appears whole or not at all."""
     tensors = {**{name: _compressed(content) for name, content in parts.items()}, **weights}
     checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
@@ -34,7 +40,7 @@ def write(path: Path, manifest: Mapping[str, Any], parts: Mapping[str, bytes], w
     try:
         partial.touch()
         mode = partial.stat().st_mode
-        safetensors.torch.save_file(tensors, partial, {"format": FORMAT, "version": str(VERSION)})
+        safetensors.torch.save_file(tensors, partial, {"format": kind, "version": str(version)})
         partial.chmod(mode)  # Safetensors would leave it readable by its owner alone.
         partial.replace(path)
     finally:
@@ -44,15 +50,15 @@ def write(path: Path, manifest: Mapping[str, Any], parts: Mapping[str, bytes], w
 class Archive:
     """Opening one checks every byte of it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+    def __init__(self, path: str | os.PathLike[str], kind: str, version: int) -> None:
+        self.path, self._kind, self._version = os.fspath(path), kind, version
         open(path, "rb").close()  # For the usual errors, which name the path.
         try:
             with safetensors.safe_open(self.path, "pt") as file:
                 self._require_known(file.metadata() or {})
                 self.tensors: dict[str, Tensor] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{self.path} is damaged or cut short, or is no exported program: {error}") from None
+            raise ValueError(f"{self.path} is damaged or cut short, or is no {kind}: {error}") from None
         try:
             self.manifest = json.loads(self.part(_MANIFEST))
         except (KeyError, TypeError, zlib.error):
@@ -62,13 +68,11 @@ class Archive:
                 raise ValueError(f"{self.path} is damaged: the checksum of {name} does not match.")
 
     def _require_known(self, metadata: Mapping[str, str]) -> None:
-        if metadata.get("format") != FORMAT:
+        if metadata.get("format") != self._kind:
+            raise ValueError(f"{self.path} is a safetensors file, but no {self._kind}, or is damaged.")
+        if (version := metadata.get("version")) != str(self._version):
             raise ValueError(
-                f"{self.path} is a safetensors file, but no program that torchkiln exported, or is damaged."
-            )
-        if (version := metadata.get("version")) != str(VERSION):
-            raise ValueError(
-                f"{self.path} has format version {version}, and this release reads version {VERSION}. "
+                f"{self.path} has format version {version}, and this release reads version {self._version}. "
                 "It needs a newer torchkiln."
             )
 

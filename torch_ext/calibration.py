@@ -1,0 +1,181 @@
+"""`calibrate`: runs real batches through a model's graphs with observers in them, and guards the accuracy."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from .backend import compile_module, weights_among
+from .graph.decompositions import DECOMPOSITIONS
+from .graph.frozen import mark_frozen
+from .graph.pipeline import FOR_INFERENCE, optimize
+from .options import Options
+from .quantization.observers import METHODS, Observer
+from .quantization.passes import computed
+from .quantization.profiles import Profile, fingerprint
+from .quantization.recipes import Recipe, relative_error
+from .quantization.sites import Site, fingerprints_of, names_of, sites_of
+from .torch_compat import (
+    capture,
+    disable_current_modes,
+    is_plain_tensor,
+    private_compilation,
+    tensors_in,
+    unset_fake_temporarily,
+)
+
+_GUARD_BATCHES = 4
+_TOO_SENSITIVE = "the output is too sensitive to it for the tolerance"
+_FLOAT, _WEIGHTS = Recipe("float32", reason=_TOO_SENSITIVE), Recipe("int8-weights", reason=_TOO_SENSITIVE)
+
+
+@torch.no_grad()
+def calibrate(
+    model: Callable[..., Any], batches: Iterable[Any], method: str = "minmax", tolerance: float | None = None
+) -> Profile:
+    """A batch is a tensor, a tuple of arguments or a mapping of keyword arguments.
+
+    With a `tolerance`, the most sensitive layers stay in float until the output's relative error is within it.
+    """
+    method = {"least-error": "mse"}.get(method, method)
+    if method not in METHODS:
+        raise ValueError(f"Unknown calibration method {method!r}. Known: {', '.join(map(repr, METHODS))}.")
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"The tolerance is a relative error, from 0 up, not {tolerance!r}.")
+    if isinstance(batches, Tensor | Mapping):
+        raise TypeError("calibrate takes an iterable of batches. For one batch, pass [batch].")
+    simulation, kept = _Simulation(), list[Any]()
+    with private_compilation(model, simulation.backend, adapts_to_shapes=True) as simulated:
+        for batch in batches:
+            _call(simulated, batch)
+            kept += [batch] * (len(kept) < _GUARD_BATCHES)
+        if not kept:
+            raise ValueError("calibrate needs at least one batch.")
+        recipes = {
+            name: each.recipe(method) if each else Recipe("int8-weights") for name, each in simulation.seen.items()
+        }
+        tensors = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
+        profile = Profile(recipes, frozenset(map(fingerprint, filter(is_plain_tensor, tensors))) | simulation.weights)
+        if tolerance is None:
+            return profile
+        guard = _Guard(simulation, simulated, kept, recipes)
+    return guard.within(tolerance, model, profile)
+
+
+def _call(model: Callable[..., Any], batch: Any) -> list[Tensor]:
+    """Its floating-point results."""
+    if isinstance(batch, Mapping):
+        result = model(**batch)
+    else:
+        result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    return [each for each in tensors_in(result) if each.is_floating_point()]
+
+
+class _Simulation:
+    """A backend that runs the optimized graphs in ATen, where a layer can be watched or swapped without a build."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, Observer | None] = {}  # A table has no observer.
+        self.weights: frozenset[str] = frozenset()
+        self.recipes: Mapping[str, Recipe] | None = None  # Those in force. With None, it observes.
+
+    def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        def prepare(graph: GraphModule) -> Callable[[list[Any]], Any]:
+            placeholders, weights = (
+                graph.graph.find_nodes(op="placeholder"),
+                weights_among(graph, inputs, required=True),
+            )
+            mark_frozen(graph.graph, weights)
+            optimize(graph, later=FOR_INFERENCE[:-1])
+            sites = sites_of(graph.graph)
+            with unset_fake_temporarily(), disable_current_modes():
+                prints = fingerprints_of(sites, {placeholders[position]: each for position, each in weights.items()})
+            names, self.weights = names_of(sites, prints), self.weights.union(prints.values())
+            hooks = {site.node: functools.partial(self.run, site, name) for site, name in zip(sites, names)}
+            return lambda values: _Hooked(graph, hooks).boxed_run(values)
+
+        return capture(module, inputs, prepare, prepare, prepare, _no_gradients, DECOMPOSITIONS)
+
+    def run(self, site: Site, name: str, values: Mapping[Any, Any]) -> Tensor | None:
+        if self.recipes is not None:
+            return computed(site, self.recipes[name], False, values.__getitem__) if name in self.recipes else None
+        if name not in self.seen:
+            self.seen[name] = Observer(site.layer, values[site.weight]) if site.layer else None
+        if site.layer and (observer := self.seen[name]):
+            observer.observe(values[site.layer.x])
+        return None
+
+
+class _Hooked(torch.fx.Interpreter):
+    """A hook sees the values so far, and may give its node's."""
+
+    def __init__(self, module: GraphModule, hooks: Mapping[Any, Callable[..., Tensor | None]]) -> None:
+        super().__init__(module)
+        self.hooks, self.extra_traceback = hooks, False
+
+    def run_node(self, node: Any) -> Any:
+        result = self.hooks[node](self.env) if node in self.hooks else None
+        return super().run_node(node) if result is None else result
+
+
+def _no_gradients(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("A model that switches gradients on in its forward pass cannot be quantized.")
+
+
+class _Guard:
+    """Measures what each layer alone does to the output. Errors of different layers add up as squares."""
+
+    def __init__(
+        self, simulation: _Simulation, simulated: Callable[..., Any], batches: list[Any], recipes: Mapping[str, Recipe]
+    ) -> None:
+        self.batches, simulation.recipes = batches, {}
+        self.expected = [_call(simulated, batch) for batch in batches]
+        if not any(self.expected):
+            raise ValueError("A tolerance needs a model that returns floating-point tensors.")
+
+        def harm(name: str, recipe: Recipe) -> float:
+            simulation.recipes = {name: recipe}
+            return self.error(simulated, 1) ** 2
+
+        # Each step takes one layer to a wider kind, and has the harm that this is expected to remove.
+        self.steps: list[tuple[float, str, Recipe]] = []
+        for name, recipe in recipes.items():
+            if recipe.kind != "float32":
+                whole = harm(name, recipe)
+                rest = whole if recipe.kind == "int8-weights" else min(harm(name, _WEIGHTS), whole)
+                self.steps += (
+                    [(whole - rest, name, _WEIGHTS), (rest, name, _FLOAT)]
+                    if whole > 2 * rest
+                    else [(whole, name, _FLOAT)]
+                )
+        self.steps.sort(key=lambda step: step[0])
+
+    def error(self, model: Callable[..., Any], count: int = _GUARD_BATCHES) -> float:
+        """The worst result's: the norm of its difference over its own, on the first batches."""
+        pairs = [list(zip(_call(model, batch), wanted)) for batch, wanted in zip(self.batches[:count], self.expected)]
+        errors = []
+        for alike in zip(*pairs):
+            actual, expected = (torch.cat([each.flatten() for each in side]) for side in zip(*alike))
+            errors.append(relative_error(actual[expected.isfinite()], expected[expected.isfinite()]))
+        return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+    def within(self, tolerance: float, model: Callable[..., Any], profile: Profile) -> Profile:
+        """The verdict is always that of the real kernels."""
+        while True:
+            backend = functools.partial(compile_module, options=Options(freeze=True, quantize=profile))
+            with private_compilation(model, backend, adapts_to_shapes=True) as compiled:
+                error = self.error(compiled)
+            if error <= tolerance or not self.steps:
+                return replace(profile, error=error)
+            recipes, left = dict(profile.recipes), sum(step[0] for step in self.steps)
+            goal = 0.9 * left * (tolerance / error) ** 2
+            while self.steps and left >= goal:
+                removed, name, wider = self.steps.pop()
+                recipes[name], left = wider, left - removed
+            profile = replace(profile, recipes=recipes)

@@ -1,0 +1,111 @@
+"""The layers and tables of a graph that may be quantized, with names that hold across shapes and graph breaks."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from ..graph.frozen import Frozen
+from ..graph.layers import Layer, layer_of, tactic_of
+from ..graph.nodes import base_of, first_input
+from ..graph.packing import LINE
+from ..graph.values import is_plain, value_of
+from .profiles import fingerprint
+from .recipes import Kind
+
+aten = torch.ops.aten
+
+_DEEPEST = 2**31 // (255 * 128)  # Beyond it a sum could overflow.
+_FEWEST_ROWS, _NARROWEST_ROW = 4096, 16  # Of a table. Those of positions are smaller, and every token feels them.
+# In the time of one multiply-add on a line of channels.
+_RESCALING, _QUANTIZING, _LAUNCH = 4, 4, 500
+
+
+@dataclass(frozen=True)
+class Site:
+    node: Node
+    layer: Layer | None  # A lookup has none.
+    sources: list[Node]  # The inputs that its weight is made from.
+
+    @property
+    def weight(self) -> Node:
+        return self.layer.weight if self.layer else first_input(self.node)
+
+
+def sites_of(graph: Graph, on_gpu: bool = False) -> list[Site]:
+    frozen, sites = Frozen(graph), []
+    for node in graph.nodes:
+        layer = layer_of(node, anywhere=on_gpu)
+        if node not in frozen and (layer or _is_large_lookup(node)):
+            weight = layer.weight if layer else first_input(node)
+            if weight in frozen and not (layer and layer.is_convolution and on_gpu):
+                sites.append(Site(node, layer, _sources(weight)))
+    return sites
+
+
+def _is_large_lookup(node: Node) -> bool:
+    if node.target is not aten.embedding.default or not all(map(is_plain, (node, *node.all_input_nodes))):
+        return False
+    table = value_of(first_input(node))
+    return table.is_floating_point() and table.shape[0] >= _FEWEST_ROWS and table.shape[1] >= _NARROWEST_ROW
+
+
+def _sources(weight: Node) -> list[Node]:
+    seen, pending = {weight: None}, [weight]
+    while pending:
+        fresh = [source for source in pending.pop().all_input_nodes if source not in seen]
+        seen.update(dict.fromkeys(fresh))
+        pending += fresh
+    return [node for node in seen if node.op == "placeholder"]
+
+
+def fingerprints_of(sites: list[Site], weights: Mapping[Node, torch.Tensor]) -> dict[Node, str]:
+    return {source: fingerprint(weights[source]) for source in {each for site in sites for each in site.sources}}
+
+
+def names_of(sites: list[Site], prints: Mapping[Node, str]) -> list[str]:
+    """By each one's weights. One layer may have several uses, so also by the sites just before it, and by a count."""
+    own = {
+        x.node: " ".join(["layer" if x.layer else "table", *sorted(map(prints.__getitem__, x.sources))]) for x in sites
+    }
+    behind: dict[Node, frozenset[str]] = {}
+    uses, names = Counter[str](), []
+    for node in sites[0].node.graph.nodes if sites else ():
+        behind[node] = frozenset().union(*(behind[source] for source in node.all_input_nodes))
+        if node in own:
+            name = f"{own[node]} after {zlib.crc32(str(sorted(behind[node])).encode()):08x}"
+            names.append(f"{name} #{uses[name]}")
+            uses[name] += 1
+            behind[node] = frozenset([own[node]])
+    return names
+
+
+def tied_layer(site: Site, sites: list[Site]) -> Site | None:
+    """The linear layer whose weight is this lookup's table, transposed."""
+    for other in sites:
+        if other.layer and other.weight.target in (aten.t.default, aten.permute.default, aten.transpose.int):
+            is_turned = value_of(other.weight).stride() == value_of(site.weight).stride()[::-1]
+            if first_input(other.weight) is site.weight is base_of(site.weight) and is_turned:
+                return other
+    return None
+
+
+def obstacle(layer: Layer, kind: Kind) -> str | None:
+    """Why the layer is better left in float32, if it is."""
+    if layer.is_depthwise:
+        return "a depthwise convolution is bound by memory, and would be slower"
+    if layer.groups > 1 and layer.channels // layer.groups % 4:
+        return "its groups are not a multiple of four channels"
+    if layer.depth > _DEEPEST:
+        return "its sums could overflow 32 bits"
+    if kind in ("int8-weights", "bfloat16") and tactic_of(layer.node).winograd:
+        return "Winograd's method in float32 is faster"
+    lines, taps = layer.groups * math.ceil(layer.filters / layer.groups / LINE), math.prod(layer.kernel)
+    words = taps * math.ceil(layer.channels / layer.groups / 4)
+    quantizing = _QUANTIZING * (3 if kind == "int8-rows" else 1) * layer.channels / LINE
+    narrow = layer.pixels * (lines * (words + _RESCALING) + quantizing) + _LAUNCH
+    return "it is so small that it would be slower" if narrow >= layer.pixels * lines * layer.depth else None
