@@ -48,6 +48,8 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
     args, kwargs = tree_map_tensors(_example, (tuple(args), dict(kwargs)))
     with torch.no_grad():
         exported = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    for check in exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        exported.graph.erase_node(check)  # The signature fixes every type, and each check would be a call to ATen.
     placeholders = exported.graph.find_nodes(op="placeholder")
     stored = {**exported.state_dict, **exported.constants}
     specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))

@@ -6,7 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
 
-from torchkiln.torch_ext.graph.pipeline import PASS_NAMES, optimize
+from torchkiln.torch_ext.graph.pipeline import FOR_INFERENCE, PASS_NAMES, optimize
 
 from ..tensors import finite, floats
 from .harness import check, compare, run_passes, trace
@@ -41,7 +41,7 @@ def busy(x):
 
 def test_records():
     module = trace(lambda x: (x * 1).sin() + x.sin(), floats(4))
-    records = optimize(module)
+    records = optimize(module, later=FOR_INFERENCE)
     assert {record.name for record in records} == set(PASS_NAMES)
     assert [dict(record.rewrites) for record in records if record.rewrites] == [
         {"multiply_by_unit": 1},
