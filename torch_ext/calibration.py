@@ -3,13 +3,15 @@
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .backend import compile_module, weights_among
 from .graph.decompositions import DECOMPOSITIONS
@@ -31,7 +33,13 @@ from .torch_compat import (
 )
 
 _GUARD_BATCHES = 4
+_NOISE = 1e-4  # More than the order of a sum explains.
+_WORST_HARM = 1e6  # Stands for an infinite error, which could not be added or subtracted.
 _TOO_SENSITIVE = "the output is too sensitive to it for the tolerance"
+_NOTHING_FOUND = (
+    "calibrate found nothing to quantize. It looks for float32 linear layers and convolutions on the CPU, and large "
+    "embedding tables, whose weights are a module's parameters or buffers."
+)
 _FLOAT, _WEIGHTS = Recipe("float32", reason=_TOO_SENSITIVE), Recipe("int8-weights", reason=_TOO_SENSITIVE)
 
 
@@ -53,10 +61,13 @@ def calibrate(
     simulation, kept = _Simulation(), list[Any]()
     with private_compilation(model, simulation.backend, adapts_to_shapes=True) as simulated:
         for batch in batches:
+            if len(kept) < _GUARD_BATCHES:
+                kept.append(batch if tolerance is None else _copied(batch))
             _call(simulated, batch)
-            kept += [batch] * (len(kept) < _GUARD_BATCHES)
         if not kept:
             raise ValueError("calibrate needs at least one batch.")
+        if not simulation.seen:
+            warnings.warn(_NOTHING_FOUND, RuntimeWarning, 3)
         recipes = {
             name: each.recipe(method) if each else Recipe("int8-weights") for name, each in simulation.seen.items()
         }
@@ -68,12 +79,29 @@ def calibrate(
     return guard.within(tolerance, model, profile)
 
 
+def _copied(batch: Any) -> Any:
+    """A loader may fill the same tensors again, and a model may write to its input."""
+    if isinstance(batch, Mapping):
+        return {key: _copied_tensor(each) for key, each in batch.items()}
+    return tuple(map(_copied_tensor, batch)) if isinstance(batch, tuple | list) else _copied_tensor(batch)
+
+
+def _copied_tensor(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and is_plain_tensor(value) else value
+
+
 def _call(model: Callable[..., Any], batch: Any) -> list[Tensor]:
     """Its floating-point results."""
     if isinstance(batch, Mapping):
         result = model(**batch)
+    elif not isinstance(batch, tuple | list):
+        result = model(batch)
     else:
-        result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+        try:
+            result = model(*batch)
+        except TypeError as error:
+            error.add_note("Each item of a batch is an argument. To leave labels out, pass (x for x, y in loader).")
+            raise
     return [each for each in tensors_in(result) if each.is_floating_point()]
 
 
@@ -86,6 +114,9 @@ class _Simulation:
         self.recipes: Mapping[str, Recipe] | None = None  # Those in force. With None, it observes.
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if any(map(_updates_statistics, module.graph.nodes)):
+            return _refuse_training
+
         def prepare(graph: GraphModule) -> Callable[[list[Any]], Any]:
             placeholders, weights = (
                 graph.graph.find_nodes(op="placeholder"),
@@ -124,6 +155,19 @@ class _Hooked(torch.fx.Interpreter):
         return super().run_node(node) if result is None else result
 
 
+def _updates_statistics(node: Node) -> bool:
+    """Of a norm in training mode. In both functions, the flag is the sixth argument."""
+    if node.target not in (F.batch_norm, F.instance_norm):
+        return False
+    given = dict(zip(("input", "running_mean", "running_var", "weight", "bias", "training"), node.args), **node.kwargs)
+    is_training = given.get("training", given.get("use_input_stats", node.target is F.instance_norm))
+    return bool(is_training) and given.get("running_mean") is not None
+
+
+def _refuse_training(*args: Any) -> None:
+    raise ValueError("A norm is in training mode, and calibration would change its statistics. Call model.eval().")
+
+
 def _no_gradients(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError("A model that switches gradients on in its forward pass cannot be quantized.")
 
@@ -135,13 +179,15 @@ class _Guard:
         self, simulation: _Simulation, simulated: Callable[..., Any], batches: list[Any], recipes: Mapping[str, Recipe]
     ) -> None:
         self.batches, simulation.recipes = batches, {}
-        self.expected = [_call(simulated, batch) for batch in batches]
+        self.expected = [[each.clone() for each in _call(simulated, _copied(batch))] for batch in batches]
         if not any(self.expected):
             raise ValueError("A tolerance needs a model that returns floating-point tensors.")
+        if self.error(simulated, 1) > _NOISE:
+            raise ValueError("A tolerance needs equal results for equal batches. For dropout, call model.eval().")
 
         def harm(name: str, recipe: Recipe) -> float:
             simulation.recipes = {name: recipe}
-            return self.error(simulated, 1) ** 2
+            return min(self.error(simulated, 1), _WORST_HARM) ** 2
 
         # Each step takes one layer to a wider kind, and has the harm that this is expected to remove.
         self.steps: list[tuple[float, str, Recipe]] = []
@@ -158,10 +204,15 @@ class _Guard:
 
     def error(self, model: Callable[..., Any], count: int = _GUARD_BATCHES) -> float:
         """The worst result's: the norm of its difference over its own, on the first batches."""
-        pairs = [list(zip(_call(model, batch), wanted)) for batch, wanted in zip(self.batches[:count], self.expected)]
-        errors = []
-        for alike in zip(*pairs):
-            actual, expected = (torch.cat([each.flatten() for each in side]) for side in zip(*alike))
+        pairs = []
+        for batch, wanted in zip(self.batches[:count], self.expected):
+            found = _call(model, _copied(batch))
+            if [each.shape for each in found] != [each.shape for each in wanted]:  # They may depend on the values.
+                return math.inf
+            pairs.append(list(zip(found, wanted)))
+        errors = [0.0]
+        for alike in itertools.zip_longest(*pairs):
+            actual, expected = (torch.cat([each.flatten() for each in side]) for side in zip(*filter(None, alike)))
             errors.append(relative_error(actual[expected.isfinite()], expected[expected.isfinite()]))
         return math.inf if any(map(math.isnan, errors)) else max(errors)
 

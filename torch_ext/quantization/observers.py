@@ -60,6 +60,8 @@ class Observer:
 
     def observe(self, x: Tensor) -> None:
         rows = x.movedim(1, -1).reshape(-1, self.layer.channels)
+        if not len(rows):
+            return
         if not rows.isfinite().all():
             raise ValueError("A calibration batch gives NaN or infinity inside the model, so no range can be found.")
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
@@ -72,6 +74,8 @@ class Observer:
     def recipe(self, method: str) -> Recipe:
         if reason := obstacle(self.layer, "int8"):
             return Recipe("float32", reason=reason)
+        if not (self.low.any() or self.high.any()) or not self.count:  # That range would clip every input to zero.
+            return Recipe("int8-rows", reason="calibration saw only zeros")
         if self.weight is not None and self.count < _ENOUGH_ROWS and not obstacle(self.layer, "int8-rows"):
             return Recipe("int8-rows", reason="calibration saw too few rows to trust a range")
         if self.weight is None or self.count < _ENOUGH_ROWS:

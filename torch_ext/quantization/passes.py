@@ -72,7 +72,7 @@ class Quantizer:
     def recipes(self, sites: list[Site], prints: Mapping[Node, str], weights: Mapping[Node, Tensor]) -> list[Recipe]:
         if not isinstance(self.how, Profile):
             return [self.uncalibrated(site, MODES[self.how], weights) for site in sites]
-        found = [self.how.recipes.get(name) for name in names_of(sites, prints)]
+        found = [*map(self.how.recipe_for, names_of(sites, prints))]
         for source in {source for site, recipe in zip(sites, found) if recipe is None for source in site.sources}:
             require_known(prints[source], self.how.weights)
         if self.on_gpu:
@@ -88,7 +88,7 @@ class Quantizer:
             return Recipe("float32", reason=reason)
         if kind == "int8-rows" and (gain := _gain_before(site.layer, weights)) is not None:
             # With no data to go by, a channel that a norm amplifies is taken for an outlier.
-            smoothing = (gain.abs() / gain.abs().median().clamp(min=1e-12)).clamp(min=1) ** 0.75
+            smoothing = (gain / gain.median().clamp(min=1e-12)).clamp(min=1) ** 0.75
             return Recipe(kind, centre=torch.zeros_like(smoothing), smoothing=smoothing)
         return Recipe(kind, low=0 if _is_never_negative(site.layer.x) else -1)
 
@@ -131,7 +131,7 @@ def _constant(editor: Editor, tensor: Tensor) -> Node:
 
 
 def _gain_before(layer: Layer, weights: Mapping[Node, Tensor]) -> Tensor | None:
-    """That of the layer norm or RMS norm whose result a linear layer takes."""
+    """The size of that of the layer norm or RMS norm whose result a linear layer takes."""
     node = layer.x
     while node.target in RESHAPES or node.target is operator.getitem:
         node = first_input(node)
@@ -139,7 +139,11 @@ def _gain_before(layer: Layer, weights: Mapping[Node, Tensor]) -> Tensor | None:
         return None
     gain = next((weights[each] for each in node.all_input_nodes if each in weights), None)
     has_gain = node.target is aten.mul.Tensor or argument(node, "weight") in weights
-    return gain.detach().float() if has_gain and gain is not None and gain.shape == (layer.channels,) else None
+    if not has_gain or gain is None or gain.shape != (layer.channels,):
+        return None
+    # A channel with no gain still carries its bias. Were most so, the others would pass for outliers and drown it.
+    bias = None if node.target is aten.mul.Tensor else weights.get(argument(node, "bias"))
+    return gain.detach().float().abs().clamp(min=0 if bias is None else float(bias.detach().abs().mean()))
 
 
 def _is_never_negative(node: Node) -> bool:

@@ -15,6 +15,7 @@ from ..storage import Archive, write_archive
 from .recipes import Kind, Recipe
 
 FORMAT, VERSION = "torchkiln profile", 1
+AFTER = " after "  # In a name, between a layer's own weights and its place.
 _VECTORS = ("centre", "smoothing")
 
 
@@ -50,6 +51,15 @@ class Profile:
         kinds = [recipe.kind for recipe in self.recipes.values()]
         counts = ", ".join(f"{kinds.count(kind)} {kind}" for kind in get_args(Kind) if kind in kinds)
         return f"<Profile of {counts or 'no'} layers{'' if self.error is None else f', error {self.error:.2g}'}>"
+
+    def recipe_for(self, name: str) -> Recipe | None:
+        """Where graphs break elsewhere, a layer has other neighbours. Its range may not hold, but its width does."""
+        if name in self.recipes:
+            return self.recipes[name]
+        own, *others = (set(each.partition(AFTER)[0].split()) for each in (name, *self.recipes))
+        # In only one of the graphs, it may have been merged with a norm or with layers beside it.
+        uses = [recipe for other, recipe in zip(others, self.recipes.values()) if other <= own or own <= other]
+        return next((recipe for kind in ("float32", "int8-weights") for recipe in uses if recipe.kind == kind), None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         recipes, vectors = [], dict[str, Tensor]()

@@ -14,7 +14,7 @@ from ..graph.layers import Layer, layer_of, tactic_of
 from ..graph.nodes import base_of, first_input
 from ..graph.packing import LINE
 from ..graph.values import is_plain, value_of
-from .profiles import fingerprint
+from .profiles import AFTER, fingerprint
 from .recipes import Kind
 
 aten = torch.ops.aten
@@ -77,7 +77,7 @@ def names_of(sites: list[Site], prints: Mapping[Node, str]) -> list[str]:
     for node in sites[0].node.graph.nodes if sites else ():
         behind[node] = frozenset().union(*(behind[source] for source in node.all_input_nodes))
         if node in own:
-            name = f"{own[node]} after {zlib.crc32(str(sorted(behind[node])).encode()):08x}"
+            name = f"{own[node]}{AFTER}{zlib.crc32(str(sorted(behind[node])).encode()):08x}"
             names.append(f"{name} #{uses[name]}")
             uses[name] += 1
             behind[node] = frozenset([own[node]])

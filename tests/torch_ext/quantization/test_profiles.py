@@ -115,6 +115,49 @@ def test_the_guard_widens_the_sensitive_layer_first():
     assert relative_error(Compiled(model, quantize=fair)(x), model(x)) == pytest.approx(fair.error, 0.01)
 
 
+def test_what_the_guard_widened_stays_wide_where_the_graph_breaks_elsewhere():
+    model, x = perceptron(), torch.randn(9, 200)
+    profile = calibrate(model, rows(1), tolerance=0)
+    assert [layer.kind for layer in layers_of(model[3], x, quantize=profile)] == ["float32"]
+    model, x = Branching().stem, torch.randn(2, 3, 24, 24)
+    assert [layer.kind for layer in layers_of(model[0], x, quantize=calibrate(model, [x], tolerance=0))] == ["float32"]
+
+
+def test_the_guard_takes_refilled_batches_overwritten_inputs_and_shapes_that_depend_on_values():
+    layer, store = nn.Linear(70, 96), torch.empty(200, 70)
+    batches = (store.normal_() for _ in range(2))
+    assert 1e-3 < calibrate(lambda x: layer(x.mul_(2)), batches, tolerance=0.05).error < 0.02
+    assert calibrate(lambda x: (y := layer(x))[y > 1], [store], tolerance=0.05).error < 1e-3
+
+
+def test_a_model_in_training_mode_is_refused_unchanged():
+    model, x = Branching().train(), torch.randn(2, 3, 24, 24)
+    before = copy.deepcopy(model.state_dict())
+    for each in model, lambda x: model(x):
+        with pytest.raises(ValueError, match=r"model.eval\(\)"):
+            calibrate(each, [x])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"model.eval\(\)"):
+        calibrate(perceptron().append(nn.Dropout()), rows(1), tolerance=0.1)
+
+
+def test_zeros_give_no_range():
+    model, x = nn.Conv2d(32, 32, 3), torch.randn(2, 32, 9, 9)
+    assert relative_error(Compiled(model, quantize=calibrate(model, [x[:0], x * 0]))(x), model(x)) < 0.02
+
+
+def test_a_norm_with_mostly_dead_gains_has_no_outliers():
+    model, [x] = nn.Sequential(nn.LayerNorm(70), nn.Linear(70, 96)), rows(1)
+    model[0].weight[:40] = 0
+    model[0].bias.normal_()
+    assert relative_error(Compiled(model, quantize="int8")(x), model(x)) < 0.02
+
+
+def test_a_model_with_nothing_to_quantize_warns():
+    with pytest.warns(RuntimeWarning, match="nothing to quantize"):
+        calibrate(perceptron().bfloat16(), [torch.randn(9, 70).bfloat16()])
+
+
 def test_a_calibrated_program_with_a_tied_table_exports(tmp_path):
     model, ids = Language(), torch.randint(5000, (4, 60))
     options = {"quantize": calibrate(model, [ids, ids.flip(0)[:, :50]])}
@@ -130,6 +173,7 @@ def test_a_calibrated_program_with_a_tied_table_exports(tmp_path):
         ({"batches": torch.ones(2, 70)}, r"pass \[batch\]"),
         ({"batches": [torch.full((2, 70), torch.nan)]}, "NaN or infinity"),
         ({"batches": [], "method": "entropy"}, "'entropy'. Known: 'minmax', 'percentile', 'mse'"),
+        ({"batches": [[torch.ones(2, 70), torch.ones(2)]]}, "leave labels out"),
         ({"batches": [], "tolerance": -1}, "from 0 up"),
     ],
 )
