@@ -181,7 +181,9 @@ class _Guard:
         self.batches, simulation.recipes = batches, {}
         self.expected = [[each.clone() for each in _call(simulated, _copied(batch))] for batch in batches]
         if not any(self.expected):
-            raise ValueError("A tolerance needs a model that returns floating-point tensors.")
+            raise ValueError("A tolerance needs floating-point results: tensors, or tuples, lists or dicts of them.")
+        first = next((n for n, results in enumerate(self.expected) if any(map(torch.numel, results))), 0)
+        self.batches, self.expected = batches[first:], self.expected[first:]  # An empty batch would show no harm.
         if self.error(simulated, 1) > _NOISE:
             raise ValueError("A tolerance needs equal results for equal batches. For dropout, call model.eval().")
 

@@ -107,6 +107,7 @@ def test_the_guard_widens_the_sensitive_layer_first():
     model[2][0].weight[:, :20] += torch.tensor([9, -9] * 10)
     batches = rows()
     loose, fair, strict = (calibrate(model, batches, tolerance=each) for each in (10, 0.03, 0))
+    assert repr(calibrate(model, [batches[0][:0], *batches], tolerance=0.03)).count(" 1 float32") == 1
     kinds = [[layer.kind for layer in layers_of(model, batches[0], quantize=each)] for each in (loose, fair, strict)]
     assert "float32" not in kinds[0] and kinds[2] == ["float32"] * 4
     assert [kind == "float32" for kind in kinds[1]] == [False, False, True, False]
