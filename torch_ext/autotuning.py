@@ -21,6 +21,7 @@ from .graph.frozen import Frozen
 from .graph.layers import LAYERS, Layer, Tactic, layer_of, set_tactic, tactic_of
 from .graph.passes.winograd import SIDES
 from .graph.pipeline import FOR_INFERENCE, Pass
+from .graph.tracing import laid_out_like
 from .graph.values import value_of
 from .launch.arena import lasting_tensors
 from .options import Options
@@ -33,7 +34,7 @@ logger = logging.getLogger("torchkiln.autotune")
 
 _ROUNDS, _ROUND_SECONDS = 9, 0.003
 _MARGIN = 1.03  # What a rival must gain, so that noise changes nothing.
-_LIBRARY_MARGIN = 1.15  # ATen also takes no epilogue, which a layer on its own does not show.
+_LIBRARY_MARGIN = 1.15  # A call to ATen also cuts the native call in two.
 _BEYOND_CACHES, _MOST_COPIES = 64 << 20, 64
 
 
@@ -116,10 +117,17 @@ class _Tuner:
 
     def prepare(self, layer: Layer, tactic: Tactic) -> Callable[[], object]:
         """The layer alone, in the layout that surrounds it, with weights as far from the caches as they really are."""
-        x, weight = _sample(layer.x), _sample(layer.weight)
-        if layer.is_convolution:
-            x = x.movedim(1, -1).contiguous().movedim(-1, 1) if tactic_of(layer.node).routine == "packed" else x
-        module = make_fx(lambda x, weight: [layer.applied(x, weight, None)], tracing_mode="fake")(x, weight)
+        traced, weight = _sample(layer.x), _sample(layer.weight)
+        is_last = layer.is_convolution and tactic_of(layer.node).routine == "packed"
+        x = traced.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else traced
+        orders = list(traced.dim_order()), list(x.dim_order())
+
+        def alone(x: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
+            """ATen gets eager's layout, whatever surrounds it, and cannot fuse the activation."""
+            y = layer.applied(laid_out_like(x, orders[0]) if tactic.routine == "library" else x, weight, None).relu()
+            return [laid_out_like(y, orders[1]) if is_last else y]
+
+        module = make_fx(alone, tracing_mode="fake")(x, weight)
         for node in filter(lambda node: node.target in LAYERS, module.graph.nodes):
             set_tactic(node, tactic)
         options = Options(frozenset({"sum_product", "stream_rows"}), freeze=layer.weight in self.frozen)

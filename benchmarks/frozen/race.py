@@ -35,7 +35,7 @@ _AVX2 = {
 class Heat(NamedTuple):
     times: dict[str, list[float]]
     error: float  # The largest of ours.
-    share_of_peak: float
+    flops: int
 
 
 def run_heat(name: str, contestants: Sequence[str], rounds: int, keep: Path | None) -> Heat:
@@ -58,10 +58,10 @@ def run_heat(name: str, contestants: Sequence[str], rounds: int, keep: Path | No
     if (worst := max(errors[who] for who in OURS if who in errors)) > TOLERANCE:
         raise RuntimeError(f"{name} is wrong: its relative error is {worst:.1e}.")
     times = take_turns_apart(steps, rounds)
-    return Heat(times, worst, flops_of(model, args) / statistics.median(times["loaded"]) / peak_flops())
+    return Heat(times, worst, flops_of(model, args))
 
 
-def race(names: Sequence[str], contestants: Sequence[str], rounds: int, keep: Path | None) -> Rows:
+def race(names: Sequence[str], contestants: Sequence[str], rounds: int, keep: Path | None, peak: float) -> Rows:
     pairs = [("loaded", None), ("compiled", "inductor"), ("tuned", "loaded")]
     pairs = [(ours, other) for ours, other in pairs if {ours, other or ours} <= set(contestants)]
     ratios = [f"{ours} over {other or 'the best peer'}" for ours, other in pairs]
@@ -69,7 +69,8 @@ def race(names: Sequence[str], contestants: Sequence[str], rounds: int, keep: Pa
     rows = []
     for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            times, error, share = worker.submit(run_heat, name, contestants, rounds, keep).result()
+            times, error, flops = worker.submit(run_heat, name, contestants, rounds, keep).result()
+        share = flops / statistics.median(times["loaded"]) / peak
         peers = [who for who in times if who not in OURS]
         rows.append(
             [min(paired_speedup(times[x], times[ours]) for x in ([other] if other else peers)) for ours, other in pairs]
@@ -95,8 +96,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--against needs a peer")
     os.environ.update(_AVX2 if options.avx2 else {}, OMP_NUM_THREADS=str(options.threads))
     torch.set_num_threads(options.threads)
-    print_markdown(race(options.only, ["loaded", *options.against], options.rounds, options.keep))
-    print(f"\nPeak {peak_flops() / 1e9:.0f} GFLOP/s.", describe_machine())
+    peak = peak_flops()
+    print_markdown(race(options.only, ["loaded", *options.against], options.rounds, options.keep, peak))
+    print(f"\nPeak {peak / 1e9:.0f} GFLOP/s.", describe_machine())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ def quantized_file(source: Path, batches: Sequence[Args] | None) -> Path:
     import onnx
     from onnxruntime import quantization
 
-    model, target = onnx.load(source), source.with_suffix(".int8.onnx")
+    # Without this, an output layer that is tied to a table would stay in float32, and be transposed on each call.
+    folded, target = source.with_suffix(".folded.onnx"), source.with_suffix(".int8.onnx")
+    quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
+    model = onnx.load(folded)
     del model.graph.value_info[:]  # The quantizer transposes weights, and then trips over their recorded shapes.
     if batches is None:
         quantization.quantize_dynamic(model, target, per_channel=True, weight_type=quantization.QuantType.QInt8)
