@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 # Costs count the time of one multiply-add on a line of channels.
 _CONVERSION = 0.4  # Of an element.
-_PACKING = 1.0  # Of a weight that is not frozen, on each call.
+_PACKING = 6.0  # Of a weight that is not frozen, on each call.
 _THIN = 4  # Up to so many filters of a linear layer would leave most of a line idle.
 _FIRST, _LAST = "channels first", "channels last"
 _KEEPS_LAYOUT = frozenset(
