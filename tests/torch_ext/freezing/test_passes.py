@@ -61,7 +61,7 @@ def test_norms_and_scales_fold_into_the_layer_before():
         lambda x, linear, scale: linear(x).view(16, 2, 8) * scale[:8],
         lambda x, linear, scale: scale / linear(x).abs().add(1),
         lambda x, linear, scale: torch.add(linear(x), scale, alpha=3),
-        lambda x, linear, scale: linear(x) * scale.double(),
+        lambda x, linear, scale: (linear(x) * scale.double()).float(),
         lambda x, linear, scale: linear(x) * scale.view(1, 1, 16),
     ],
     ids=["shared", "by row", "not frozen", "regrouped", "divisor", "alpha", "wider", "higher rank"],
