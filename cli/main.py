@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from . import archive, cache, doctor, explain, serve, studies
+from . import archive, cache, doctor, explain, serve, status, studies
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(cache.app, name="cache")
 app.add_typer(studies.app, name="studies")
 app.command()(serve.serve)
+app.command()(status.status)
+app.command()(status.drain)
 app.command()(archive.archive)
 app.command()(doctor.doctor)
 app.command(context_settings=explain.SETTINGS)(explain.explain)

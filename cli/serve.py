@@ -1,7 +1,6 @@
 """`torchkiln serve`. The server's modules are imported late, so that the other commands start quickly."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from typer import Option
 from torchkiln.serving.errors import ServingError, SettingError
 
 _ONE, _STORE, _SPEED, _IGNORED = "One handler", "A model store", "Cores", "TorchServe's flags that have no effect"
+_CLUSTER = "Several model servers"
 _APIS = "inference", "management", "metrics"
 
 
@@ -49,6 +49,13 @@ def serve(
     batch_op_scheduling: Annotated[
         bool, _flag("One single-threaded worker a core.", "--batch-op-scheduling", panel=_SPEED)
     ] = False,
+    servers: Annotated[
+        str | None, _flag("On this machine. `auto`: one a GPU or NUMA node.", panel=_CLUSTER, metavar="N|auto")
+    ] = None,
+    ray: Annotated[str | None, _flag("One on each node of a Ray cluster.", panel=_CLUSTER, metavar="ADDRESS")] = None,
+    join: Annotated[
+        str | None, _flag("Be one more router for a cluster's master.", panel=_CLUSTER, metavar="HOST:PORT")
+    ] = None,
     log_config: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
     cpp_log_config: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
     workflow_store: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
@@ -64,10 +71,11 @@ def serve(
 
     from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS, loose_handler
     from torchkiln.serving.config.server import server_settings
-    from torchkiln.serving.server import LoneHandler, serve
+    from torchkiln.serving.logs import log_to_stderr
+    from torchkiln.serving.master.startup import LoneHandler
+    from torchkiln.serving.server import serve
 
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("torchkiln.serve").setLevel(logging.INFO)
+    log_to_stderr()
     targets, lone = handler or [], None
     files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
     with errors_as_messages(), background.registered() if start else contextlib.nullcontext():
@@ -88,6 +96,9 @@ def serve(
             "disable_token_authorization": disable_token_auth,
             "task_affinity_isolation": task_affinity_isolation,
             "batch_op_scheduling": batch_op_scheduling,
+            "servers": servers,
+            "ray_address": ray,
+            "join": join,
             "log_config": log_config,
             "cpp_log_config": cpp_log_config,
             "workflow_store": workflow_store,
@@ -97,7 +108,9 @@ def serve(
         if not ts_config and Path("config.properties").is_file():
             ts_config = Path("config.properties")
         settings = server_settings(ts_config, flags, os.environ)
-        if not (lone or settings.model_store or settings.load_models):
+        if settings.join and (handler or models):
+            raise SettingError("A router that joins serves the cluster's models, so it takes none of its own.")
+        if not (lone or settings.model_store or settings.load_models or settings.join):
             raise SettingError("There is nothing to serve. Name a handler's file, or pass --model-store.")
 
         def announce(greeting: str) -> None:

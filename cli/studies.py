@@ -67,7 +67,7 @@ def export(
     """Write a study's trials as CSV or JSON."""
     from torchkiln.tuning.export import to_csv, to_json
 
-    from .study_tables import visible
+    from .tables import visible
 
     study = _load(name, storage)
     is_json = format is Format.JSON if format else output is not None and output.suffix.lower() == ".json"
@@ -114,7 +114,7 @@ def _errors_as_messages() -> Iterator[None]:
     from torchkiln.tuning.storage.engine import StorageError
     from torchkiln.tuning.storage.store import UnknownStudy
 
-    from .study_tables import visible
+    from .tables import visible
 
     try:
         yield

@@ -1,34 +1,27 @@
-"""Studies for a terminal. Nothing that a user wrote is read as markup or as an escape sequence."""
+"""Studies for a terminal."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 import typer
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from torchkiln.tuning import StudySpec, TrialRecord
 from torchkiln.tuning.export import objective_values, parameter_names
 from torchkiln.tuning.records import Goal
 from torchkiln.tuning.storage.store import StudyRow
 
+from .tables import print_table, visible
+
 _LONGEST_NOTE = 60
-_UNWRAPPED = 100_000  # Columns, for a pipe or a file.
-
-
-def visible(text: str) -> str:
-    """With control characters other than line feeds spelt out."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def print_studies(rows: Sequence[StudyRow]) -> None:
     if not rows:
         typer.echo("There are no studies yet.")
         return
-    _print_table(
+    print_table(
         ["name", "trials", "goal", "parameters", "created"],
         ([r.name, r.trials, _goal(r.spec["goal"]), ", ".join(r.spec["space"]), _moment(r.created)] for r in rows),
     )
@@ -58,7 +51,7 @@ def print_study(name: str, spec: StudySpec, trials: Sequence[TrialRecord], limit
         ]
 
     typer.echo()
-    _print_table(["trial", "state", *spec.objectives, *names, "note"], map(row, shown))
+    print_table(["trial", "state", *spec.objectives, *names, "note"], map(row, shown))
     if front:
         typer.echo(f"\n* {'on the Pareto front' if len(spec.objectives) > 1 else 'the best'}")
     if len(shown) < len(trials):
@@ -72,16 +65,6 @@ def print_trial(trial: TrialRecord) -> None:
     for name, fact in facts.items():
         if fact is not None:
             typer.echo(visible(f"{name:9}{fact}"))
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    def cell(value: Any) -> Text:
-        return Text(visible(f"{value:.6g}" if isinstance(value, float) else str(value)))
-
-    table = Table(*(Column(cell(name), overflow="fold") for name in header), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(cell, row))
-    Console(width=None if Console().is_terminal else _UNWRAPPED).print(table)
 
 
 def _goal(goal: Goal) -> str:

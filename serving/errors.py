@@ -63,6 +63,18 @@ class Unavailable(ServingError):
     status, type_name = 503, "ServiceUnavailableException"
 
 
+class NoRoom(Unavailable):
+    """The queue is full, or there is no instance to wait for. TorchServe's words for both, to the last stray quote."""
+
+    def __init__(self, name: str, version: str | None) -> None:
+        model = f'"{name}" Version {version}"' if version else f'"{name}"'
+        super().__init__(
+            f"Model {model} has no worker to serve inference request. "
+            "Please use scale workers API to add workers. If this is a sequence inference, please check if it is "
+            "closed, or expired; or exceeds maxSequenceJobQueueSize"
+        )
+
+
 class SettingError(ServingError):
     """What the operator gave cannot be used."""
 

@@ -11,7 +11,7 @@ from .protocols.tokens import Tokens
 
 def greeting(models: list[Model], addresses: Mapping[str, str], tokens: Tokens | None, show_key: bool) -> str:
     lines = [f"  {api:17}{address}" for api, address in addresses.items()]
-    if tokens:
+    if tokens and tokens.path:
         lines.append(f"  {'keys':17}{tokens.path}")
     names = ", ".join(" ".join(model.key) for model in models) or "no model yet"
     hints = _hints(models[0] if models else None, addresses["inference"], tokens, show_key)
@@ -26,7 +26,9 @@ def _hints(model: Model | None, address: str, tokens: Tokens | None, show_key: b
     if tokens and show_key:
         curl += f" -H 'Authorization: Bearer {tokens.key('inference')}'"
     elif tokens:  # A deployment's output goes to logs, where a key must not.
-        curl += f' -H "Authorization: Bearer $(jq -r .inference.key {shlex.quote(str(tokens.path))})"'
+        curl += (
+            f' -H "Authorization: Bearer $(jq -r .inference.key {shlex.quote(str(tokens.path or "key_file.json"))})"'
+        )
     paths = [Path(model.deployment.recipe.folder, each) for each in model.deployment.recipe.warmup] if model else []
     samples = [path for path in paths if path.is_file()]  # A model without workers has not yet looked for them.
     if not samples:

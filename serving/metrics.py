@@ -6,7 +6,7 @@ import logging
 import re
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -24,7 +24,15 @@ HOST_LABELS: Labels = ("Level", "Host"), ("Hostname", HOST)
 Series = tuple[str, Labels]
 
 
-class MetricStore(Collector):
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+class MetricStore:
     def __init__(self) -> None:
         self.counters: defaultdict[Series, float] = defaultdict(float)
         self.gauges: dict[Series, float] = {}
@@ -81,9 +89,16 @@ class MetricStore(Collector):
             add("histogram", name, "_sum", labels, total)
         yield from families.values()
 
-    def render(self, names: Sequence[str] = ()) -> bytes:
+    def render(self, names: Sequence[str], of_servers: Mapping[str, list[Metric]]) -> bytes:
+        """With what other processes have collected, under the label `server`."""
+        families = {family.name: family for family in self.collect()}
+        for server, theirs in of_servers.items():
+            for each in theirs:
+                family = families.setdefault(each.name, Metric(each.name, each.name, each.type))
+                for sample in each.samples if family.type == each.type else ():
+                    family.add_sample(sample.name, sample.labels | {"server": server}, sample.value)
         registry = CollectorRegistry(auto_describe=True)
-        registry.register(self)
+        registry.register(_Collected(list(families.values())))
         page = generate_latest(registry.restricted_registry(names) if names else registry)
         # The library would add `_total` to a counter's name, and dashboards know TorchServe's without it.
         return re.sub(rb"(?m)^(# TYPE \S+) untyped$", rb"\1 counter", page)

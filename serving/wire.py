@@ -67,10 +67,20 @@ class Launch(NamedTuple):
     cpus: tuple[int, ...]
     threads: int
     gpu: int | None
+    measures: bool
 
 
 class Resize(NamedTuple):
     threads: int
+
+
+class Measurement(NamedTuple):
+    """What a validation run found. Without warm-up files there is nothing to time."""
+
+    memory: int
+    gpu_memory: int = 0
+    cores: float | None = None  # Kept busy by one request after another.
+    seconds: float | None = None  # Of the slowest warm-up file.
 
 
 class Loading(NamedTuple):
@@ -78,6 +88,7 @@ class Loading(NamedTuple):
 
     is_ready: bool
     metrics: list[MetricUpdate]
+    measurement: Measurement | None = None
 
 
 class LoadFailure(NamedTuple):

@@ -38,8 +38,8 @@ STAGES = [
     *("inference", "probes", "backend", "calibration", "offline", "report", "__init__"),
 ]
 SERVER_LAYERS = [
-    *("errors", "wire", "metrics", "config", "archives", "hardware"),
-    *("model_server", "master", "router", "protocols", "handlers", "instance"),
+    *("errors", "logs", "wire", "metrics", "config", "archives", "hardware"),
+    *("model_server", "master", "network", "placement", "routing", "cluster", "protocols", "handlers", "instance"),
 ]
 
 
@@ -81,8 +81,9 @@ def test_echoing_imports_no_other_part_and_a_framework_only_in_its_adapter():
 def test_the_servers_imports_run_one_way_and_only_instances_import_torch():
     for path in (ROOT / "serving").glob("*/**/*.py"):
         layer = path.relative_to(ROOT).parts[1]
+        may_use_torch = layer in ("handlers", "instance") or path.name == "self_test.py"  # Processes of their own.
         for top, second, *_ in ((*name.split("."), "") for name in imports(path)):
-            assert top not in ("torchkiln", "ts") and (top != "torch" or layer in ("handlers", "instance")), path
+            assert top not in ("torchkiln", "ts") and (top != "torch" or may_use_torch), path
             assert top != "serving" or SERVER_LAYERS.index(second) <= SERVER_LAYERS.index(layer), path
 
 

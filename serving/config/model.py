@@ -1,8 +1,10 @@
 """One model version's settings: model-config.yaml, and what the API and config.properties say of it."""
 
 import logging
+import re
+import shlex
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     BaseModel,
@@ -31,10 +33,34 @@ _UNSUPPORTED = {
     )
 }
 
+
+class Delay(NamedTuple):
+    seconds: float = 0
+    percentile: float | None = None  # Of recent latencies, in place of the seconds.
+
+
+def _delay(given: Any) -> Delay | None:
+    text = "".join(str(given).lower().split())
+    if text in ("never", "off", "false", "no"):  # YAML reads a bare `off` as false.
+        return None
+    if match := re.fullmatch(r"p([1-9]\d?(?:\.\d+)?)", text):
+        return Delay(percentile=float(match[1]))
+    if match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)(ms|s)", text):
+        return Delay(float(match[1]) / (1000 if match[2] == "ms" else 1))
+    raise ValueError("Write a time such as `2 ms`, a percentile such as `p95`, or `never`")
+
+
+def _words(given: Any) -> Any:
+    if isinstance(given, list):  # YAML reads some words as numbers.
+        return [str(word) if type(word) in (int, float) else word for word in given]
+    return shlex.split(given) if isinstance(given, str) else given
+
+
+Command = Annotated[list[str], BeforeValidator(_words)]
 Workers = Annotated[int, Field(ge=0, le=MOST_WORKERS)]
 Seconds = Annotated[int | float, Field(gt=0, le=10**8)]
 MemoryLimit = Annotated[ByteSize, Field(ge=16 << 20)]  # Less is a number that was meant in another unit.
-Files = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 Device = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda given: str(given).lower())]
 
 
@@ -56,9 +82,15 @@ class TensorSpec(_Section):
     shape: list[Annotated[int, Field(ge=-1)]]
 
 
+class BackupSettings(_Section):
+    after: Annotated[Delay | None, BeforeValidator(_delay)] = Delay(percentile=95)
+    cancel: bool = True
+    budget: Annotated[float, Field(ge=0, le=1)] = 0.1  # Second executions for each request.
+
+
 class KilnSettings(_Section):
     options: dict[str, Any] | None = None
-    warmup: Files = Field(default_factory=list)
+    warmup: OneOrMore = Field(default_factory=list)
     compile: bool | None = None
     cores: Annotated[int, Field(ge=1)] | None = None
     memory: MemoryLimit | None = None
@@ -66,6 +98,13 @@ class KilnSettings(_Section):
     scale_down_after: PositiveFloat = 60
     inputs: list[TensorSpec] = Field(default_factory=list)
     outputs: list[TensorSpec] = Field(default_factory=list)
+    deadline_ms: Annotated[float, Field(gt=0, le=10**9)] | None = None
+    idempotent: bool = True
+    launcher: Command = Field(default_factory=list)
+    python: str | None = None
+    backup: BackupSettings = BackupSettings()
+    hardware: OneOrMore = Field(default_factory=list)
+    max_latency_ms: PositiveFloat | None = None
 
     @property
     def compile_options(self) -> dict[str, Any] | None:
@@ -89,6 +128,9 @@ class ModelSettings(_Section):
     device_type: Device | None = None
     device_ids: list[NonNegativeInt] | None = None
     kiln: KilnSettings = KilnSettings()
+
+    def with_workers(self, least: int, most: int) -> "ModelSettings":
+        return self.model_copy(update={"min_workers": least, "max_workers": most})
 
 
 def model_settings(*layers: Mapping[str, Any], default_workers: int) -> ModelSettings:

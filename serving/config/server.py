@@ -25,7 +25,7 @@ from pydantic import (
 
 from ..errors import SettingError, summarize
 from .files import read_properties, read_yaml
-from .model import MemoryLimit, Seconds, Workers
+from .model import Command, MemoryLimit, Seconds, Workers
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -35,7 +35,7 @@ _UNSUPPORTED = {
     *("disable_system_metrics", "initial_distribution_port", "initial_worker_port", "io_ratio", "ipex_enable"),
     *("ipex_gpu_enable", "keystore", "keystore_pass", "keystore_type", "log_config", "metric_time_interval"),
     *("metrics_format", "netty_client_threads", "number_of_netty_threads", "plugins_path"),
-    *("prefer_direct_buffer", "python", "system_metrics_cmd", "use_native_io", "vmargs", "workflow_store"),
+    *("prefer_direct_buffer", "system_metrics_cmd", "use_native_io", "vmargs", "workflow_store"),
     *(f"grpc_{api}_max_connection_age{end}" for api in ("inference", "management") for end in ("_ms", "_grace_ms")),
     *(f"ts_header_key_sequence_{mark}" for mark in ("id", "start", "end")),
 }
@@ -67,6 +67,15 @@ def _address(given: str) -> Address:
     return Address(url.scheme, url.hostname, {"http": 80, "https": 443}[url.scheme] if url.port is None else url.port)
 
 
+def _endpoint(given: str) -> tuple[str, int]:
+    url = urlsplit(f"//{given}")
+    if not url.hostname or url.port is None or url.path:
+        raise ValueError("Write host:port")
+    if url.hostname in ("0.0.0.0", "::"):
+        raise ValueError("Others are told this address, so it must be one that they can reach")
+    return url.hostname, url.port
+
+
 def _items(given: Any) -> Any:
     return [item.strip() for item in given.split(",") if item.strip()] if isinstance(given, str) else given
 
@@ -76,6 +85,8 @@ def _lowered(given: Any) -> Any:
 
 
 Listener = Annotated[Address, BeforeValidator(_address)]
+Endpoint = Annotated[tuple[str, int], BeforeValidator(_endpoint)]
+ServerCount = Annotated[int, Field(ge=1, le=256)] | Annotated[Literal["auto"], BeforeValidator(_lowered)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Items = Annotated[list[str], BeforeValidator(_items)]
 ModelTable = dict[str, dict[str, dict[str, Any]]]  # Name, version, setting.
@@ -146,6 +157,17 @@ class ServerSettings(BaseModel):
     task_affinity_isolation: Annotated[Isolation, BeforeValidator(_lowered)] = "none"
     batch_op_scheduling: bool = False
     instance_memory_limit: MemoryLimit | None = None
+    instance_launcher: Command = []
+    python: str | None = None
+
+    servers: ServerCount | None = None
+    ray_address: str | None = None
+    join: Endpoint | None = None
+    master_address: Endpoint = ("127.0.0.1", 0)
+    core_overcommit: Annotated[float, Field(ge=1, le=1000)] = 2
+    hardware_check_seconds: Seconds = 30
+    hardware_check_command: Command = []
+    hardware_repair_command: Command = []
 
     job_queue_size: PositiveInt = 100
     default_response_timeout: Seconds = 120
@@ -161,6 +183,16 @@ class ServerSettings(BaseModel):
         if ("https" in schemes or self.enable_grpc_ssl) and not (self.private_key_file and self.certificate_file):
             raise ValueError("TLS needs private_key_file and certificate_file, both in PEM form")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_source_of_servers(self) -> Self:
+        if sum(each is not None for each in (self.servers, self.ray_address, self.join)) > 1:
+            raise ValueError("Choose one of --servers, --ray and --join")
+        return self
+
+    @property
+    def is_cluster(self) -> bool:
+        return any(each is not None for each in (self.servers, self.ray_address, self.join))
 
 
 def server_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> ServerSettings:

@@ -1,8 +1,8 @@
 """The cores, memory and GPUs that this process may use."""
 
 import os
-import shutil
-import subprocess
+import platform
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from . import cgroups
+from .gpus import Gpu, read_gpus
 
 
 class Core(NamedTuple):
@@ -23,10 +24,12 @@ class Topology:
     cores: tuple[Core, ...]
     memory: int
     quota: float | None = None  # CPU time, in CPUs.
-    gpus: int = 0
+    gpus: tuple[Gpu, ...] = ()
 
 
-def read_topology(root: Path = Path("/"), allowed: Collection[int] | None = None) -> Topology:
+def read_topology(
+    root: Path = Path("/"), allowed: Collection[int] | None = None, most_gpus: int | None = None
+) -> Topology:
     if allowed is None:
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores: dict[tuple[int, str], list[int]] = {}
@@ -40,19 +43,14 @@ def read_topology(root: Path = Path("/"), allowed: Collection[int] | None = None
         tuple(sorted(Core(node, tuple(cpus)) for (node, _), cpus in cores.items())),
         min(memory, cgroups.memory_limit(root) or memory),
         cgroups.cpu_quota(root),
-        _count_gpus(),
+        read_gpus()[:most_gpus],
     )
 
 
-def _count_gpus() -> int:
-    """Without torch, which the front end does not import."""
-    if not (tool := shutil.which("nvidia-smi")):
-        return 0
-    listing = subprocess.run([tool, "--list-gpus"], capture_output=True, text=True).stdout
-    present = sum(line.startswith("GPU ") for line in listing.splitlines())
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return present
-    return present and sum(name.strip() not in ("", "-1") for name in visible.split(","))
+def cpu_name() -> str:
+    facts = Path("/proc/cpuinfo")
+    found = facts.is_file() and re.search(r"(?m)^model name\s*:\s*(.+)", facts.read_text())
+    return found[1].strip() if found else platform.machine()
 
 
 def pin(pid: int, cpus: Collection[int]) -> None:

@@ -1,5 +1,6 @@
-"""`python -m torchkiln.serving.instance SOCKET SHARED_MEMORY`, with two inherited file descriptors."""
+"""`python -m torchkiln.serving.instance SOCKET`, with an inherited file descriptor or a path."""
 
+import contextlib
 import faulthandler
 import gc
 import logging
@@ -16,6 +17,7 @@ from .. import wire
 from ..hardware.topology import pin
 from .channel import Channel
 from .runner import Runner
+from .validation import measure
 
 _EXIT_SECONDS = 3  # For the handler's own clean-up, once the server has hung up.
 
@@ -31,12 +33,13 @@ def main(channel: Channel) -> None:
         channel.send(wire.Loading(False, runner.context.metrics.take_updates()))
         for _ in runner.warm_up():
             channel.send(wire.Loading(False, []))
+        measurement = measure(runner.samples(), launch.gpu) if launch.measures else None
     except (Exception, SystemExit):  # Whatever the handler raises is reported as the reason.
         channel.send(wire.LoadFailure(traceback.format_exc()))
         return
     gc.collect()
     gc.freeze()  # A full collection over torch's objects would stall a request for a tenth of a second.
-    channel.send(wire.Loading(True, []))
+    channel.send(wire.Loading(True, [], measurement))
     threads = launch.threads
     while (message := channel.receive()) is not None:
         if isinstance(message, wire.Resize):
@@ -57,12 +60,15 @@ def _end_with_the_server(connection: socket.socket) -> None:
     hang_up.register(connection, select.POLLHUP)
     hang_up.poll()
     time.sleep(_EXIT_SECONDS)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)  # A container's first process is immune to its own signals.
 
 
 if __name__ == "__main__":
     faulthandler.enable()
-    own_channel = Channel(*map(int, sys.argv[1:]))
+    with contextlib.suppress(PermissionError):  # Without a launcher, it leads a group already.
+        os.setpgid(0, 0)
+    own_channel = Channel(sys.argv[1])
     del sys.argv[1:]
     threading.Thread(target=_end_with_the_server, args=[own_channel.socket], daemon=True).start()
     try:

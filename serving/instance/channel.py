@@ -18,10 +18,15 @@ _AWAKE_SECONDS = 0.001
 
 
 class Channel:
-    def __init__(self, socket_descriptor: int, memory_descriptor: int) -> None:
-        self.socket = socket.socket(fileno=socket_descriptor)
+    def __init__(self, address: str) -> None:
+        if address.isdecimal():
+            self.socket = socket.socket(fileno=int(address))
+        else:
+            self.socket = socket.socket(socket.AF_UNIX)
+            self.socket.connect(address)
         self.socket.setblocking(True)
         self.socket.set_inheritable(False)
+        _, (memory_descriptor,), _, _ = socket.recv_fds(self.socket, 1, 1)
         self._shared = mmap.mmap(memory_descriptor, 0)
         os.close(memory_descriptor)
         self._decoder = wire.Decoder(self._shared)

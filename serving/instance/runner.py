@@ -1,5 +1,6 @@
 """Runs one batch through the handler."""
 
+import functools
 import logging
 import re
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..config.samples import read_sample
+from ..config.samples import Sample, read_sample
 from ..errors import ServingError
 from ..handlers.context import Context, PredictionException, RequestProcessor
 from ..handlers.metrics import MetricTypes
@@ -42,21 +43,28 @@ class Runner:
 
     def warm_up(self) -> Iterator[None]:
         """Yields after each batch. Every size runs, since a compiled graph may hold for only some of them."""
-        paths = [Path(self._recipe.folder, file) for file in self._recipe.warmup]
-        samples = {path: read_sample(path) for path in paths}
-        largest = self._recipe.batch_size
+        samples, largest = self.samples(), self._recipe.batch_size
         # The second size that the compiler sees is the one that it tunes its general graph for.
         for size in dict.fromkeys([1, largest, *range(2, largest)]):
-            for path, (kind, media_type, body) in samples.items():
-                requests = [Request(f"warm-up-{n}", kind, {}, [("body", media_type, body)]) for n in range(size)]
-                self.context.on_chunks = lambda results: None
-                try:
-                    self._call([self._row(request) for request in requests], requests)
-                except Exception as error:
-                    error.add_note(f"This was the warm-up with {path.name}, in a batch of {size}.")
-                    raise
-                self.context.metrics.take_updates()
+            for rehearse in samples:
+                rehearse(size)
                 yield
+
+    def samples(self) -> list[Callable[..., None]]:
+        """For each warm-up file, a function that runs it in a batch of some size."""
+        paths = [Path(self._recipe.folder, file) for file in self._recipe.warmup]
+        return [functools.partial(self._rehearse, path.name, read_sample(path)) for path in paths]
+
+    def _rehearse(self, name: str, sample: Sample, size: int = 1) -> None:
+        parts = [("body", sample.media_type, sample.body)]
+        requests = [Request(f"warm-up-{number}", sample.kind, {}, parts) for number in range(size)]
+        self.context.on_chunks = lambda results: None
+        try:
+            self._call([self._row(request) for request in requests], requests)
+        except Exception as error:
+            error.add_note(f"This was the warm-up with {name}, in a batch of {size}.")
+            raise
+        self.context.metrics.take_updates()
 
     def run(self, batch: list[Request]) -> Results:
         started = time.perf_counter()

@@ -1,6 +1,5 @@
 """From an archive and the settings that bear on it to what a model server runs."""
 
-import os
 from pathlib import Path
 
 from ..archives.manifest import Archive, check_name
@@ -34,7 +33,12 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
     except SettingError as error:
         raise InvalidModel(f"The settings of {name} {version}: {error}") from None
     warn_of_unsupported(config, f"{name} {version}")
-    kiln = settings.kiln.model_copy(update={"memory": settings.kiln.memory or server.instance_memory_limit})
+    server_wide = {
+        "memory": settings.kiln.memory or server.instance_memory_limit,
+        "python": settings.kiln.python or server.python,
+        "launcher": server.instance_launcher or settings.kiln.launcher,  # An archive must not undo a sandbox.
+    }
+    kiln = settings.kiln.model_copy(update=server_wide)
 
     import_paths = []
     if server.install_py_dep_per_model and (requirements := archive.entry("requirementsFile")):
@@ -63,8 +67,6 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         max_response_size=int(server.max_response_size),
         import_paths=import_paths,
     )
-    hidden = server.blacklist_env_vars
-    environment = {key: value for key, value in os.environ.items() if not (hidden and hidden.fullmatch(key))}
-    if paths := environment.get("PYTHONPATH"):  # An instance starts in another folder.
-        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
-    return Deployment(recipe, settings.model_copy(update={"kiln": kiln}), str(archive.folder), environment)
+    return Deployment(
+        recipe, settings.model_copy(update={"kiln": kiln}), str(archive.folder), server.blacklist_env_vars
+    )

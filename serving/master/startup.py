@@ -1,10 +1,18 @@
 """Which models a start loads: those that the operator names, and those that were registered before."""
 
 import re
+from typing import NamedTuple
 
+from ..archives.manifest import Archive
 from ..archives.store import ModelStore
 from ..config.server import ServerSettings
 from .state import Entry
+
+
+class LoneHandler(NamedTuple):
+    archive: Archive
+    name: str | None
+    workers: int | None
 
 
 def startup_entries(settings: ServerSettings, store: ModelStore, saved: list[Entry]) -> list[Entry]:

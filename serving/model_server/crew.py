@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from ..hardware.memory import MemoryGroups
@@ -34,6 +35,8 @@ class Crew:
     def reconcile(self, wanted: int) -> None:
         active = [each for each in self.instances if each.state is not State.STOPPING]
         current = sorted((each for each in active if not each.is_outdated), key=lambda each: not each.has_loaded)
+        if seats := self._owner.deployment.seats:
+            current = _keep_seated(current, seats)
         for surplus in current[wanted:]:
             surplus.retire()
         free = self._seat(current[:wanted])
@@ -77,8 +80,20 @@ class Crew:
         return free
 
     def _start(self, share: Share) -> None:
-        gpu = min(self._gpus, key=[each.gpu for each in self.instances].count, default=None)
+        free = Counter(self._owner.deployment.seats or self._gpus)
+        free.subtract(each.gpu for each in self.instances if not (each.state is State.STOPPING or each.is_outdated))
+        gpu = max(self._owner.deployment.seats or self._gpus, key=free.__getitem__, default=None)
         try:
             self.instances.append(Instance(self._owner, next(self._numbers), share, gpu, self._groups))
         except OSError as error:
             self.note_failed_start(f"could not be started: {error}")
+
+
+def _keep_seated(instances: list[Instance], seats: Sequence[int | None]) -> list[Instance]:
+    """Retires those for which the master has no seat on their device."""
+    free = Counter(seats)
+    for instance in instances:
+        free[instance.gpu] -= 1
+        if free[instance.gpu] < 0:
+            instance.retire()
+    return [each for each in instances if each.state is not State.STOPPING]

@@ -1,6 +1,7 @@
 """One instance as its pool sees it: its state, its share of the machine and the batches that it holds."""
 
 import asyncio
+import contextlib
 import enum
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from ..hardware.topology import pin
 from .deployment import Deployment
 from .job import Job
 from .process import Process
+from .status import WorkerStatus
 
 _THREAD_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
@@ -47,12 +49,22 @@ class Instance:
         self._is_retired = False
         deployment = owner.deployment
         self._threads = share.threads
-        self._has_own_threads = "OMP_NUM_THREADS" in deployment.environment
+        self._measurement: wire.Measurement | None = None
+        environment = deployment.environment()
+        self._has_own_threads = "OMP_NUM_THREADS" in environment
         threads = {} if self._has_own_threads else dict.fromkeys(_THREAD_VARIABLES, str(share.threads))
-        self.process = Process(deployment.working_folder, threads | deployment.environment, self._on_message)
-        limit = deployment.settings.kiln.memory
-        self._group = groups.confine(self.process.pid, limit) if limit else None
-        self._life = asyncio.create_task(self._live(wire.Launch(deployment.recipe, share.cpus, share.threads, gpu)))
+        launch = wire.Launch(deployment.recipe, share.cpus, share.threads, gpu, deployment.is_on_trial)
+        self.process = Process(deployment, launch, threads | environment, self._on_message)
+        kiln = deployment.settings.kiln
+        # A container runtime starts the instance outside any group that we could make.
+        self._group = groups.confine(self.process.pid, kiln.memory) if kiln.memory and not kiln.launcher else None
+        self._life = asyncio.create_task(self._live(launch))
+
+    def status(self) -> WorkerStatus:
+        pid, memory = self.process.pid, self.process.resident_bytes
+        return WorkerStatus(
+            self.number, pid, self.state.value, self.started, memory, self.gpu, self.share, self._measurement
+        )
 
     def run(self, jobs: list[Job], now: float) -> None:
         # The shared memory holds one message, so only a batch with none ahead of it may use it.
@@ -96,7 +108,8 @@ class Instance:
             self.kill(f"went over its memory limit of {limit >> 20} MiB")
 
     def _apply_share(self) -> None:
-        pin(self.process.pid, self.share.cpus)
+        with contextlib.suppress(PermissionError):  # A launcher may run it as another user. It has pinned itself.
+            pin(self.process.pid, self.share.cpus)
         if self.share.threads != self._threads and not self._has_own_threads:
             self._threads = self.share.threads
             self.process.send(wire.Resize(self._threads))
@@ -117,7 +130,7 @@ class Instance:
             self.kill(f"could not load:\n{message.traceback.rstrip()}")
         elif self.state is State.LOADING:
             if message.is_ready:
-                self.state, self.has_loaded = State.READY, True
+                self.state, self.has_loaded, self._measurement = State.READY, True, message.measurement
                 self._apply_share()
             self._owner.on_loading(self, message)
 

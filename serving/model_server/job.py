@@ -5,28 +5,35 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from ..errors import ServingError
 from ..wire import Reply, Request, error_reply
 
 MOST_UNREAD_BYTES = 64 << 20  # Of a stream, whose handler does not wait for a slow client.
+TOO_LATE = error_reply(504, "The request's deadline has passed.")
+STOPPED = error_reply(503, "The model was stopped before it answered.")
 
 
 class Job:
     __slots__ = (
-        *("_replies", "_unread_bytes", "_waiter", "crashes", "has_streamed", "is_done", "is_suspect", "queued_at"),
-        *("request", "started_at", "withdraw"),
+        *("_refusal", "_replies", "_timer", "_unread_bytes", "_waiter", "asked_for", "crashes", "deadline"),
+        *("is_done", "is_stream", "is_suspect", "may_rerun", "queued_at", "request", "started_at", "withdraw"),
     )
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, name: str, version: str | None) -> None:
+        self.request, self.asked_for = request, (name, version)
         self.queued_at = self.started_at = time.monotonic()
+        self.deadline: float | None = None
         self.crashes = 0
         self.is_suspect = False  # It was in a batch that failed, and now runs alone.
-        self.has_streamed = False  # Then it cannot run again.
+        self.is_stream = False
+        self.may_rerun = True
         self.is_done = False
-        self.withdraw: Callable[[Job], None] | None = None  # Set by the queue that takes it.
+        self.withdraw: Callable[[Job], None] | None = None  # Set by whatever holds it.
         self._replies: deque[Reply] = deque()
+        self._refusal: ServingError | None = None
         self._unread_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def has_more(self) -> bool:
@@ -37,13 +44,24 @@ class Job:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         reply = self._replies.popleft()
+        if self._refusal:
+            raise self._refusal
         self._unread_bytes -= len(reply.body)
         return reply
 
+    def expire_in(self, seconds: float) -> None:
+        if seconds <= 0:
+            return self.call_off(TOO_LATE)
+        self.deadline = time.monotonic() + seconds
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.call_off, TOO_LATE)
+
+    def start(self, now: float) -> None:
+        self.started_at = now
+
     def stream(self, reply: Reply) -> None:
-        self.has_streamed = True
+        self.is_stream, self.may_rerun = True, False
         if self._unread_bytes > MOST_UNREAD_BYTES:
-            self.finish(error_reply(507, f"The client is more than {MOST_UNREAD_BYTES >> 20} MiB behind the stream."))
+            self.call_off(error_reply(507, f"The client is more than {MOST_UNREAD_BYTES >> 20} MiB behind the stream."))
         elif reply.is_error:
             self.finish(reply)
         elif not self.is_done:
@@ -51,15 +69,33 @@ class Job:
 
     def finish(self, reply: Reply) -> None:
         if not self.is_done:
-            self.is_done = True
+            self._end()
             self._deliver(reply)
 
-    def abandon(self) -> None:
-        """The client has left."""
+    def refuse(self, error: ServingError) -> None:
+        """`next_reply` raises it, as `submit` would have if it had known."""
         if not self.is_done:
-            self.finish(error_reply(499, "The client has left."))
+            self._refusal = error
+            self.finish(error_reply(error.status, str(error)))
+
+    def turn_away(self, reply: Reply) -> None:
+        """This server will not run it. In a cluster, another may."""
+        self.finish(reply)
+
+    def call_off(self, reply: Reply) -> None:
+        if not self.is_done:
+            self.finish(reply)
             if self.withdraw:
                 self.withdraw(self)
+
+    def abandon(self) -> None:
+        if not self.is_done:
+            self.call_off(error_reply(499, "The client has left."))
+
+    def _end(self) -> None:
+        self.is_done = True
+        if self._timer:
+            self._timer.cancel()
 
     def _deliver(self, reply: Reply) -> None:
         self._replies.append(reply)

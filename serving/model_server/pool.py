@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from .. import wire
-from ..errors import ServingError, Unavailable
+from ..errors import NoRoom, ServingError
 from ..hardware.memory import MemoryGroups
 from ..metrics import HOST_LABELS, MetricStore
 from .crew import Crew
 from .deployment import Deployment
 from .instance import Instance, State
-from .job import Job
+from .job import STOPPED, Job
 from .queue import JobQueue
 from .scaling import Scaler
+from .status import Status, Usage, percentiles
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -25,19 +26,16 @@ _AHEAD_SECONDS = 0.001
 _MOST_AHEAD = 16
 
 
-class NoRoom(Unavailable):
-    """The queue is full, or there is no instance to wait for."""
-
-
 class Pool:
     def __init__(self, deployment: Deployment, gpus: Sequence[int], groups: MemoryGroups, metrics: MetricStore) -> None:
         self.deployment = deployment
         self.queue = JobQueue()
         self.crew = Crew(self, gpus, groups)
+        self.usage = Usage()
         self._metrics = metrics
         self._labels = tuple(zip(("model_name", "model_version"), deployment.key))
         self._scaler = Scaler()
-        self._target = deployment.settings.min_workers
+        self.target = deployment.settings.min_workers
         self._batch_seconds = _AHEAD_SECONDS  # Rises at once and sinks slowly.
         self._sent_ahead = 0  # Requests. They still count as waiting.
         self._busy_seconds = 0.0
@@ -51,19 +49,37 @@ class Pool:
     def waiting(self) -> int:
         return len(self.queue.jobs) + self._sent_ahead
 
-    def check_room(self) -> None:
+    def status(self) -> Status:
+        deployment, usage = self.deployment, self.usage
+        return Status(
+            deployment.revision,
+            deployment.seats or (),
+            [each.status() for each in self.crew.instances],
+            self.waiting,
+            self.crew.load_error,
+            usage.executions,
+            percentiles(usage.latencies, 50, 99),
+            usage.wait,
+            usage.busy_workers,
+            usage.has_streamed,
+            deployment.attempt,
+        )
+
+    def has_room(self) -> bool:
         settings, crew = self.deployment.settings, self.crew
         if not settings.max_workers or (crew.load_error and not crew.ready) or self.waiting >= settings.job_queue_size:
-            raise NoRoom("")
+            return False
         if settings.use_job_ticket and len(self.queue.jobs) >= sum(not each.batches for each in crew.ready):
             self._has_refused_ticket = True
-            raise NoRoom("")
+            return False
+        return True
 
     def submit(self, job: Job) -> None:
-        self.check_room()
+        if not self.has_room():
+            raise NoRoom(*job.asked_for)
         self.queue.add(job)
-        if not self._target:
-            self._target = 1
+        if not self.target:
+            self.target = 1
             self.reconcile()
         if self.deployment.settings.batch_size == 1:
             self._dispatch()
@@ -73,20 +89,22 @@ class Pool:
 
     def update(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self._target = min(max(self._target, deployment.settings.min_workers), deployment.settings.max_workers)
+        self.target = min(max(self.target, deployment.settings.min_workers), deployment.settings.max_workers)
         self.crew.forgive()
 
     def reconcile(self) -> None:
         self.crew.reconcile(self._wanted)
-        if self.crew.load_error and all(each.state is State.STOPPING for each in self.crew.instances):
-            self.queue.fail_all(wire.error_reply(503, "The model has no worker: the server's log says why."))
+        is_broken = self.crew.load_error and all(each.state is State.STOPPING for each in self.crew.instances)
+        # In a cluster, requests do not wait here for a worker to load: another server may have one.
+        if is_broken or (self.deployment.seats and self.target and not self.crew.ready):
+            self.queue.turn_away(wire.error_reply(503, "The model has no worker: the server's log says why."))
         self._dispatch()
         self._changed.set()
 
     async def settled(self) -> None:
         """Until it has just the workers that it should. Raises if one cannot load."""
-        while not self.crew.is_settled(self._target):
-            if self.crew.load_error and self._target:
+        while not self.crew.is_settled(self.target):
+            if self.crew.load_error and self.target:
                 name, version = self.deployment.key
                 raise ServingError(
                     f"Failed to start workers for model {name} version: {version}\nA worker {self.crew.load_error}"
@@ -96,11 +114,10 @@ class Pool:
 
     def abort(self) -> None:
         """Ends a drain that has taken too long."""
-        refusal = wire.error_reply(503, "The model was stopped before it answered.")
-        self.queue.fail_all(refusal)
+        self.queue.turn_away(STOPPED)
         for instance in self.crew.instances:
             for job in (job for batch in instance.batches for job in batch):
-                job.finish(refusal)
+                job.finish(STOPPED)
             instance.kill("was stopped before it had drained")
 
     def check(self, now: float, most_bytes: int) -> None:
@@ -112,13 +129,14 @@ class Pool:
         wait, busy, self._busy_seconds = self.queue.take_wait(now), self._busy_seconds, 0.0
         if self._has_refused_ticket:
             wait, self._has_refused_ticket = math.inf, False
-            self._target = self._target or min(1, settings.max_workers)
-        if self.crew.is_settled(self._target):  # While a worker loads, the wait says nothing of how many are needed.
-            busy = max(busy, sum(seconds for each in instances if each.batches and now - each.heard_at > seconds))
-            target = self._scaler.advise(settings, self._target, seconds, wait, busy)
-            if target != self._target:
-                log.info("%s %s goes from %d to %d workers.", *self.deployment.key, self._target, target)
-            self._target = target
+            self.target = self.target or min(1, settings.max_workers)
+        busy = max(busy, sum(seconds for each in instances if each.batches and now - each.heard_at > seconds))
+        self.usage.add_span(seconds, wait, busy)
+        if self.crew.is_settled(self.target):  # While a worker loads, the wait says nothing of how many are needed.
+            target = self._scaler.advise(settings, self.target, seconds, wait, busy)
+            if target != self.target:
+                log.info("%s %s goes from %d to %d workers.", *self.deployment.key, self.target, target)
+            self.target = target
         self.reconcile()
 
     def on_loading(self, instance: Instance, progress: wire.Loading) -> None:
@@ -139,16 +157,16 @@ class Pool:
         self._batch_seconds += (results.seconds - self._batch_seconds) * (
             0.5 if results.seconds > _AHEAD_SECONDS else 0.1
         )
-        if results.suspects:
-            again = [jobs[place] for place in results.suspects if not jobs[place].has_streamed]
+        again = [jobs[place] for place in results.suspects if jobs[place].may_rerun]
+        if again:
             for job in again:
                 job.is_suspect = True
             self.queue.put_back(again)
         self._dispatch()  # First, so that the instance works while we answer.
         for job, reply in zip(jobs, results.replies):
-            if not (results.suspects and job.is_suspect):
+            if not (again and job.is_suspect):
                 job.finish(reply)
-        self._loop.call_soon(self._account, results.metrics, len(jobs))  # After the answers have gone out.
+        self._loop.call_soon(self._account, results.metrics, jobs)  # After the answers have gone out.
 
     def on_exit(self, instance: Instance, cause: str | None) -> None:
         self.crew.instances.remove(instance)
@@ -157,7 +175,7 @@ class Pool:
         for job in running:
             job.crashes += 1
             job.is_suspect = True
-            if job.crashes > 1 or job.has_streamed:
+            if job.crashes > 1 or not job.may_rerun:
                 job.finish(wire.error_reply(500, "Worker died."))
         self.queue.put_back([job for batch in instance.batches for job in batch])
         if cause and instance.has_loaded:
@@ -170,11 +188,14 @@ class Pool:
     @property
     def _wanted(self) -> int:
         """Even on the way to none, one worker stays for what is queued."""
-        return self._target or bool(self.queue.jobs)
+        return self.target or bool(self.queue.jobs)
 
-    def _account(self, updates: list[wire.MetricUpdate], batch_size: int) -> None:
+    def _account(self, updates: list[wire.MetricUpdate], jobs: list[Job]) -> None:
         self._metrics.apply(updates)
-        self._metrics.observe(("kiln_batch_size", self._labels), batch_size)
+        self._metrics.observe(("kiln_batch_size", self._labels), len(jobs))
+        self.usage.executions += len(jobs)
+        now = time.monotonic()
+        self.usage.latencies.extend([now - job.queued_at for job in jobs])
 
     def _dispatch(self) -> None:
         self._is_dispatch_due = False

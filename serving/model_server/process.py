@@ -6,8 +6,8 @@ import mmap
 import os
 import signal
 import socket
+import struct
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -15,52 +15,91 @@ from typing import Any
 import psutil
 
 from .. import wire
+from .deployment import Deployment
+from .launcher import instance_command
 
 _EXIT_SECONDS = 5
-_INSTANCE = f"{__name__.rsplit('.', 2)[0]}.instance"
 
 
 class Process(asyncio.Protocol):
     """`on_message` gets None when the connection ends."""
 
-    def __init__(self, folder: str, environment: dict[str, str], on_message: Callable[[Any], None]) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        launch: wire.Launch,
+        environment: dict[str, str],
+        on_message: Callable[[Any], None],
+    ) -> None:
         self._on_message = on_message
         self._transport: asyncio.Transport | None = None
         self._hung_up = asyncio.Event()
         self._is_dismissed = False
-        self._socket, theirs = socket.socketpair()
-        with theirs, _anonymous_file() as memory:
-            memory.truncate(wire.SHARED_BYTES)
-            self._shared = mmap.mmap(memory.fileno(), 0)
-            descriptors = theirs.fileno(), memory.fileno()
-            # -P keeps the model's files from shadowing our imports. A session of its own keeps Ctrl-C from it.
+        self._has_launcher = bool(deployment.settings.kiln.launcher)
+        with contextlib.ExitStack() as resources, contextlib.ExitStack() as theirs:
+            if self._has_launcher:  # Few launchers pass a file descriptor on, but all can show a path.
+                address = f"{resources.enter_context(tempfile.TemporaryDirectory(prefix='kiln-'))}/socket"
+                self._socket, inherited = socket.create_server(address, family=socket.AF_UNIX), []
+            else:
+                self._socket, other_end = socket.socketpair()
+                address, inherited = str(theirs.enter_context(other_end).fileno()), [other_end.fileno()]
+            resources.enter_context(self._socket)
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", _INSTANCE, *map(str, descriptors)],
+                instance_command(deployment, launch, address),
                 stdin=subprocess.DEVNULL,
-                cwd=folder,
+                cwd=deployment.working_folder,
                 env=environment,
-                pass_fds=descriptors,
-                start_new_session=True,
+                pass_fds=inherited,
+                start_new_session=True,  # Keeps Ctrl-C from it.
             )
-        self._decoder = wire.Decoder(self._shared)
-        self.pid = self._popen.pid
-        self._status = psutil.Process(self.pid)
+            self._resources = resources.pop_all()
+        self._child = self._instance = psutil.Process(self._popen.pid)
+
+    @property
+    def pid(self) -> int:
+        """The instance's own, once it has called in from under a launcher."""
+        return self._instance.pid
 
     async def run(self, first_message: object) -> str:
         """Until the process has ended. Returns how it did."""
         loop = asyncio.get_running_loop()
-        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
-        self.send(first_message)
-        await self._hung_up.wait()
-        deadline = loop.time() + (_EXIT_SECONDS if self._is_dismissed else 0.5)
-        while self.is_alive and loop.time() < deadline:
-            await asyncio.sleep(0.01)
-        self.kill()
-        while (code := self._popen.poll()) is None:
-            await asyncio.sleep(0.01)
-        self._transport.abort()
-        self._shared.close()
+        with self._resources:
+            if connection := await self._accept() if self._has_launcher else self._socket:
+                self._share_memory(connection)
+                self._transport, _ = await loop.create_unix_connection(lambda: self, sock=connection)
+                self._resources.callback(self._transport.abort)
+                self.send(first_message)
+                await self._hung_up.wait()
+            deadline = loop.time() + (_EXIT_SECONDS if self._is_dismissed else 0.5)
+            while self.is_alive and loop.time() < deadline:
+                await asyncio.sleep(0.01)
+            self.kill()
+            while (code := self._popen.poll()) is None:
+                await asyncio.sleep(0.01)
         return f"exited with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+
+    async def _accept(self) -> socket.socket | None:
+        self._socket.setblocking(False)
+        while not self._hung_up.is_set():
+            try:
+                connection, _ = self._socket.accept()
+            except BlockingIOError:
+                await asyncio.sleep(0.01)
+                continue
+            if hasattr(socket, "SO_PEERCRED"):
+                pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                with contextlib.suppress(psutil.NoSuchProcess):  # It is 0 from a namespace that we cannot see into.
+                    self._instance = psutil.Process(pid) if pid else self._child
+            return connection
+        return None
+
+    def _share_memory(self, connection: socket.socket) -> None:
+        with _anonymous_file() as memory:
+            memory.truncate(wire.SHARED_BYTES)
+            self._shared = self._resources.enter_context(mmap.mmap(memory.fileno(), 0))
+            with contextlib.suppress(ConnectionError):  # It has died already, which the transport will find.
+                socket.send_fds(connection, [b"m"], [memory.fileno()])
+        self._decoder = wire.Decoder(self._shared)
 
     def send(self, message: object, may_share: bool = False) -> None:
         if self._transport and not self._transport.is_closing():
@@ -76,16 +115,21 @@ class Process(asyncio.Protocol):
         """With whatever it has started. Until it is reaped, its number cannot have gone to another process."""
         if self._popen.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+                os.killpg(self._popen.pid, signal.SIGKILL)
+        if self._instance is not self._child:
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # Then the hang-up ends it.
+                self._instance.kill()
         self._hung_up.set()
 
     @property
     def is_alive(self) -> bool:
-        return self._popen.returncode is None and self._status.status() != psutil.STATUS_ZOMBIE
+        return self._popen.returncode is None and self._child.status() != psutil.STATUS_ZOMBIE
 
     @property
     def resident_bytes(self) -> int:
-        return self._status.memory_info().rss if self.is_alive else 0
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            return self._instance.memory_info().rss if self.is_alive else 0
+        return 0
 
     def data_received(self, data: bytes) -> None:
         for message, _ in self._decoder.feed(data):

@@ -29,7 +29,7 @@ class JobQueue:
             while jobs and len(batch) < most and jobs[0].request.kind == kind and not jobs[0].is_suspect:
                 batch.append(jobs.popleft())
         for job in batch:
-            job.started_at = now
+            job.start(now)
             self._waited_seconds += now - job.queued_at
         self._taken += len(batch)
         return batch
@@ -46,9 +46,9 @@ class JobQueue:
                 error_reply(503, f"The request waited past clientTimeoutInMills, {milliseconds}.")
             )
 
-    def fail_all(self, reply: Reply) -> None:
+    def turn_away(self, reply: Reply) -> None:
         while self.jobs:
-            self.jobs.popleft().finish(reply)
+            self.jobs.popleft().turn_away(reply)
 
     def _withdraw(self, job: Job) -> None:
         with contextlib.suppress(ValueError):  # It is already running.

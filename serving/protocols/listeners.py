@@ -14,9 +14,9 @@ from starlette.types import ASGIApp
 
 from ..config.server import Address, ServerSettings, host_and_port
 from ..errors import SettingError
-from ..master.master import Master
+from ..master.control import Control
 from ..metrics import MetricStore
-from ..router import Router
+from ..routing.router import Router
 from .grpc.open_inference import OpenInferenceService
 from .grpc.service import service
 from .grpc.torchserve import InferenceService, ManagementService
@@ -54,8 +54,8 @@ class Listeners:
                 self._sockets[str(address)] = listener
             self.addresses[api] = str(address)
 
-    async def start(self, master: Master, router: Router, metrics: MetricStore, tokens: Tokens | None) -> None:
-        settings, management = self._settings, Management(master, router)
+    async def start(self, master: Control, router: Router, metrics: MetricStore, tokens: Tokens | None) -> None:
+        settings, management = self._settings, Management(master, router, metrics)
         open_inference, inference = OpenInferenceService(master, router), InferenceService(master, router)
         inference_services = [
             service(name, open_inference.methods(), tokens, "inference") for name in open_inference.names
@@ -73,7 +73,7 @@ class Listeners:
         routes = {
             "inference": InferenceRoutes(master, router, settings.max_request_size).routes(),
             "management": ManagementRoutes(management, tokens, settings.enable_model_api).routes(),
-            "metrics": metrics_routes(metrics),
+            "metrics": metrics_routes(master, metrics),
         }
         for address, listener in self._sockets.items():
             own: list[Route] = [route for api in routes if self.addresses.get(api) == address for route in routes[api]]
@@ -88,6 +88,8 @@ class Listeners:
         impatience = asyncio.create_task(self._hang_up_after(cut_short))
         await asyncio.gather(*(server.stop(patience) for server in self._grpc), *(task for _, task in self._http))
         impatience.cancel()
+
+    def close(self) -> None:
         for address, listener in self._sockets.items():
             listener.close()
             if address.startswith("unix:"):

@@ -7,12 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..config.model import Workers
 from ..errors import BadRequest, ServingError
-from ..master.master import Master
-from ..master.registry import Model
+from ..master.control import Control
 from ..master.state import Entry
-from ..router import Router
+from ..metrics import MetricStore
+from ..routing.router import Router
 from ..wire import Request
 from .bodies import lenient_json
+from .descriptions import describe_cluster, describe_model
 
 _PAGE = 100
 
@@ -52,23 +53,29 @@ class Describing(BaseModel):
     customized: bool = Field(False, description="Also ask the handler's `describe_handle`.")
 
 
+class Draining(BaseModel):
+    drained: bool = True
+    synchronous: bool = Field(False, description="Answer once the server has no instance left.")
+
+
 class Management:
-    def __init__(self, master: Master, router: Router) -> None:
-        self._master, self._router = master, router
+    def __init__(self, master: Control, router: Router, metrics: MetricStore) -> None:
+        self.master, self._router, self._metrics = master, router, metrics
 
     def list_models(self, page: Page) -> dict[str, Any]:
-        models = sorted(self._master.registry.defaults.items())
+        models = sorted(self.master.registry.defaults.items())
         start = max(page.next_page_token, 0)
         end = start + (page.limit if 0 < page.limit <= _PAGE else _PAGE)
         listed = [{"modelName": name, "modelUrl": model.entry.url} for name, model in models[start:end]]
         return ({"nextPageToken": str(end)} if end <= len(models) else {}) | {"models": listed}
 
     async def describe(self, name: str, version: str | None, customized: bool) -> list[dict[str, Any]]:
-        registry = self._master.registry
+        registry = self.master.registry
         model = registry.find(name, None if version == "all" else version)
         if version == "all":
-            return [self._description(each) for each in registry.versions[name].values()]
-        description = self._description(model)
+            models, survey = list(registry.versions[name].values()), await self.master.survey()
+            return [describe_model(each, survey) for each in models]
+        description = describe_model(model, await self.master.survey(model.key))
         if customized:
             request = Request(self._router.new_id(), "describe", {"describe": "True"}, [])
             async with contextlib.aclosing(self._router.replies(*model.key, request)) as replies:
@@ -92,7 +99,7 @@ class Management:
         }
         settings = {key: value for key, value in settings.items() if value not in (None, -1)}
         entry = Entry(url=given.url.strip(), name=given.model_name, handler=given.handler, settings=settings)
-        model = await self._master.register(entry, wait=given.synchronous)
+        model = await self.master.register(entry, wait=given.synchronous)
         workers = model.deployment.settings.min_workers
         if workers and not given.synchronous:
             return Answer(202, "Processing worker updates...")
@@ -100,52 +107,28 @@ class Management:
         return Answer(200, text if workers else f"{text}. Use scale workers API to add workers for the model.")
 
     async def unregister(self, name: str, version: str | None) -> Answer:
-        await self._master.unregister(name, version)
+        await self.master.unregister(name, version)
         return Answer(200, f'Model "{name}" unregistered')
 
     async def scale(self, name: str, version: str | None, given: Scaling) -> Answer:
         most = given.min_worker if given.max_worker is None else given.max_worker
         if most < given.min_worker:
             raise BadRequest("max_worker cannot be less than min_worker.")
-        await self._master.scale(name, version, given.min_worker, most, wait=given.synchronous)
+        await self.master.scale(name, version, given.min_worker, most, wait=given.synchronous)
         if not given.synchronous:
             return Answer(202, "Processing worker updates...")
         suffix = f", version: {version}" if version else ""
         return Answer(200, f"Workers scaled to {given.min_worker} for model: {name}{suffix}")
 
     async def set_default(self, name: str, version: str) -> Answer:
-        await self._master.set_default(name, version)
+        await self.master.set_default(name, version)
         return Answer(200, f'Default version successfully updated for model "{name}" to "{version}"')
 
-    def _description(self, model: Model) -> dict[str, Any]:
-        settings, status = model.deployment.settings, self._master.server.status(model.key)
-        workers = [
-            {
-                "id": str(each.number),
-                "startTime": each.started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-                "status": each.state,
-                "memoryUsage": each.resident_bytes,
-                "pid": each.pid,
-                "gpu": each.gpu is not None,
-                "gpuUsage": "N/A",
-                "cpus": each.share.cpus,
-                "threads": each.share.threads,
-                "numaNode": each.share.node,
-            }
-            for each in status.workers
-        ]
-        return {
-            "modelName": model.key[0],
-            "modelVersion": model.key[1],
-            "modelUrl": model.entry.url,
-            "runtime": "python",
-            **settings.model_dump(by_alias=True, exclude={"kiln", "device_type", "device_ids", "job_queue_size"}),
-            "deviceType": "gpu" if self._master.server.gpus_for(model.deployment) else "cpu",
-            "loadedAtStartup": model.is_from_start,
-            "workers": workers,
-            "jobQueueStatus": {
-                "remainingCapacity": max(settings.job_queue_size - status.waiting, 0),
-                "pendingRequests": status.waiting,
-            },
-            **({"loadError": status.load_error} if status.load_error else {}),
-        }
+    async def status(self) -> dict[str, Any]:
+        return describe_cluster(await self.master.survey(), self._metrics)
+
+    async def drain(self, server: str, given: Draining) -> Answer:
+        await self.master.drain(server, given.drained, wait=given.synchronous)
+        if not given.drained:
+            return Answer(200, f"{server} takes instances again")
+        return Answer(200, f"{server} is drained") if given.synchronous else Answer(202, f"Draining {server}...")

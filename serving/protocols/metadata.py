@@ -3,14 +3,14 @@
 from importlib import metadata
 from typing import Any
 
-from ..master.master import Master
+from ..master.control import Control
 
 
 def server_metadata() -> dict[str, Any]:
     return {"name": "torchkiln", "version": metadata.version("torchkiln"), "extensions": ["binary_tensor_data"]}
 
 
-def model_metadata(master: Master, name: str, version: str | None) -> dict[str, Any]:
+def model_metadata(master: Control, name: str, version: str | None) -> dict[str, Any]:
     recipe = master.registry.find(name, version).deployment.recipe
     versions = list(master.registry.versions[name])
     return {
@@ -22,6 +22,6 @@ def model_metadata(master: Master, name: str, version: str | None) -> dict[str, 
     }
 
 
-def is_model_ready(master: Master, name: str, version: str | None) -> bool:
+def is_model_ready(master: Control, name: str, version: str | None) -> bool:
     model = master.registry.find(name, version)
     return model.deployment.settings.max_workers > 0 and master.is_ready(model)

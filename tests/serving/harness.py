@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +60,9 @@ class Client:
 
     def waiting(self, model="probe"):
         return self.describe(model)["jobQueueStatus"]["pendingRequests"]
+
+    def status(self):
+        return self.management.get("/status").raise_for_status().json()
 
     def register(self, url, **parameters):
         return self.management.post("/models", params={"url": url, **parameters})
@@ -124,6 +130,13 @@ def serving(folder, *arguments, environment=None, **options):
 def serving_store(folder, *arguments):
     (folder / "store").mkdir(exist_ok=True)
     return serving(folder, "--model-store", "store", *OPEN, *arguments)
+
+
+def torchkiln(*arguments, folder=None, **environment):
+    command = [sys.executable, "-P", "-m", "torchkiln.cli", *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
 
 
 def key(folder, role):

@@ -2,14 +2,12 @@
 
 import contextlib
 import json
-import os
 import re
 import resource
 import shutil
 import socket
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
 import grpc
@@ -17,17 +15,14 @@ import httpx
 import pytest
 
 from benchmarks.serving import servers
-from tests.serving.harness import HANDLERS, PROBE, archive, key, serving, serving_store
+from tests.serving.harness import HANDLERS, PROBE, archive, key, serving, serving_store, torchkiln
 
 PING = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Ping"
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
 
 def run(folder, *arguments, **environment):
-    command = [sys.executable, "-m", "torchkiln.cli", "serve", "--port", "0", *map(str, arguments)]
-    return subprocess.run(
-        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=120
-    )
+    return torchkiln("serve", "--port", 0, *arguments, folder=folder, **environment)
 
 
 @pytest.mark.parametrize("has_sample", [False, True])

@@ -28,7 +28,19 @@ from tests.serving.harness import HANDLERS, Client, archive, key, serving
 JSON, TEXT = {"Content-Type": "application/json"}, {"Content-Type": "text/plain"}
 TENSOR = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1.5, 2]}
 # Of the moment or of the process, or for features that we do not have.
-IGNORED = {"startTime", "memoryUsage", "pid", "id", "cpus", "threads", "numaNode", "error", "expiration time", "key"}
+IGNORED = {
+    "startTime",
+    "memoryUsage",
+    "pid",
+    "id",
+    "cpus",
+    "threads",
+    "numaNode",
+    "server",
+    "error",
+    "expiration time",
+    "key",
+}
 IGNORED |= {"parallelType", "parallelLevel", "continuousBatching", "useVenv", "stateful", "maxNumSequence"}
 IGNORED |= {"sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize"}
 

@@ -178,7 +178,7 @@ def test_a_handlers_metrics():
         metrics.add_percent("1 share", value, dimensions=[Dimension("a-b", 2)])
     metrics.add_counter("Negative", -1)
     store.apply(metrics.take_updates())
-    page = store.render().decode()
+    page = store.render([], {}).decode()
     assert re.search(r'Sizes_bucket{.*le="25.0"} 1.0', page) and re.search(r"Sizes_sum{.*} 31.0", page)
     assert re.search(r'_1_share{.*ModelName="m",a_b="2"} 30.0', page) and "Negative" not in page
     store.apply(("counter", "Many", (("n", str(n)),), 1) for n in range(2 * MOST_CUSTOM_SERIES))

@@ -5,8 +5,8 @@ import struct
 from typing import Any
 
 from ...errors import BadRequest, ServingError
-from ...master.master import Master
-from ...router import Router
+from ...master.control import Control
+from ...routing.router import Router
 from ...wire import JSON_LENGTH_HEADER, Reply, Request
 from ..metadata import is_model_ready, model_metadata, server_metadata
 from .service import Call, Method, text_metadata
@@ -17,7 +17,7 @@ Fields = dict[str, Any]
 class OpenInferenceService:
     names = "inference.GRPCInferenceService", "org.pytorch.serve.grpc.openinference.GRPCInferenceService"
 
-    def __init__(self, master: Master, router: Router) -> None:
+    def __init__(self, master: Control, router: Router) -> None:
         self._master, self._router = master, router
 
     def methods(self) -> dict[str, Method]:
@@ -52,7 +52,8 @@ class OpenInferenceService:
         text, raws = _as_binary(request)
         headers = text_metadata(call) | {JSON_LENGTH_HEADER: str(len(text)), "explain": "False", "describe": "False"}
         job = Request(self._router.new_id(), "tensors", headers, [("body", "", b"".join([text, *raws]))])
-        *_, reply = [each async for each in self._router.replies(request.model_name, request.model_version, job)]
+        replies = self._router.replies(request.model_name, request.model_version, job, call.time_remaining())
+        *_, reply = [each async for each in replies]
         if reply.is_error or reply.status >= 400:
             raise ServingError(reply.body.decode(errors="replace"), reply.status)
         return _from_binary(reply)

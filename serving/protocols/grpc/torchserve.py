@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Any
 
 from ...errors import MethodNotAllowed, ServingError
-from ...master.master import Master
-from ...router import Router
+from ...master.control import Control
+from ...routing.router import Router
 from ...wire import Request
 from ..bodies import pretty_json, validated
 from ..management import Answer, Management, Page, Registration, Scaling
@@ -19,7 +19,7 @@ Fields = dict[str, Any]
 class InferenceService:
     name = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
 
-    def __init__(self, master: Master, router: Router) -> None:
+    def __init__(self, master: Control, router: Router) -> None:
         self._master, self._router = master, router
 
     def methods(self) -> dict[str, Method]:
@@ -35,9 +35,10 @@ class InferenceService:
         return {"text": pretty_json({"status": "Healthy" if self._master.is_healthy() else "Unhealthy"})}
 
     async def predict(self, request: Any, call: Call) -> Fields:
-        return {"prediction": b"".join([fields["prediction"] async for fields in self.stream(request, call)])}
+        chunks = [fields["prediction"] async for fields in self.stream(request, call, is_stream=False)]
+        return {"prediction": b"".join(chunks)}
 
-    async def stream(self, request: Any, call: Call) -> AsyncGenerator[Fields, None]:
+    async def stream(self, request: Any, call: Call, is_stream: bool = True) -> AsyncGenerator[Fields, None]:
         if not request.model_name:
             raise ServingError("Parameter model_name is required.")
         try:
@@ -49,7 +50,8 @@ class InferenceService:
             headers["ts_request_sequence_id"] = request.sequence_id
         parts = [(name, "", value) for name, value in request.input.items()]
         job = Request(self._router.new_id(), "predict", headers, parts)
-        async with contextlib.aclosing(self._router.replies(request.model_name, request.model_version, job)) as replies:
+        replies = self._router.replies(request.model_name, request.model_version, job, call.time_remaining(), is_stream)
+        async with contextlib.aclosing(replies):
             async for reply in replies:
                 if reply.is_error or reply.status >= 400:
                     raise ServingError(reply.body.decode(errors="replace"), reply.status)

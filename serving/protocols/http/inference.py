@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import re
 import zlib
 from collections.abc import Awaitable, Callable
 
 from ...errors import BadRequest, ServingError, TooLarge
-from ...master.master import Master
-from ...router import Router
+from ...master.control import Control
+from ...routing.router import Router
 from ...wire import JSON_LENGTH_HEADER, Kind, Part, Request
 from ..metadata import is_model_ready, model_metadata, server_metadata
 from .app import Route
@@ -22,7 +23,7 @@ _ANY = "POST PUT GET"
 
 
 class InferenceRoutes:
-    def __init__(self, master: Master, router: Router, most_bytes: int) -> None:
+    def __init__(self, master: Control, router: Router, most_bytes: int) -> None:
         self._master, self._router, self._most_bytes = master, router, most_bytes
 
     def routes(self) -> list[Route]:
@@ -123,7 +124,7 @@ class InferenceRoutes:
         if b"describe" in exchange.headers:
             headers["describe"] = "False"
         headers["url_path"], headers["explain"] = "", str(kind == "explain")
-        job = self._router.submit(name, version, Request(exchange.id, kind, headers, parts))
+        job = self._router.submit(name, version, Request(exchange.id, kind, headers, parts), _patience(exchange))
         exchange.line.on_close(job.abandon)
         try:
             reply = await job.next_reply()
@@ -144,4 +145,13 @@ class InferenceRoutes:
             await exchange.receive()  # Until uvicorn knows, or it would log an unfinished response.
         finally:
             exchange.line.on_close(None)
-            self._router.close(name, version, job)
+            self._router.close(job)
+
+
+def _patience(exchange: Exchange) -> float | None:
+    """In seconds."""
+    if (given := exchange.headers.get(b"x-request-timeout-ms")) is None:
+        return None
+    if not re.fullmatch(rb"\d{1,12}(\.\d+)?", given.strip()):
+        raise BadRequest("X-Request-Timeout-Ms must be a number of milliseconds.")
+    return float(given) / 1000

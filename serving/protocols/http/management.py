@@ -5,10 +5,11 @@ from typing import Any
 from pydantic.alias_generators import to_snake
 
 from ...errors import BadRequest, MethodNotAllowed
+from ...master.control import Control
 from ...metrics import MetricStore
 from ..bodies import lenient_json, validated
-from ..management import Answer, Describing, Management, Page, Registration, Scaling
-from ..tokens import Tokens
+from ..management import Answer, Describing, Draining, Management, Page, Registration, Scaling
+from ..tokens import Tokens, describe_key
 from .app import NOT_ALLOWED, Route
 from .exchange import Exchange
 
@@ -27,6 +28,8 @@ class ManagementRoutes:
             Route(["DELETE"], model, self.unregister, "management"),
             Route(["PUT"], "/models/{name}/{version}/set-default", self.set_default, "management"),
             Route(["GET"], "/v1/models/{name}", self.describe_for_kserve, "management"),
+            Route(["GET"], "/status", self.status, "management"),
+            Route(["PUT"], "/servers/{name}", self.drain, "management", Draining),
             *([Route(["GET"], "/token", self.renew_token, "API")] if self._tokens else []),
         ]
 
@@ -71,22 +74,33 @@ class ManagementRoutes:
         """Choose the version for requests that name none."""
         await _respond(exchange, await self._management.set_default(name, version))
 
+    async def status(self, exchange: Exchange) -> None:
+        """The servers, their devices and instances, and the models' latencies and backups."""
+        await exchange.respond_json(200, await self._management.status())
+
+    async def drain(self, exchange: Exchange, name: str) -> None:
+        """Move a server's instances elsewhere, or let it have instances again."""
+        await _respond(exchange, await self._management.drain(name, validated(Draining, _query(exchange))))
+
     async def renew_token(self, exchange: Exchange) -> None:
         """Replace the key of `type=inference` or `type=management`. Needs the API key."""
         assert self._tokens
         if (role := _query(exchange).get("type")) not in ("inference", "management"):
             raise BadRequest("Parameter type must be inference or management.")
-        await exchange.respond_json(200, self._tokens.renew(role)[role])
+        await self._management.master.share_keys(keys := self._tokens.renewed(role))
+        self._tokens.adopt(keys)
+        await exchange.respond_json(200, describe_key(keys, role))
 
     def _check_model_api(self) -> None:
         if not self._may_change_models:
             raise MethodNotAllowed(NOT_ALLOWED)
 
 
-def metrics_routes(metrics: MetricStore) -> list[Route]:
+def metrics_routes(master: Control, metrics: MetricStore) -> list[Route]:
     async def report(exchange: Exchange) -> None:
         """The metrics for Prometheus, or only those that `name[]` asks for."""
-        page = metrics.render([value for key, value in exchange.query() if key == "name[]"])
+        names = [value for key, value in exchange.query() if key == "name[]"]
+        page = metrics.render(names, await master.server_metrics())
         await exchange.respond(200, page, {"content-type": "text/plain; version=0.0.4; charset=utf-8"})
 
     return [Route(["GET"], "/metrics", report, None)]

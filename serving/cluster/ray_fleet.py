@@ -1,0 +1,151 @@
+"""`--ray ADDRESS`: a model server on each node. Ray starts them, carries their files, and says which nodes live."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..config.server import ServerSettings
+from ..errors import ServingError, SettingError
+from ..hardware.topology import read_topology
+from ..logs import log_to_stderr
+from ..network.link import Address, listen
+from .fleet import Charter
+from .node import Identity, Node
+from .shipping import parcel_path
+
+log = logging.getLogger("torchkiln.serve")
+
+HARDWARE_LABEL = "kiln-hardware"
+_CHUNK_BYTES = 32 << 20
+_RESTART_SECONDS, _LONGEST_PAUSE = 1, 60
+
+
+class RayFleet:
+    def __init__(self, charter: Charter) -> None:
+        address = charter.settings.ray_address
+        if address == "local":
+            raise SettingError("--ray takes the address of a cluster that runs. For this machine, pass --servers.")
+        try:
+            ray.init(address, namespace=f"kiln-{charter.cluster_id}", logging_level=logging.WARNING)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise SettingError(f"No Ray cluster answers at {address}: {error}") from None
+        self._charter = charter
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._actors: dict[str, Any] = {}
+        self._addresses: dict[str, Address] = {}
+
+    async def members(self) -> dict[str, Address | None]:
+        """By Ray's custom, a node that offers no CPU, as many heads do, is not for work."""
+        nodes = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"] and node["Resources"].get("CPU")]
+        alive = {f"{node['NodeManagerHostname']}-{node['NodeID'][:6]}": node for node in nodes}
+        for name in self._keepers.keys() - alive.keys():
+            log.warning("The node of %s has left the cluster.", name)
+            self._keepers.pop(name).cancel()
+            self._actors.pop(name, None)
+        for name in alive.keys() - self._keepers.keys():
+            self._keepers[name] = asyncio.create_task(self._keep(name, alive[name]))
+        return {name: self._addresses.get(name) for name in alive}
+
+    async def deliver(self, server: str, revision: str, parcel: Path) -> None:
+        try:
+            with parcel.open("rb") as file:
+                while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+                    await self._actors[server].receive.remote(revision, file.tell() - len(chunk), chunk)
+        except (ray.exceptions.RayError, KeyError) as error:
+            raise ServingError(f"Ray could not carry them: {error}") from None
+
+    async def close(self) -> None:
+        for keeper in self._keepers.values():
+            keeper.cancel()
+        if self._actors:
+            ends = [asyncio.wrap_future(actor.end.remote().future()) for actor in self._actors.values()]
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*ends, return_exceptions=True), 2)
+        for actor in self._actors.values():
+            ray.kill(actor)
+
+    async def _keep(self, name: str, node: dict[str, Any]) -> None:
+        charter, pause = self._charter, _RESTART_SECONDS
+        # It reserves nothing: our own placement hands the node out, by what is in use there.
+        options = ray.remote(_Host).options(
+            name=name,
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        )
+        while True:
+            self._actors[name] = actor = options.remote(
+                name, node, charter.settings, charter.secret, charter.cluster_id
+            )
+            try:
+                self._addresses[name] = await actor.address.remote()
+                pause = _RESTART_SECONDS
+                await actor.end.remote()
+            except ray.exceptions.RayError as error:
+                if name in self._addresses:
+                    log.warning("%s has died.", name)
+                else:
+                    log.error("%s cannot start. Each node needs this release of torchkiln. %s", name, error)
+            finally:
+                self._addresses.pop(name, None)
+            ray.kill(actor)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+class _Host:
+    """The actor in which a model server runs. Requests do not pass through Ray."""
+
+    def __init__(self, name: str, node: dict[str, Any], settings: ServerSettings, secret: str, cluster_id: str) -> None:
+        log_to_stderr()
+        _undo_rays_limits()
+        topology, cpus = read_topology(most_gpus=settings.number_of_gpu), node["Resources"]["CPU"]
+        topology = dataclasses.replace(topology, quota=min(cpus, topology.quota or cpus))
+        self._depot = Path(tempfile.gettempdir(), f"kiln-{cluster_id}-{node['NodeID'][:12]}")
+        shutil.rmtree(self._depot, ignore_errors=True)  # A predecessor's.
+        self._depot.mkdir(0o700)
+        label = node["Labels"].get(HARDWARE_LABEL)
+        self._arguments = Identity(name, node["NodeID"], topology, 1, label, self._depot), settings, secret
+        self._listener = listen((node["NodeManagerAddress"], 0))
+        self._address = self._listener.getsockname()[:2]
+        self._life: asyncio.Task[None] | None = None
+
+    async def address(self) -> Address:
+        self._life = self._life or asyncio.create_task(self._live())
+        return self._address
+
+    async def receive(self, revision: str, offset: int, chunk: bytes) -> None:
+        with parcel_path(self._depot, revision).open("ab" if offset else "wb") as file:
+            await asyncio.to_thread(file.write, chunk)
+
+    async def end(self) -> None:
+        assert self._life
+        await asyncio.shield(self._life)
+
+    async def _live(self) -> None:
+        try:
+            await Node(*self._arguments).run(self._listener)
+        finally:
+            shutil.rmtree(self._depot, ignore_errors=True)
+            # Nobody may be left to end a detached actor.
+            asyncio.get_running_loop().call_later(1, ray.kill, ray.get_runtime_context().current_actor)
+
+
+def _undo_rays_limits() -> None:
+    """An actor that reserves nothing gets one thread and perhaps no GPU. The instances get the node's own settings."""
+    of_the_node = psutil.Process(os.getppid()).environ()
+    for name in "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES":
+        os.environ.pop(name, None)
+        if name in of_the_node:
+            os.environ[name] = of_the_node[name]

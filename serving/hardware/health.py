@@ -1,0 +1,104 @@
+"""Checks each device from time to time, and calls the operator's repair for one that fails."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..config.server import ServerSettings
+from .topology import Topology, cpu_name
+
+log = logging.getLogger("torchkiln.serve")
+
+_CHECK_SECONDS = 120
+_REPAIR_SECONDS = 3600
+_VACATE_SECONDS = 120  # Then the repair goes ahead, though a model's last instance is still there.
+_SELF_TEST = sys.executable, "-P", "-m", f"{__package__}.self_test"
+
+
+class Device(NamedTuple):
+    gpu: int | None  # None for a server's cores, all together.
+    kind: str
+    memory: int = 0  # Of a GPU.
+    fault: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.gpu is None else f"gpu:{self.gpu}"
+
+
+def devices_of(topology: Topology, label: str | None = None) -> list[Device]:
+    """A label sets apart hardware that goes by the same name."""
+    suffix = f" [{label}]" if label else ""
+    gpus = (Device(index, gpu.name + suffix, gpu.memory) for index, gpu in enumerate(topology.gpus))
+    return [Device(None, cpu_name() + suffix), *gpus]
+
+
+class HealthWatch:
+    def __init__(self, server: str, topology: Topology, label: str | None, settings: ServerSettings) -> None:
+        self._server, self._topology, self._settings = server, topology, settings
+        self.devices = devices_of(topology, label)
+
+    async def run(self, is_in_use: Callable[[Device], bool]) -> None:
+        await asyncio.gather(*(self._watch(place, is_in_use) for place in range(len(self.devices))))
+
+    async def _watch(self, place: int, is_in_use: Callable[[Device], bool]) -> None:
+        """It takes two checks in a row to change a verdict, either way."""
+        disagreements = 0
+        while True:
+            device = self.devices[place]
+            fault = await self._check(device)
+            disagreements = disagreements + 1 if bool(fault) != bool(device.fault) else 0
+            if disagreements == 2:
+                self.devices[place], disagreements = device._replace(fault=fault), 0
+                log.warning("%s of %s %s.", device.name, self._server, f"is out: {fault}" if fault else "is back")
+                if fault and self._settings.hardware_repair_command:
+                    await self._repair(self.devices[place], is_in_use)
+            if not (disagreements and fault):  # A first failure is looked at again at once.
+                await asyncio.sleep(self._settings.hardware_check_seconds)
+
+    async def _check(self, device: Device) -> str | None:
+        gpu_ids = [] if device.gpu is None else [self._topology.gpus[device.gpu].id]
+        fault = await self._run([*_SELF_TEST, *gpu_ids], device, _CHECK_SECONDS)
+        if not fault and self._settings.hardware_check_command:
+            return await self._run(self._settings.hardware_check_command, device, _CHECK_SECONDS)
+        return fault
+
+    async def _repair(self, device: Device, is_in_use: Callable[[Device], bool]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_VACATE_SECONDS):
+                while is_in_use(device):
+                    await asyncio.sleep(0.1)
+        if failure := await self._run(self._settings.hardware_repair_command, device, _REPAIR_SECONDS):
+            log.error("The repair of %s of %s failed: %s", device.name, self._server, failure)
+
+    async def _run(self, command: Sequence[str], device: Device, seconds: float) -> str | None:
+        """The last line that it printed, if it failed."""
+        facts = {"KILN_SERVER": self._server, "KILN_DEVICE": device.name, "KILN_FAULT": device.fault or ""}
+        facts["KILN_GPU"] = "" if device.gpu is None else self._topology.gpus[device.gpu].id
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                env=os.environ | facts,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return f"{command[0]} cannot be run: {error.strerror}"
+        try:
+            output, _ = await asyncio.wait_for(process.communicate(), seconds)
+        except TimeoutError:
+            return f"{command[0]} did not end within {seconds} s"
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        last_line = output.decode(errors="replace").strip().rpartition("\n")[2][:500]
+        return (last_line or f"{command[0]} exited with status {process.returncode}") if process.returncode else None

@@ -1,0 +1,25 @@
+"""An instance's command, inside the launcher that the settings name."""
+
+import re
+import sys
+from pathlib import Path
+
+from ..wire import Launch
+from .deployment import Deployment
+
+_INSTANCE = f"{__name__.rsplit('.', 2)[0]}.instance"
+
+
+def instance_command(deployment: Deployment, launch: Launch, socket_address: str) -> list[str]:
+    kiln = deployment.settings.kiln
+    fields = {
+        "model_dir": launch.recipe.folder,
+        "socket_dir": str(Path(socket_address).parent),
+        "cpus": ",".join(map(str, launch.cpus)),
+        "threads": str(launch.threads),
+        "gpu": "" if launch.gpu is None else str(launch.gpu),
+    }
+    # Word by word, so that a folder's name stays one argument. Other braces are the launcher's own.
+    launcher = [re.sub(r"{(\w+)}", lambda match: fields.get(match[1], match[0]), word) for word in kiln.launcher]
+    # -P keeps the model's files from shadowing our imports.
+    return [*launcher, kiln.python or sys.executable, "-P", "-u", "-m", _INSTANCE, socket_address]

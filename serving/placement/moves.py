@@ -1,0 +1,60 @@
+"""Looks for instances that would be better off elsewhere."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from ..network.messages import Report
+from .placer import Crowding, Need, Placer, Spot, Wish
+from .plan import Plan
+
+log = logging.getLogger("torchkiln.serve")
+
+# Other programs' share of a server's cores. The gap between the two keeps instances from going back and forth.
+_BUSY, _QUIET = 0.5, 0.2
+
+
+class Mover:
+    """Good for one round, in which each model and each server gives up at most one instance."""
+
+    def __init__(self, servers: Mapping[str, Report], placer: Placer, relieved: set[str]) -> None:
+        self._servers, self._placer, self._relieved = servers, placer, relieved
+        self._has_quiet = any(each.foreign_load < _QUIET for each in servers.values())
+
+    def consider(self, plan: Plan, needs: Mapping[str, Need]) -> None:
+        on_server = Counter(spot.server for spot in plan.seats.elements())
+        on_machine = Counter(self._servers[server].machine for server in on_server.elements())
+
+        def company(spot: Spot) -> Crowding:
+            return on_machine[self._servers[spot.server].machine] - 1, on_server[spot.server] - 1
+
+        spots = sorted((spot for spot in plan.seats if spot.server not in self._relieved), key=company, reverse=True)
+        for spot in spots:
+            report, (machine, server) = self._servers[spot.server], company(spot)
+            if self._placer.is_overfull(spot) and self._move(plan, spot, Wish(needs), "it is short of memory"):
+                return
+            if self._has_quiet and report.foreign_load > _BUSY:
+                quiet = Wish(needs, allows=self._quiet_and_apart_from(report), crowding_below=(machine, server + 1))
+                if self._move(plan, spot, quiet, "other programs keep its cores busy"):
+                    return
+        if spots and company(spots[0]) > (0, 0):
+            self._move(plan, spots[0], Wish(needs, crowding_below=company(spots[0])), "the instances can spread out")
+
+    def _quiet_and_apart_from(self, source: Report) -> Callable[[Spot], bool]:
+        """On the same machine, the router would count as another program, and push the instances around."""
+        return lambda spot: (
+            (each := self._servers[spot.server]).foreign_load < _QUIET and each.machine != source.machine
+        )
+
+    def _move(self, plan: Plan, source: Spot, wish: Wish, reason: str) -> bool:
+        def allows(spot: Spot) -> bool:
+            return spot != source and plan.allows(spot) and (not wish.allows or wish.allows(spot))
+
+        others = (plan.seats - Counter([source])).elements()
+        if not (found := self._placer.place(wish._replace(held=others, allows=allows), 1)):
+            return False
+        log.info("%s %s moves from %s to %s: %s.", *plan.deployment.key, source.server, found[0].server, reason)
+        plan.seats.update(found)
+        plan.moving[source] += 1
+        self._relieved.add(source.server)
+        return True

@@ -1,0 +1,111 @@
+"""What the management API says of a model, and of the whole service."""
+
+from typing import Any
+
+from ..config.server import host_and_port
+from ..master.registry import Model
+from ..master.view import ModelView, ServerView, Survey, Verdict
+from ..metrics import MetricStore
+from ..model_server.deployment import Key
+from ..model_server.status import Status, WorkerStatus
+
+Fields = dict[str, Any]
+
+
+def describe_model(model: Model, survey: Survey) -> Fields:
+    key, settings = model.key, model.deployment.settings
+    statuses = {server: own[key] for server, own in survey.statuses.items() if key in own}
+    workers = [_worker(server, each) for server, status in statuses.items() for each in status.workers]
+    waiting = survey.held.get(key, 0) + sum(each.waiting for each in statuses.values())
+    has_gpus = any(len(server.devices) > 1 for server in survey.view.servers.values())
+    return {
+        "modelName": key[0],
+        "modelVersion": key[1],
+        "modelUrl": model.entry.url,
+        "runtime": "python",
+        **settings.model_dump(by_alias=True, exclude={"kiln", "device_type", "device_ids", "job_queue_size"}),
+        "deviceType": "gpu" if has_gpus and settings.device_type != "cpu" else "cpu",
+        "loadedAtStartup": model.is_from_start,
+        "workers": workers,
+        "jobQueueStatus": {
+            "remainingCapacity": max(settings.job_queue_size * max(len(statuses), 1) - waiting, 0),
+            "pendingRequests": waiting,
+        },
+        **_troubles(survey.view.models.get(key)),
+    }
+
+
+def describe_cluster(survey: Survey, metrics: MetricStore) -> Fields:
+    view = survey.view
+    return {
+        "master": {"pid": view.master_pid, "isUp": survey.is_master_up},
+        "servers": [_server(name, each, survey.statuses.get(name)) for name, each in view.servers.items()],
+        "models": [_placement(key, each, metrics) for key, each in sorted(view.models.items())],
+    }
+
+
+def _server(name: str, server: ServerView, statuses: dict[Key, Status] | None) -> Fields:
+    return {
+        "name": name,
+        "state": "silent" if statuses is None else server.state,
+        "machine": server.machine,
+        "address": server.address and host_and_port(*server.address),
+        "pid": server.pid,
+        "cores": server.cores,
+        "memory": server.memory,
+        "devices": [{"name": each.name, "kind": each.kind, "fault": each.fault} for each in server.devices],
+        "models": [
+            {
+                "modelName": key[0],
+                "modelVersion": key[1],
+                "workers": [_worker(name, each) for each in status.workers],
+                "pendingRequests": status.waiting,
+                "executions": status.executions,
+                **{label: seconds * 1000 for label, seconds in zip(("p50Ms", "p99Ms"), status.latencies)},
+            }
+            for key, status in sorted((statuses or {}).items())
+        ],
+    }
+
+
+def _placement(key: Key, model: ModelView, metrics: MetricStore) -> Fields:
+    labels, events = tuple(zip(("model_name", "model_version"), key)), ("sent", "won", "cancelled", "denied")
+    return {
+        "modelName": key[0],
+        "modelVersion": key[1],
+        "wantedWorkers": model.wanted,
+        "readyWorkers": sum(model.ready.values()),
+        "backups": {event: int(metrics.counters.get((f"kiln_backups_{event}_total", labels), 0)) for event in events},
+        "validation": [_validation(kind, verdict) for kind, verdict in model.verdicts],
+        **_troubles(model),
+    }
+
+
+def _validation(kind: str, verdict: Verdict) -> Fields:
+    fields: Fields = {"kind": kind, "objection": verdict.objection}
+    if measured := verdict.measurement:
+        latency = measured.seconds and measured.seconds * 1000
+        fields |= {"memory": measured.memory, "gpuMemory": measured.gpu_memory, "cores": measured.cores}
+        fields |= {"latencyMs": latency}
+    return fields
+
+
+def _troubles(model: ModelView | None) -> Fields:
+    found = {"loadError": model.load_error, "placementError": model.unplaced} if model else {}
+    return {name: text for name, text in found.items() if text}
+
+
+def _worker(server: str, worker: WorkerStatus) -> Fields:
+    return {
+        "id": str(worker.number),
+        "startTime": worker.started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "status": worker.state,
+        "memoryUsage": worker.resident_bytes,
+        "pid": worker.pid,
+        "gpu": worker.gpu is not None,
+        "gpuUsage": "N/A",
+        "cpus": worker.share.cpus,
+        "threads": worker.share.threads,
+        "numaNode": worker.share.node,
+        "server": server,
+    }

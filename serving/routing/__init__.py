@@ -1,0 +1,1 @@
+"""Takes requests from the protocols to the model servers."""

@@ -1,0 +1,46 @@
+"""When a model's requests get a backup, and how many of them may."""
+
+from collections import deque
+
+from ..config.model import BackupSettings
+from ..model_server.status import percentiles
+
+_WINDOW = 1000
+_REFRESH = 50  # Answers between two estimates, and before the first.
+_LEAST_DELAY = 0.001
+_LEAST_RESCUE_DELAY = 0.005
+_MOST_SAVED = 50  # Backups.
+_REFUND = 0.75  # For a backup that led to no second execution. It has still cost messages and a place in a queue.
+
+
+class Backups:
+    def __init__(self, settings: BackupSettings) -> None:
+        self.settings = settings
+        # None before the first whole answer, since until then the handler may be one that streams.
+        self.delay: float | None = None
+        self.rescue_delay: float | None = None  # After which a request that has begun counts as stuck.
+        self.latencies: deque[float] = deque(maxlen=_WINDOW)
+        self._answers = 0
+        self._saved = _MOST_SAVED * settings.budget
+
+    def note_answer(self, seconds: float) -> None:
+        """Only answers earn backups, so a cluster that falls behind gets fewer of them."""
+        after = self.settings.after
+        self.latencies.append(seconds)
+        self._answers += 1
+        self._saved = min(self._saved + self.settings.budget, _MOST_SAVED)
+        if after and after.percentile is None:
+            self.delay = after.seconds
+        if after and self._answers % _REFRESH == 0:
+            usual, chosen = percentiles(self.latencies, 95, after.percentile or 0)
+            self.delay = max(chosen, _LEAST_DELAY) if after.percentile else after.seconds
+            self.rescue_delay = max(2 * usual, self.delay, _LEAST_RESCUE_DELAY)
+
+    def spend(self) -> bool:
+        if self._saved < 1:
+            return False
+        self._saved -= 1
+        return True
+
+    def refund(self) -> None:
+        self._saved = min(self._saved + _REFUND, _MOST_SAVED)

@@ -1,0 +1,157 @@
+"""One request in a cluster: its copies on the servers, and the one answer that the client gets."""
+
+import asyncio
+import time
+
+from ..errors import NoRoom
+from ..model_server.job import Job
+from ..network.messages import Answer, Cancel, Declined, Offer, Tie
+from ..wire import Reply, error_reply
+from .lane import Lane, Replica
+
+_MOST_FULL = 3  # Then the other queues are no emptier.
+_MOST_LOST = 3
+_LOST = error_reply(502, "The model server went away while it held the request.")
+
+
+class Flight:
+    __slots__ = "_backups", "_copies", "_failure", "_full", "_has_started", "_lane", "_lost", "_timer", "job"
+
+    def __init__(self, job: Job, lane: Lane) -> None:
+        self.job, self._lane = job, lane
+        self._copies: list[Replica] = []  # Where a copy lives that we still want.
+        self._backups: tuple[Replica, ...] = ()
+        self._full: tuple[Replica, ...] = ()
+        self._lost = 0
+        self._has_started = False
+        self._failure: Reply | None = None  # Of one copy, while another may yet succeed.
+        self._timer: asyncio.TimerHandle | None = None
+        job.withdraw = self._withdraw
+
+    def depart(self) -> bool:
+        """Sends a first copy. False if it must wait for a replica."""
+        job, lane, now = self.job, self._lane, time.monotonic()
+        replica = lane.choose(now, self._full) if len(self._full) < _MOST_FULL else None
+        if not replica:
+            if self._full or not lane.may_hold or now - job.queued_at > lane.deployment.settings.startup_timeout:
+                job.refuse(NoRoom(*job.asked_for))
+            return job.is_done
+        delay = lane.backups.delay
+        if delay is not None and self._may_duplicate and len(lane.replicas) > 1:
+            self._wake_in(delay)
+        self._has_started = False
+        self._offer(replica, now, None)
+        return True
+
+    def on_started(self) -> None:
+        self._has_started = True
+
+    def on_answer(self, replica: Replica, answer: Answer) -> None:
+        job, lane, reply, now = self.job, self._lane, answer.reply, time.monotonic()
+        replica.hear(answer.others, now)
+        if replica not in self._copies:
+            return
+        if answer.is_last:
+            self._copies.remove(replica)
+            if reply.status >= 500 and self._copies:
+                self._failure = reply
+                return
+        if self._backups or self._timer:
+            self._cancel_all_but(replica)
+        job.started_at = job.queued_at + answer.waited
+        if not answer.is_last:
+            lane.has_streamed = True
+            return job.stream(reply)
+        if not (job.is_stream or reply.is_error):
+            lane.backups.note_answer(now - job.queued_at)
+        job.finish(reply)
+
+    def on_declined(self, replica: Replica, declined: Declined) -> None:
+        self.job.crashes = max(self.job.crashes, declined.crashes)
+        if declined.reason == "no worker":
+            replica.shun(time.monotonic())
+        elif declined.reason == "full":
+            self._full += (replica,)
+        elif self._backups:
+            self._lane.count("cancelled")
+            self._lane.backups.refund()
+        self._go_on_without(replica)
+
+    def on_lost(self, replica: Replica) -> None:
+        """Nobody can tell whether that server had begun."""
+        self._lost += 1
+        if not self.job.may_rerun or self._lost >= _MOST_LOST:
+            self._failure = _LOST
+        self._go_on_without(replica)
+
+    @property
+    def _may_duplicate(self) -> bool:
+        job = self.job
+        return job.may_rerun and not (job.is_stream or job.crashes or self._lane.has_streamed)
+
+    def _offer(self, replica: Replica, now: float, twin: Replica | None) -> None:
+        job, connection, lane = self.job, replica.connection, self._lane
+        self._copies.append(replica)
+        replica.outstanding += 1
+        connection.copies[job.request.id] = self, replica
+        seconds_left = job.deadline and job.deadline - now
+        tells_start = self._timer is not None and lane.backups.settings.cancel
+        address = twin.connection.address if twin else None
+        connection.link.send(Offer(lane.deployment.key, job.request, seconds_left, job.crashes, tells_start, address))
+
+    def _wake_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(max(seconds, 0), self._back_up)
+
+    def _back_up(self) -> None:
+        """With cancellation, a first backup is for a request that still waits, and a later one rescues a stuck one."""
+        lane, now, self._timer = self._lane, time.monotonic(), None
+        if not (self._copies and self._may_duplicate):
+            return
+        backups, is_tied = lane.backups, lane.backups.settings.cancel
+        until_stuck = (backups.rescue_delay or 0) - (now - self.job.queued_at)
+        is_rescue = is_tied and (self._has_started or bool(self._backups))
+        if is_rescue and not backups.rescue_delay:
+            return
+        if is_tied and backups.rescue_delay and (until_stuck > 0.001 or not is_rescue):
+            self._wake_in(until_stuck if is_rescue else max(until_stuck, backups.rescue_delay / 2))
+            if is_rescue:
+                return
+        if not (replica := lane.choose(now, (*self._copies, *self._full))):
+            return
+        if not backups.spend():
+            return lane.count("denied")
+        lane.count("sent")
+        twin = self._copies[0] if is_tied and not self._has_started else None
+        self._backups += (replica,)
+        self._offer(replica, now, twin)
+        if twin:
+            twin.connection.link.send(Tie(self.job.request.id, replica.connection.address))
+
+    def _go_on_without(self, replica: Replica) -> None:
+        if replica not in self._copies:
+            return
+        self._copies.remove(replica)
+        if self._copies or self.job.is_done:
+            return
+        if self._failure:
+            self.job.finish(self._failure)
+        elif not self.depart():
+            self._lane.held.append(self)
+
+    def _cancel_all_but(self, winner: Replica | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if winner in self._backups and not self.job.is_stream:
+            self._lane.count("won")
+        for loser in self._copies:
+            if loser is not winner:
+                loser.connection.link.send(Cancel(self.job.request.id))
+        self._copies = [each for each in self._copies if each is winner]
+
+    def _withdraw(self, job: Job) -> None:
+        self._cancel_all_but(None)
+        if self in self._lane.held:
+            self._lane.held.remove(self)

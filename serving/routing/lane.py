@@ -1,0 +1,107 @@
+"""One model as a router sees it: its replicas and their load."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from ..master.view import ModelView
+from ..metrics import MetricStore
+from ..model_server.deployment import Deployment
+from ..network.link import Address, Link
+from .backups import Backups
+
+if TYPE_CHECKING:
+    from .flight import Flight
+
+_COMPARED = 8  # Of many replicas, so many are drawn for each choice.
+_NEWS_SECONDS = 0.1  # For how long we believe what a server has said of its load.
+_RECOVERY_SECONDS = 30  # For how long requests wait for a model that has lost its last server.
+
+
+class Connection:
+    """To one model server, with the copies that it has yet to account for."""
+
+    link: Link
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.copies: dict[str, tuple[Flight, Replica]] = {}
+
+
+class Replica:
+    """A model's queue on one server."""
+
+    __slots__ = "connection", "heard_until", "others", "outstanding", "shunned_until", "workers"
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.workers = self.outstanding = self.others = 0
+        self.heard_until = self.shunned_until = 0.0
+
+    def hear(self, others: int, now: float) -> None:
+        self.others, self.heard_until = others, now + _NEWS_SECONDS
+
+    def shun(self, now: float) -> None:
+        """It has no worker, and the master has yet to say so."""
+        self.shunned_until = now + _NEWS_SECONDS
+
+
+class Lane:
+    view: ModelView
+
+    def __init__(self, deployment: Deployment, metrics: MetricStore) -> None:
+        self.deployment = deployment
+        self.replicas: list[Replica] = []
+        self.held: deque[Flight] = deque()  # Until some replica is ready.
+        self.backups = Backups(deployment.settings.kiln.backup)
+        self.has_streamed = False
+        self._known: dict[Connection, Replica] = {}
+        self._metrics, self._labels = metrics, tuple(zip(("model_name", "model_version"), deployment.key))
+        self._served_at = -float("inf")
+        for event in "sent", "won", "cancelled", "denied":
+            self.count(event, 0)
+
+    def update(self, deployment: Deployment, view: ModelView, connections: dict[str, Connection]) -> None:
+        if self.replicas:
+            self._served_at = time.monotonic()
+        self.deployment, self.view = deployment, view
+        self.has_streamed |= view.has_streamed
+        workers = {connections[name]: count for name, count in view.ready.items() if name in connections}
+        self._known = {each: self._known.get(each) or Replica(each) for each in workers}
+        self.replicas = list(self._known.values())
+        for replica in self.replicas:
+            replica.workers = workers[replica.connection]
+
+    def close(self) -> None:
+        self.replicas, self.view, self._served_at = [], ModelView(0, {}, load_error="It is gone."), -float("inf")
+
+    @property
+    def may_hold(self) -> bool:
+        """Whether a request that finds no replica has one to wait for."""
+        if self.replicas:
+            return True
+        is_lost = self.view.unplaced and time.monotonic() > self._served_at + _RECOVERY_SECONDS
+        return bool(self.deployment.settings.max_workers and not self.view.load_error and not is_lost)
+
+    def choose(self, now: float, passed_over: Collection[Replica]) -> Replica | None:
+        """The one with the fewest requests for each worker. Ties fall by chance, or routers would all pick alike."""
+        if len(self.replicas) > _COMPARED:
+            drawn = _least_loaded(random.sample(self.replicas, _COMPARED), now, passed_over)
+            if drawn:
+                return drawn
+        return _least_loaded(self.replicas, now, passed_over)
+
+    def count(self, event: str, number: int = 1) -> None:
+        self._metrics.counters[f"kiln_backups_{event}_total", self._labels] += number
+
+
+def _least_loaded(replicas: list[Replica], now: float, passed_over: Collection[Replica]) -> Replica | None:
+    best, least = None, float("inf")
+    for each in replicas:
+        if each.connection.link.is_open and each.shunned_until <= now and each not in passed_over:
+            others = each.others if now < each.heard_until else 0
+            if (load := (each.outstanding + others) / each.workers + random.random() * 1e-3) < least:
+                best, least = each, load
+    return best

@@ -1,0 +1,296 @@
+"""What a cluster promises, whether its three model servers are `--servers` or the nodes of a Ray cluster."""
+
+import contextlib
+import itertools
+import os
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.ray_cluster import ray_cluster
+from tests.serving.harness import OPEN, archive, serving, torchkiln
+
+SECRET = {"KILN_CLUSTER_SECRET": "known to this test alone"}
+EARLY = {"after": "2 ms", "budget": 1}
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(scope="module", params=["servers", "ray"])
+def running(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    (folder / "store").mkdir()
+    with contextlib.ExitStack() as stack:
+        ray, arguments, environment = None, ["--servers", 3], SECRET
+        if request.param == "ray":
+            ray = stack.enter_context(ray_cluster())
+            for label in "old", "new", "new":
+                ray.add_node(labels={"kiln-hardware": label})
+            arguments, environment = ["--ray", ray.address], SECRET | ray.environment
+        client = stack.enter_context(
+            serving(folder, "--model-store", "store", *OPEN, *arguments, environment=environment)
+        )
+        client.folder, client.ray = folder, ray
+        yield client
+        pids = [each["pid"] for each in client.status()["servers"]]
+        client.server.process.terminate()
+        assert client.server.process.wait(60) == 0
+        assert not [each for each in pids if psutil.pid_exists(each) and psutil.Process(each).status() != "zombie"]
+
+
+@pytest.fixture
+def cluster(running):
+    running.wait_for(lambda: [each["state"] for each in running.status()["servers"]] == ["up"] * 3)
+    yield running
+    for model in running.management.get("/models").json()["models"]:
+        running.management.delete(f"/models/{model['modelName']}").raise_for_status()
+    assert "Traceback" not in running.server.log.replace("could not load:\nTraceback", ""), running.server.log
+
+
+def deploy(cluster, workers=2, name="probe", expect=200, **config):
+    file = archive(cluster.folder, name, file=f"{name}-{next(NUMBERS)}.mar", minWorkers=workers, **config)
+    response = cluster.register(file)
+    assert response.status_code == expect, response.text
+    return response
+
+
+def homes(cluster, model="probe"):
+    """The server of each ready instance, by its process."""
+    return {each["pid"]: each["server"] for each in cluster.describe(model)["workers"] if each["status"] == "READY"}
+
+
+def server(cluster, name):
+    return next(each for each in cluster.status()["servers"] if each["name"] == name)
+
+
+def backups(cluster):
+    return Counter(cluster.status()["models"][0]["backups"])
+
+
+def warm(cluster):
+    """Backups begin once there are answers to go by."""
+    for _ in range(60):
+        cluster.ask(who=0).raise_for_status()
+
+
+def runs(note):
+    return note.read_text().split() if note.exists() else []
+
+
+@contextlib.contextmanager
+def stalled(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_replicas_spread_models_share_servers_and_all_get_requests(cluster):
+    deploy(cluster, 3)
+    deploy(cluster, 2, "other")
+    assert len(set(homes(cluster).values())) == 3 and len(set(homes(cluster, "other").values())) == 2
+    with cluster.under_load(sleep=0.005) as answers:
+        pass
+    assert {each["pid"] for each in answers} == set(homes(cluster))
+    assert cluster.ask(bytes=1 << 20).content == bytes(range(256)) * 4096
+    assert cluster.ask(refuse=418).status_code == 418
+    cluster.management.put("/models/probe", params={"min_worker": 1, "synchronous": True}).raise_for_status()
+    assert len(homes(cluster)) == 1
+
+
+def test_the_validation_run_and_the_status_command(cluster):
+    (sample := cluster.folder / "sample.json").write_text('{"sleep": 0.02}')
+    deploy(cluster, extra=[sample], kiln={"warmup": "sample.json", "compile": False})
+    kinds = {each["devices"][0]["kind"] for each in cluster.status()["servers"]}
+    cluster.wait_for(lambda: {each["kind"] for each in cluster.status()["models"][0]["validation"]} == kinds)
+    for run in cluster.status()["models"][0]["validation"]:
+        assert run["latencyMs"] >= 20 and run["memory"] > 10 << 20 and run["cores"] < 0.5
+    warm(cluster)
+    page = torchkiln("status", "--address", cluster.server.addresses["management"]).stdout
+    assert all(f"{pid} ready" in page and name in page for pid, name in homes(cluster).items())
+    assert "2/2" in page and "p99" in page and " ms" in page
+    metrics = cluster.metrics.get("/metrics").text
+    assert all(f"kiln_backups_{event}_total{{" in metrics for event in ("sent", "won", "cancelled"))
+    assert all(f'server="{name}"' in metrics for name in homes(cluster).values())
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"kiln": {"memory": "900 TiB"}}, "MiB of memory, and no server has more than"),
+        ({"kiln": {"hardware": "H100"}}, "it asks for hardware H100, and the servers have"),
+        ({"broken_by": "/"}, "the weights are gone"),
+    ],
+)
+def test_what_cannot_be_placed_or_loaded_is_reported_with_the_reason(cluster, config, reason):
+    assert reason in deploy(cluster, expect=500, **config).json()["message"]
+
+
+def test_a_killed_server_fails_no_request_and_its_replica_comes_back(cluster):
+    deploy(cluster, 3)
+    pid, name = homes(cluster).popitem()
+    with cluster.under_load(sleep=0.01):
+        os.kill(server(cluster, name)["pid"], signal.SIGKILL)
+        cluster.wait_for(lambda: pid not in (now := homes(cluster)) and len(set(now.values())) == len(now) == 3)
+
+
+def test_requests_wait_for_a_lone_replica_to_come_back(cluster):
+    deploy(cluster, 1)
+    ((pid, name),) = homes(cluster).items()
+    with cluster.under_load(sleep=0.01) as answers:
+        os.kill(server(cluster, name)["pid"], signal.SIGKILL)
+    assert answers[-1]["pid"] != pid
+
+
+def test_a_removed_node_fails_no_request_and_a_new_one_is_used(cluster):
+    if not cluster.ray:
+        pytest.skip("Only Ray has nodes.")
+    deploy(cluster, 3)
+    lost = next(each for each in cluster.status()["servers"] if "[new]" in each["devices"][0]["kind"])
+    with cluster.under_load(sleep=0.01):
+        cluster.ray.remove_node(lost["machine"])
+        cluster.wait_for(lambda: lost["name"] not in (now := homes(cluster)).values() and len(now) == 3)
+        cluster.ray.add_node(labels={"kiln-hardware": "new"})
+        cluster.wait_for(lambda: len(set((now := homes(cluster)).values())) == len(now) == 3)
+
+
+def test_a_model_goes_only_to_the_hardware_that_it_names(cluster):
+    if not cluster.ray:
+        pytest.skip("One machine has one kind of CPU.")
+    deploy(cluster, 2, kiln={"hardware": "[old]"})
+    (name,) = set(homes(cluster).values())
+    assert "[old]" in server(cluster, name)["devices"][0]["kind"]
+
+
+def test_a_killed_master_fails_no_request_and_restarts_with_its_state(cluster):
+    deploy(cluster, 1)
+    cluster.management.put("/models/probe", params={"min_worker": 2, "synchronous": True}).raise_for_status()
+    before, master = homes(cluster), cluster.status()["master"]["pid"]
+    with cluster.under_load(sleep=0.01) as answers:
+        with stalled(master):
+            goal = len(answers) + 50
+            cluster.wait_for(lambda: len(answers) > goal)
+        os.kill(master, signal.SIGKILL)
+        cluster.wait_for(lambda: (now := cluster.status()["master"])["isUp"] and now["pid"] != master)
+        assert homes(cluster) == before
+        pid, name = before.popitem()
+        os.kill(server(cluster, name)["pid"], signal.SIGKILL)
+        cluster.wait_for(lambda: pid not in (now := homes(cluster)) and len(now) == 2)
+
+
+def test_a_move_starts_the_new_instance_before_it_stops_the_old(cluster):
+    deploy(cluster, 1, load_seconds=0.5)
+    (name,), address = homes(cluster).values(), cluster.server.addresses["management"]
+    with cluster.under_load(sleep=0.01) as answers, ThreadPoolExecutor() as pool:
+        draining = pool.submit(torchkiln, "drain", name, "--address", address)
+        while not draining.done():
+            assert cluster.status()["models"][0]["readyWorkers"] >= 1
+            time.sleep(0.02)
+    assert draining.result().stdout == f"{name} is drained\n"
+    assert server(cluster, name)["state"] == "drained" and not server(cluster, name)["models"]
+    assert answers[-1]["pid"] != answers[0]["pid"]
+    assert torchkiln("drain", name, "--undo", "--address", address).returncode == 0
+    assert "There is no server nobody" in torchkiln("drain", "nobody", "--address", address).stderr
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_a_backup_answers_for_a_stalled_server(cluster, cancel):
+    deploy(cluster, kiln={"backup": EARLY | {"cancel": cancel}})
+    warm(cluster)
+    (pid, name), before = homes(cluster).popitem(), backups(cluster)
+    with stalled(server(cluster, name)["pid"]), cluster.under_load(threads=3) as answers:
+        pass
+    assert pid not in {each["pid"] for each in answers}
+    assert (backups(cluster) - before)["won"] >= 1
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_the_server_that_takes_a_request_has_the_other_drop_its_copy(cluster, tmp_path, cancel):
+    deploy(cluster, kiln={"backup": EARLY | {"cancel": cancel}})
+    for _ in range(10):  # Too few for a percentile, so nothing counts as stuck.
+        cluster.ask(who=0)
+    first, second, last, note = (tmp_path / name for name in ("first", "second", "last", "note"))
+    with ThreadPoolExecutor() as pool:
+        futures = []
+        for gate in [first, second] if cancel else [first]:  # Without cancellation, one request takes both servers.
+            futures.append(pool.submit(cluster.ask, note=f"{gate}-note", until=str(gate)))
+            cluster.wait_for(lambda gate=gate: len(runs(tmp_path / f"{gate.name}-note")) == 2 - cancel)
+        before = backups(cluster)
+        futures.append(pool.submit(cluster.ask, note=str(note), until=str(last), who="once"))
+        cluster.wait_for(lambda: cluster.waiting() == 2)
+        first.touch()
+        cluster.wait_for(lambda: cluster.waiting() == 0 and len(runs(note)) == 2 - cancel)
+        second.touch()
+        last.touch()
+    assert futures[-1].result().json()["who"] == "once" and len(runs(note)) == 2 - cancel
+    assert (backups(cluster) - before)["cancelled"] == cancel
+
+
+@pytest.mark.parametrize(
+    "kiln", [{"backup": EARLY | {"budget": 0}}, {"backup": {"after": "never"}}, {"backup": EARLY, "idempotent": False}]
+)
+def test_what_rules_backups_out(cluster, tmp_path, kiln):
+    deploy(cluster, kiln=kiln)
+    before = backups(cluster)
+    warm(cluster)
+    with cluster.under_load(sleep=0.01, note=str(tmp_path / "note")) as answers:
+        pass
+    assert len(runs(tmp_path / "note")) == len(answers) and not (backups(cluster) - before)["sent"]
+
+
+def test_the_budget_bounds_backups_in_an_overload(cluster):
+    deploy(cluster, kiln={"backup": {"after": "1 ms", "cancel": False, "budget": 0.1}})
+    before = backups(cluster)
+    with cluster.under_load(threads=12, sleep=0.01) as answers:
+        pass
+    counts = backups(cluster) - before
+    assert 0 < counts["sent"] <= 5 + 0.4 * len(answers) and counts["denied"] > counts["sent"]
+
+
+def test_a_request_that_is_unsafe_to_repeat_fails_with_its_server(cluster, tmp_path):
+    deploy(cluster, kiln={"idempotent": False})
+    where, note = homes(cluster), tmp_path / "note"
+    with ThreadPoolExecutor() as pool:
+        future = pool.submit(cluster.ask, note=str(note), until=str(tmp_path / "never"))
+        cluster.wait_for(lambda: runs(note))
+        os.kill(server(cluster, where[int(runs(note)[0])])["pid"], signal.SIGKILL)
+    assert future.result().status_code == 502 and len(runs(note)) == 1
+
+
+def test_a_stream_is_never_duplicated(cluster, tmp_path):
+    deploy(cluster, kiln={"backup": EARLY | {"cancel": False}})
+    for _ in range(10):
+        response = cluster.ask(note=str(tmp_path / "note"), sleep=0.02, stream=["a", "b"], **{"return": "c"})
+        assert response.text == "abc"
+    assert len(runs(tmp_path / "note")) == 10
+
+
+def test_a_request_whose_deadline_passes_in_a_queue_is_dropped(cluster, tmp_path):
+    deploy(cluster, 1)
+    order = {"note": str(tmp_path / "late")}
+    with cluster.blocked(tmp_path):
+        response = cluster.inference.post("/predictions/probe", json=order, headers={"X-Request-Timeout-Ms": "50"})
+        cluster.wait_for(lambda: cluster.waiting() == 0)
+    assert response.status_code == 504 and cluster.ask().status_code == 200 and not runs(tmp_path / "late")
+
+
+def test_a_model_without_instances_gets_one_on_demand(cluster):
+    deploy(cluster, 0, maxWorkers=1)
+    assert not homes(cluster)
+    assert cluster.ask(who=1).json()["pid"] in homes(cluster)
+
+
+def test_a_second_router(cluster, tmp_path):
+    address = cluster.server.addresses["master"]
+    with serving(tmp_path, "--join", address, *OPEN, environment=SECRET) as second:
+        second.folder = cluster.folder
+        deploy(second)
+        with cluster.under_load(threads=3) as first_answers, second.under_load(threads=3) as second_answers:
+            pass
+    assert {each["pid"] for each in first_answers + second_answers} == set(homes(cluster))
+    stranger = torchkiln("serve", "--port", 0, "--join", address, KILN_CLUSTER_SECRET="not the cluster's secret")
+    assert stranger.returncode == 1 and "another secret" in stranger.stderr
