@@ -147,18 +147,31 @@ class Study:
         except ValueError as error:
             raise ValueError(f"{type(policy).__name__} suggested {proposals[0]}. {error}") from None
 
+    @property
+    def portable_state(self) -> dict[str, Any]:
+        """What a worker elsewhere needs for `rejoin`."""
+        own = {name: vars(self)[name] for name in ("name", "spec", "policy", "stopping")}
+        return {**own, "seconds": self.heartbeat and self.heartbeat.seconds}
+
+    @classmethod
+    def rejoin(cls, store: Store, state: Mapping[str, Any]) -> Study:
+        study = cls.__new__(cls)
+        study._attach(store, **state)
+        return study
+
+    def _attach(self, store: Store, seconds: float | None, **own: Any) -> None:
+        vars(self).update(own)
+        self.store, self.mirror = store, Mirror(store, self.name)
+        self.heartbeat = None if seconds is None else Heartbeat(store, self.name, seconds)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process opens the storage for itself."""
         if self.store.address is None:
             raise TypeError("a study in memory cannot go to another process")
-        own = {name: vars(self)[name] for name in ("name", "spec", "policy", "stopping")}
-        return {**own, "address": self.store.address, "seconds": self.heartbeat and self.heartbeat.seconds}
+        return {**self.portable_state, "address": self.store.address}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.store, seconds = open_store(state.pop("address")), state.pop("seconds")
-        vars(self).update(state)
-        self.mirror = Mirror(self.store, self.name)
-        self.heartbeat = None if seconds is None else Heartbeat(self.store, self.name, seconds)
+        self._attach(open_store(state.pop("address")), **state)
 
     def __repr__(self) -> str:
         counted = sum(record.state is not State.LOST for record in self.mirror.records)

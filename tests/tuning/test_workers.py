@@ -100,6 +100,14 @@ def test_what_cannot_reach_a_worker_is_named():
         tune(x=Float(0, 1))(lambda x: lock.locked()).optimize(2, workers=2)
 
 
+@pytest.mark.parametrize(
+    "arguments, cause", [({"executor": "dask"}, "'ray' or a concurrent"), ({"resources": {"GPU": 1}}, "goes with")]
+)
+def test_a_wrong_executor_is_refused(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        tune(x=Float(0, 1))(lambda x: x).optimize(**arguments)
+
+
 def test_an_executor():
     with ThreadPoolExecutor(3) as pool:
         study = tune(x=Float(0, 1))(lambda x: x).optimize(9, workers=3, executor=pool, policy="random")

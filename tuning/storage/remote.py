@@ -41,11 +41,11 @@ class Remote:
 
     address: str | None
 
-    def __init__(self, url: str, patience: float = 30) -> None:
+    def __init__(self, url: str, patience: float = 30, token: str | None = None) -> None:
         self.address = self._url = _checked(url)
         self.folder, self._patience, self._has_answered = Path.cwd(), patience, False
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "gzip"}
-        if token := os.environ.get(TOKEN_VARIABLE):
+        if token := token or os.environ.get(TOKEN_VARIABLE):
             check_token(token)
             self._headers["Authorization"] = f"Bearer {token}"
         # An httpx.Client would log every heartbeat, and send the token through any proxy in the environment.

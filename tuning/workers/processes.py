@@ -19,12 +19,30 @@ from ..storage.store import MOST_ATTEMPTS
 from ..study import POLL_SECONDS
 
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_GRACE_SECONDS = 10
+GRACE_SECONDS = 10
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*sys.argv[1:3])"
 
 
 class WorkerError(RuntimeError):
     pass
+
+
+class DeathToll:
+    """Dead workers are replaced for as long as trials go on ending."""
+
+    def __init__(self, workers: int, count_ended: Callable[[], int]) -> None:
+        self._most, self._count_ended = 2 * MOST_ATTEMPTS * workers, count_ended
+        self._deaths, self._ended = 0, count_ended()
+
+    def add(self, how: str) -> None:
+        ended = self._count_ended()
+        self._deaths, self._ended = 1 if ended > self._ended else self._deaths + 1, ended
+        if self._deaths > self._most:
+            raise WorkerError(f"Workers keep dying, the last {how}.")
+
+
+def unpickle_and_call(work: bytes) -> None:
+    pickle.loads(work)()
 
 
 def pickled(work: Callable[[], None]) -> bytes:
@@ -62,7 +80,7 @@ def _gpus() -> list[str]:
 
 
 def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callable[[], int]) -> None:
-    """Returns when every worker has. One that is killed is replaced, for as long as trials go on ending."""
+    """Returns when every worker has. One that is killed is replaced."""
     with tempfile.TemporaryDirectory(prefix="kiln-workers-") as folder:
         Path(folder, "work").write_bytes(pickled(work))
         environments = shares(workers)
@@ -72,7 +90,7 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
             return subprocess.Popen(command, env=os.environ | environments[place], stdin=subprocess.DEVNULL)
 
         running = {place: start(place) for place in range(workers)}
-        deaths, ended = 0, count_ended()
+        toll = DeathToll(workers, count_ended)
         try:
             while running:
                 time.sleep(POLL_SECONDS)
@@ -82,9 +100,7 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
                     elif process.returncode is not None:
                         if (trouble := Path(folder, f"{process.pid}.error")).exists():
                             raise WorkerError(f"A worker could not go on:\n\n{trouble.read_text('utf-8')}")
-                        deaths, ended = (1 if count_ended() > ended else deaths + 1), count_ended()
-                        if deaths > 2 * MOST_ATTEMPTS * workers:
-                            raise WorkerError(f"Workers keep dying, the last with status {process.returncode}.")
+                        toll.add(f"with status {process.returncode}")
                         running[place] = start(place)
         finally:
             _interrupt(list(running.values()))
@@ -92,7 +108,7 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
 
 def _interrupt(processes: list[subprocess.Popen[bytes]]) -> None:
     """Gives each time to hand its trial back."""
-    end = time.monotonic() + _GRACE_SECONDS
+    end = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < end and any(process.poll() is None for process in processes):
         for process in processes:
             process.terminate()  # Again and again: a signal that another thread catches does not wake the main one.
@@ -119,7 +135,7 @@ def main(folder: str, parent: str) -> None:
         signal.signal(number, leave)
     threading.Thread(target=leave_with_parent, daemon=True).start()
     try:
-        pickle.loads(Path(folder, "work").read_bytes())()
+        unpickle_and_call(Path(folder, "work").read_bytes())
     except KeyboardInterrupt:
         sys.exit(130)
     except (Exception, SystemExit):  # The parent raises it. After sys.exit(0) it would take the work for done.

@@ -1,0 +1,90 @@
+"""Trials on a real Ray cluster of several nodes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.ray_cluster import ray_cluster
+
+PRELUDE = """
+import json, os, pathlib, sys, time
+import ray
+from torchkiln.tuning import Float, current_trial, tune
+
+def node():
+    return ray.get_runtime_context().get_node_id()
+
+def show(study):
+    pathlib.Path("trials.json").write_text(json.dumps([[t.state, t.params["x"], t.value] for t in study.trials]))
+
+here, quietly = pathlib.Path.cwd(), {"policy": "random", "progress": False, "executor": "ray"}
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster() as cluster:
+        cluster.nodes = [cluster.add_node(), cluster.add_node(resources={"licence": 1})]
+        yield cluster
+
+
+def start(cluster, script):
+    environment = os.environ | cluster.environment | {"RAY_ADDRESS": cluster.address}
+    return subprocess.Popen([sys.executable, "-c", PRELUDE + script], env=environment)
+
+
+def finish(driver):
+    try:
+        assert driver.wait(240) == 0
+    finally:
+        driver.kill()
+    return json.loads(Path("trials.json").read_text())
+
+
+def test_trials_run_on_every_node_and_a_removed_one_loses_none(cluster):
+    doomed = cluster.add_node()
+    script = f"""
+@tune(x=Float(0, 1))
+def train(x):
+    (here / f"on-{{node()}}").write_text(str(x))
+    while node() == {doomed!r} or len(list(here.glob("on-*"))) < 3:
+        time.sleep(0.05)
+    return x
+
+show(train.optimize(trials=12, heartbeat=1, **quietly))
+"""
+    driver, deadline = start(cluster, script), time.monotonic() + 240
+    while len(list(Path().glob("on-*"))) < 3 and driver.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.05)
+    cluster.remove_node(doomed)
+    trials = finish(driver)
+    values = {value for state, _, value in trials if state == "completed"}
+    assert len(values) == 12 and float(Path(f"on-{doomed}").read_text()) in values
+    assert {state for state, *_ in trials} == {"completed", "lost"}
+
+
+def test_resources_choose_the_node_and_mistakes_name_their_cause(cluster):
+    script = f"""
+import pytest
+from torchkiln.tuning import TrialsFailed
+
+@tune(x=Float(0, 1))
+def train(x, fails=False):
+    assert node() == {cluster.nodes[1]!r} and not fails, "as it was told"
+    return x
+
+with pytest.raises(ValueError, match="'GPU': 1.0.*no node has all of it"):
+    train.optimize(resources={{"gpu": 1}}, **quietly)
+with pytest.raises(ValueError, match="'CPU' must be a number"):
+    train.optimize(resources={{"CPU": "two"}}, **quietly)
+assert not list(here.glob("*.db"))
+with pytest.raises(TrialsFailed, match="as it was told"):
+    train.optimize(fixed={{"fails": True}}, resources={{"licence": 1}}, **quietly)
+show(train.optimize(trials=4, storage="sqlite://", resources={{"licence": 0.5, "CPU": 0.5}}, **quietly))
+"""
+    assert [(state, x == value) for state, x, value in finish(start(cluster, script))] == [("completed", True)] * 4
