@@ -3,10 +3,8 @@
 import argparse
 import contextlib
 import json
-import math
 import shutil
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,24 +17,10 @@ from torchkiln.serving.archives.packing import pack
 from ..tables import Rows, print_markdown
 from ..timing import paired_speedup
 from . import servers
+from .wrk import BODY, Load, load
 
-BODY = json.dumps([round(math.sin(index), 4) for index in range(16)])
 # Batch size and delay in ms. TorchServe waits for a batch to fill, so its best setting has to be searched for.
 BATCHINGS = (8, 1), (16, 1), (16, 5), (32, 1), (32, 5)
-_SCRIPT = f"""
-wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", "{BODY}", "application/json"
-function done(summary, latency)
-  local e = summary.errors
-  print(summary.requests / summary.duration * 1e6, latency:percentile(50) / 1e3, latency:percentile(99) / 1e3,
-        e.connect + e.read + e.write + e.status + e.timeout)
-end
-"""
-
-
-class Load(NamedTuple):
-    rate: float
-    median_ms: float
-    p99_ms: float
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -48,18 +32,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if missing := [tool for tool in ("java", "wrk") if not shutil.which(tool)]:
         parser.error(f"{missing[0]} is not installed")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        Path(folder, "post.lua").write_text(_SCRIPT)
         pack("mlp", "1.0", str(Path(__file__).with_name("mlp_handler.py")), {}, [], Path(folder, "store"))
         flags = "--model-store", "store", "--disable-token-auth", "--enable-model-api"
         peer = stack.enter_context(servers.torchserve(Path(folder), {}, *flags))
         own = stack.enter_context(servers.kiln(Path(folder), *flags))
-        print_markdown(Race(peer, own, Path(folder, "post.lua"), options.rounds, options.seconds).rows(options.warm_up))
+        print_markdown(Race(peer, own, options.rounds, options.seconds).rows(options.warm_up))
 
 
 class Race(NamedTuple):
     peer: servers.Server
     own: servers.Server
-    script: Path
     rounds: int
     seconds: int
 
@@ -67,7 +49,7 @@ class Race(NamedTuple):
         yield ["", "TorchServe", "torchkiln", "ratio"]
         self._register(1, 100)
         for server in self.peer, self.own:
-            self._load(server, 32, warm_up)
+            load(_url(server), 32, warm_up)
         peer, own = self._take_turns(32)
         yield _row("requests/s, 32 connections, unbatched", peer, own, "rate")
         yield _row("p99 ms, 32 connections, unbatched", peer, own, "p99_ms")
@@ -80,7 +62,7 @@ class Race(NamedTuple):
             self._register(size, delay)
             turns.append(self._take_turns(32))
             yield _row(f"requests/s, batches of {size}, delay {delay} ms", *turns[-1], "rate")
-        best = [max(statistics.median(load.rate for load in turn[side]) for turn in turns) for side in (0, 1)]
+        best = [max(statistics.median(each.rate for each in turn[side]) for turn in turns) for side in (0, 1)]
         yield ["requests/s, each server's best batching", *best, best[1] / best[0]]
 
     def _register(self, size: int, delay: int) -> None:
@@ -96,7 +78,7 @@ class Race(NamedTuple):
             }
             httpx.post(models, params=settings, timeout=120).raise_for_status()
             answers.append(httpx.post(_url(server), json=json.loads(BODY)).raise_for_status().content)
-            self._load(server, 32, self.seconds)
+            load(_url(server), 32, self.seconds)
         if answers[0] != answers[1]:
             raise RuntimeError(f"The servers' answers differ: {answers}")
 
@@ -104,16 +86,8 @@ class Race(NamedTuple):
         loads: tuple[list[Load], list[Load]] = [], []
         for turn in range(self.rounds):
             for side in (0, 1) if turn % 2 else (1, 0):
-                loads[side].append(self._load(self.own if side else self.peer, connections, self.seconds))
+                loads[side].append(load(_url(self.own if side else self.peer), connections, self.seconds))
         return loads
-
-    def _load(self, server: servers.Server, connections: int, seconds: int) -> Load:
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "-s", str(self.script), _url(server)]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        *figures, failures = map(float, output.splitlines()[-1].split())
-        if failures:
-            raise RuntimeError(f"Requests failed:\n{output}")
-        return Load(*figures)
 
 
 def _url(server: servers.Server) -> str:
@@ -121,7 +95,7 @@ def _url(server: servers.Server) -> str:
 
 
 def _row(title: str, peer: list[Load], own: list[Load], figure: str) -> list[str | float]:
-    theirs, ours = ([getattr(load, figure) for load in loads] for loads in (peer, own))
+    theirs, ours = ([getattr(each, figure) for each in loads] for loads in (peer, own))
     return [title, statistics.median(theirs), statistics.median(ours), paired_speedup(ours, theirs)]
 
 

@@ -149,7 +149,7 @@ class Node:
     def _report(self) -> Report:
         statuses = self._server.statuses() | self._undelivered
         workers = [worker for status in statuses.values() for worker in status.workers]
-        self._neighbours.look([os.getpid(), *(each.pid for each in workers)])
+        self._neighbours.look([each.pid for each in workers])
         memory = int(MEMORY_SHARE * self._neighbours.memory_left(sum(each.resident_bytes for each in workers)))
         cores, devices = self._server.division.most_threads, tuple(self._health.devices)
         return Report(self._identity.machine, os.getpid(), cores, memory, self._neighbours.load, devices, statuses)

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from ..network.messages import Report
-from .placer import Crowding, Need, Placer, Spot, Wish
+from .placer import Crowding, Placer, Wish
 from .plan import Plan
+from .rooms import Need, Spot
 
 log = logging.getLogger("torchkiln.serve")
 
-# Other programs' share of a server's cores. The gap between the two keeps instances from going back and forth.
-_BUSY, _QUIET = 0.5, 0.2
+# Other programs' share of a server's cores. It lies far above what counts as quiet, or instances would go to and fro.
+_BUSY = 0.5
 
 
 class Mover:
@@ -19,7 +20,6 @@ class Mover:
 
     def __init__(self, servers: Mapping[str, Report], placer: Placer, relieved: set[str]) -> None:
         self._servers, self._placer, self._relieved = servers, placer, relieved
-        self._has_quiet = any(each.foreign_load < _QUIET for each in servers.values())
 
     def consider(self, plan: Plan, needs: Mapping[str, Need]) -> None:
         on_server = Counter(spot.server for spot in plan.seats.elements())
@@ -33,18 +33,18 @@ class Mover:
             report, (machine, server) = self._servers[spot.server], company(spot)
             if self._placer.is_overfull(spot) and self._move(plan, spot, Wish(needs), "it is short of memory"):
                 return
-            if self._has_quiet and report.foreign_load > _BUSY:
-                quiet = Wish(needs, allows=self._quiet_and_apart_from(report), crowding_below=(machine, server + 1))
+            if report.foreign_load > _BUSY:
+                quiet = Wish(
+                    needs, allows=self._apart_from(report), crowding_below=(machine, server + 1), wants_quiet=True
+                )
                 if self._move(plan, spot, quiet, "other programs keep its cores busy"):
                     return
         if spots and company(spots[0]) > (0, 0):
             self._move(plan, spots[0], Wish(needs, crowding_below=company(spots[0])), "the instances can spread out")
 
-    def _quiet_and_apart_from(self, source: Report) -> Callable[[Spot], bool]:
+    def _apart_from(self, source: Report) -> Callable[[Spot], bool]:
         """On the same machine, the router would count as another program, and push the instances around."""
-        return lambda spot: (
-            (each := self._servers[spot.server]).foreign_load < _QUIET and each.machine != source.machine
-        )
+        return lambda spot: self._servers[spot.server].machine != source.machine
 
     def _move(self, plan: Plan, source: Spot, wish: Wish, reason: str) -> bool:
         def allows(spot: Spot) -> bool:

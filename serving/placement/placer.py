@@ -3,26 +3,13 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..network.messages import Report
+from .rooms import Need, Room, Shelf, Spot
 
 Crowding = tuple[int, int]  # A model's instances on a machine, and on a server.
-
-
-class Spot(NamedTuple):
-    server: str
-    gpu: int | None
-
-
-class Need(NamedTuple):
-    cores: float
-    memory: int
-    gpu_memory: int = 0
-
-    def fits(self, room: "Need") -> bool:
-        return self.cores <= room.cores + 1e-9 and self.memory <= room.memory and self.gpu_memory <= room.gpu_memory
+_QUIET = 0.2  # Other programs' share of a server's cores.
 
 
 class Wish(NamedTuple):
@@ -30,44 +17,19 @@ class Wish(NamedTuple):
     held: Iterable[Spot] = ()  # The model's other instances.
     allows: Callable[[Spot], bool] | None = None
     crowding_below: Crowding | None = None
-
-
-@dataclass(slots=True)
-class _Room:
-    """What is left on a server."""
-
-    report: Report
-    cores: float
-    memory: int
-    gpu_memory: dict[int | None, int]
-
-    def at(self, gpu: int | None) -> Need:
-        return Need(self.cores, self.memory, self.gpu_memory[gpu])
-
-    def fullness(self, gpu: int | None) -> float:
-        """Of whatever is scarcest."""
-        report = self.report
-        free = min(self.cores / report.cores - report.foreign_load, self.memory / max(report.memory, 1))
-        if gpu is None:
-            return 1 - free
-        return 1 - min(free, self.gpu_memory[gpu] / max(report.device(gpu).memory, 1))
+    wants_quiet: bool = False
 
 
 class Placer:
-    """The spots of each kind lie in a heap, and a model takes out only as many as it must look at."""
-
     def __init__(self, servers: Mapping[str, Report], is_open: Callable[[Spot], bool]) -> None:
-        self._rooms = {
-            name: _Room(each, each.cores, each.memory, {device.gpu: device.memory for device in each.devices})
-            for name, each in servers.items()
-        }
-        # An entry's fullness may be out of date, but is never too high.
-        self._heaps: defaultdict[str, list[tuple[float, int, Spot]]] = defaultdict(list)
+        self._rooms = {name: Room.empty(each) for name, each in servers.items()}
+        self._spots: defaultdict[str, list[Spot]] = defaultdict(list)
+        self._shelves: defaultdict[tuple[str, bool], Shelf] = defaultdict(lambda: Shelf(self._rooms))
         devices = ((name, device) for name, each in servers.items() for device in each.devices)
         for order, (name, device) in enumerate(devices):
             if is_open(spot := Spot(name, device.gpu)):
-                self._heaps[device.kind].append((0, order, spot))
-        self._too_large: defaultdict[str, list[Need]] = defaultdict(list)  # Spares a full cluster many searches.
+                self._spots[device.kind].append(spot)
+                self._shelves[device.kind, servers[name].foreign_load < _QUIET].add(order, spot)
         self._most_free: dict[str, Need] = {}
 
     def reserve(self, spot: Spot, need: Need) -> None:
@@ -81,12 +43,12 @@ class Placer:
         return room.memory < 0 or room.gpu_memory < 0
 
     def place(self, wish: Wish, count: int) -> list[Spot]:
-        """Reserves up to `count` spots."""
+        """Reserves up to `count` spots. It takes only as many off the shelves as it must look at."""
         on_server = Counter(spot.server for spot in wish.held)
         on_machine = Counter(self._rooms[server].report.machine for server in on_server.elements())
-        kinds = [kind for kind, need in wish.needs.items() if not any(big.fits(need) for big in self._too_large[kind])]
-        taken: list[tuple[str, int, Spot]] = []
-        candidates: list[tuple[Crowding, float, int, Spot, str]] = []
+        shelves = self._shelves_for(wish)
+        taken: list[tuple[Shelf, int, Spot]] = []
+        candidates: list[tuple[Crowding, float, int, Spot, Need]] = []
         placed: list[Spot] = []
 
         def rank(spot: Spot) -> tuple[Crowding, float]:
@@ -94,66 +56,53 @@ class Placer:
             return (on_machine[room.report.machine], on_server[spot.server]), room.fullness(spot.gpu)
 
         while len(placed) < count:
-            kind = min(
-                (each for each in kinds if self._refresh(each)), key=lambda each: self._heaps[each][0], default=""
-            )
-            if kind and (not candidates or candidates[0][:2] > ((0, 0), self._heaps[kind][0][0])):
-                _, order, spot = heapq.heappop(self._heaps[kind])
-                taken.append((kind, order, spot))
+            offers = ((offer, shelf) for shelf, need in shelves.items() if (offer := shelf.emptiest(need)))
+            best = min(offers, default=None)
+            if best and (not candidates or candidates[0][:2] > ((0, 0), best[0][0])):
+                (_, order, spot), shelf = best
+                shelf.take_emptiest()
+                taken.append((shelf, order, spot))
                 if not wish.allows or wish.allows(spot):
-                    heapq.heappush(candidates, (*rank(spot), order, spot, kind))
+                    heapq.heappush(candidates, (*rank(spot), order, spot, shelves[shelf]))
                 continue
             if not candidates:
-                self._note_what_is_too_large(wish, kinds, taken)
                 break
-            crowding, fullness, order, spot, kind = heapq.heappop(candidates)
-            if not wish.needs[kind].fits(self._rooms[spot.server].at(spot.gpu)):
+            crowding, fullness, order, spot, need = heapq.heappop(candidates)
+            if need.shortage(self._rooms[spot.server].at(spot.gpu)) is not None:
                 continue
             if (crowding, fullness) == rank(spot):
                 if wish.crowding_below and crowding >= wish.crowding_below:
                     break
-                self.reserve(spot, wish.needs[kind])
+                self.reserve(spot, need)
                 placed.append(spot)
                 on_server[spot.server] += 1
                 on_machine[self._rooms[spot.server].report.machine] += 1
-            heapq.heappush(candidates, (*rank(spot), order, spot, kind))
-        for kind, order, spot in taken:
-            heapq.heappush(self._heaps[kind], (self._rooms[spot.server].fullness(spot.gpu), order, spot))
+            heapq.heappush(candidates, (*rank(spot), order, spot, need))
+        for shelf, order, spot in taken:
+            shelf.add(order, spot)
         return placed
 
     def why_not(self, needs: Mapping[str, Need]) -> str:
         """Ask only once all placing is done."""
         return "; ".join(f"on {kind}, {self._shortage(kind, need)}" for kind, need in needs.items())
 
-    def _refresh(self, kind: str) -> bool:
-        """Brings the top of a heap up to date. False if it is empty."""
-        heap = self._heaps[kind]
-        while heap:
-            fullness, order, spot = heap[0]
-            if (now := self._rooms[spot.server].fullness(spot.gpu)) <= fullness:
-                return True
-            heapq.heapreplace(heap, (now, order, spot))
-        return False
-
-    def _note_what_is_too_large(self, wish: Wish, kinds: list[str], searched: list[tuple[str, int, Spot]]) -> None:
-        roomy = {kind for kind, _, spot in searched if wish.needs[kind].fits(self._rooms[spot.server].at(spot.gpu))}
-        for kind in set(kinds) - roomy:
-            need = wish.needs[kind]
-            self._too_large[kind] = [need, *(big for big in self._too_large[kind] if not need.fits(big))]
+    def _shelves_for(self, wish: Wish) -> dict[Shelf, Need]:
+        keys = [(kind, is_quiet) for kind in wish.needs for is_quiet in {True, wish.wants_quiet}]
+        shelves = {self._shelves[key]: wish.needs[key[0]] for key in keys if key in self._shelves}
+        for shelf, need in shelves.items():
+            shelf.reconsider(need)
+        return shelves
 
     def _shortage(self, kind: str, need: Need) -> str:
-        if not self._heaps[kind]:
+        if not self._spots[kind]:
             return "every device is drained or has failed its check"
         if kind not in self._most_free:
-            rooms = [self._rooms[spot.server].at(spot.gpu) for *_, spot in self._heaps[kind]]
+            rooms = [self._rooms[spot.server].at(spot.gpu) for spot in self._spots[kind]]
             self._most_free[kind] = Need(*(max(0, *column) for column in zip(*rooms)))
         free = self._most_free[kind]
-        for what, needed, most in (
-            ("memory", need.memory, free.memory),
-            ("GPU memory", need.gpu_memory, free.gpu_memory),
-        ):
-            if needed > most:
-                return f"it needs {needed >> 20:,} MiB of {what}, and no server has more than {most >> 20:,} free"
-        if need.cores > free.cores + 1e-9:
+        if (field := need.shortage(free)) is None:
+            return f"no server that it may use has both {need.cores:.3g} cores and {need.memory >> 20:,} MiB free"
+        if Need._fields[field] == "cores":
             return f"it needs {need.cores:.3g} cores, and no server has more than {free.cores:.3g} free"
-        return f"no server that it may use has both {need.cores:.3g} cores and {need.memory >> 20:,} MiB free"
+        needed, most, what = int(need[field]) >> 20, int(free[field]) >> 20, ("GPU memory", "memory")[field]
+        return f"it needs {needed:,} MiB of {what}, and no server has more than {most:,} free"

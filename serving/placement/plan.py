@@ -8,7 +8,7 @@ from ..master.view import Verdict
 from ..model_server.deployment import Deployment
 from ..model_server.scaling import Scaler
 from ..wire import Measurement
-from .placer import Need, Spot
+from .rooms import Need, Spot
 
 _HEADROOM = 1.1  # Over the memory that has been seen.
 _UNMEASURED = Measurement(memory=128 << 20)
@@ -62,7 +62,7 @@ class Plan:
         # Given more than one core, threads keep them all busy, so only the first counts as a need.
         cores = min(max(measured.cores or 0, _LEAST_CORES), 1) / core_overcommit
         memory = _HEADROOM * max(measured.memory, self.resident_bytes.get(kind, 0))
-        return Need(kiln.cores or cores, int(kiln.memory or memory), int(_HEADROOM * measured.gpu_memory))
+        return Need(int(_HEADROOM * measured.gpu_memory), int(kiln.memory or memory), kiln.cores or cores)
 
     def allows(self, spot: Spot) -> bool:
         gpus = self.deployment.settings.device_ids

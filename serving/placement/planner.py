@@ -9,8 +9,9 @@ from ..model_server.deployment import Key
 from ..model_server.status import Status
 from ..network.messages import Report
 from .moves import Mover
-from .placer import Need, Placer, Spot, Wish
+from .placer import Placer, Wish
 from .plan import Plan
+from .rooms import Need, Spot
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -44,7 +45,7 @@ class Planner:
                 placer.reserve(spot, plan.need(self.kind_at(spot), self._core_overcommit))
             needs[key] = {kind: plan.need(kind, self._core_overcommit) for kind in plan.kinds(is_gpu_by_kind)}
         # The largest go first, while there is room for them. But no model gets a second seat before all have one.
-        sizes = {key: max((need[::-1] for need in own.values()), default=()) for key, own in needs.items()}
+        sizes = {key: max(own.values(), default=()) for key, own in needs.items()}
         in_order = sorted(self.plans.items(), key=lambda item: sizes[item[0]], reverse=True)
         for key, plan in in_order:
             self._fill(plan, needs[key], placer, min(plan.target, 1))

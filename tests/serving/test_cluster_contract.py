@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.ray_cluster import ray_cluster
-from tests.serving.harness import OPEN, archive, serving, torchkiln
+from tests.serving.harness import OPEN, archive, key, serving, torchkiln
 
 SECRET = {"KILN_CLUSTER_SECRET": "known to this test alone"}
 EARLY = {"after": "2 ms", "budget": 1}
@@ -47,7 +47,8 @@ def cluster(running):
     yield running
     for model in running.management.get("/models").json()["models"]:
         running.management.delete(f"/models/{model['modelName']}").raise_for_status()
-    assert "Traceback" not in running.server.log.replace("could not load:\nTraceback", ""), running.server.log
+    log = running.server.log
+    assert log.count("Traceback") <= log.count("could not load:"), log
 
 
 def deploy(cluster, workers=2, name="probe", expect=200, **config):
@@ -294,3 +295,24 @@ def test_a_second_router(cluster, tmp_path):
     assert {each["pid"] for each in first_answers + second_answers} == set(homes(cluster))
     stranger = torchkiln("serve", "--port", 0, "--join", address, KILN_CLUSTER_SECRET="not the cluster's secret")
     assert stranger.returncode == 1 and "another secret" in stranger.stderr
+
+
+def test_a_lone_handler_takes_its_neighbours_along_and_routers_share_their_keys(cluster, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for folder in first, second:
+        folder.mkdir()
+    (first / "words.py").write_text("GREETING = 'hello'")
+    (first / "greeter.py").write_text(
+        "import words\ndef handle(rows, context): return [words.GREETING for _ in rows or ()]"
+    )
+    fleet = ["--ray", cluster.ray.address] if cluster.ray else ["--servers", 1]
+    environment = SECRET | (cluster.ray.environment if cluster.ray else {})
+    with (
+        serving(first, "greeter.py", *fleet, environment=environment) as one,
+        serving(second, "--join", one.server.addresses["master"], environment=SECRET) as other,
+    ):
+        assert other.inference.post("/predictions/greeter", json={}).status_code == 400
+        assert other.inference.post("/predictions/greeter", json={}, headers=key(first, "inference")).text == "hello"
+        address = "--address", other.server.addresses["management"]
+        assert "greeter" in torchkiln("status", *address, "--key-file", first / "key_file.json").stdout
+        assert "See --key-file" in torchkiln("status", *address, folder=tmp_path).stderr

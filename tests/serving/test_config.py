@@ -40,6 +40,15 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saving, caplog):
     assert (model.kiln.warmup, model.kiln.memory, model.kiln.compile_options) == (["a.json"], 2 << 30, {})
 
 
+@pytest.mark.parametrize(
+    "text, after",
+    [("2ms", (0.002, None)), ("1.5 S", (1.5, None)), ("P99.9", (0, 99.9)), ("off", None), ("Never", None)],
+)
+def test_a_backups_delay_as_people_write_it(tmp_path, text, after):
+    config = read_yaml(saved(tmp_path, f"kiln:\n  Backup:\n    after: {text}\n"))
+    assert model_settings(config, default_workers=1).kiln.backup.after == after
+
+
 def test_the_defaults_are_safe():
     settings = server_settings(None, {}, {"TS_ALLOWED_URLS": ".*", "TS_INFERENCE_ADDRESS": "http://0.0.0.0:1"})
     hosts = {settings.inference_address.host, settings.management_address.host, settings.metrics_address.host}
@@ -85,6 +94,10 @@ def test_keys_without_effect_are_named(tmp_path, caplog):
         ("allowed_urls=(", "allowed_urls"),
         ("model_store=C:\\users\\me", "backslash"),
         ("model_store=$$KILN_UNSET$$", "KILN_UNSET"),
+        ("servers=0", "servers"),
+        ("join=example", "join: Write host:port"),
+        ("master_address=0.0.0.0:1", "one that they can reach"),
+        ("instance_launcher=sh -c 'oops", "instance_launcher: No closing quotation"),
         ("a=1".encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -105,6 +118,8 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}
         ("minWorkers: 3\nmaxWorkers: 2", "less than"),
         ("kiln: {warm: a}", "kiln.warm"),
         ("kiln: {memory: 512}", "kiln.memory"),
+        ("kiln: {backup: {after: 2}}", "kiln.backup.after: Write a time"),
+        ("kiln: {backup: {budget: 10}}", "kiln.backup.budget"),
         pytest.param("a: " + "[" * 5000, "nested", id="deep"),
         pytest.param(ALIASES, "values", id="aliases"),
         pytest.param("#" * (2 << 20), "larger", id="large"),

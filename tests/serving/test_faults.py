@@ -1,6 +1,7 @@
 """Workers die, hang and are taken away, clients leave, and the load is too much."""
 
 import asyncio
+import json
 import os
 import queue
 import random
@@ -173,6 +174,26 @@ def test_job_tickets_and_client_timeouts(client, deploy, tmp_path):
     with client.blocked(tmp_path, "tickets"), client.blocked(tmp_path):
         assert client.ask("tickets").status_code == 503
         assert "clientTimeoutInMills" in client.ask().json()["message"]
+
+
+def test_deadlines_from_the_model_a_header_and_grpc(client, deploy, tmp_path):
+    deploy("hasty", kiln={"deadlineMs": 200})
+    deploy()
+    order = {"note": str(tmp_path / "late")}
+    assert client.ask("hasty", until=str(tmp_path / "gate")).status_code == 504
+    assert client.ask("hasty", **order).status_code == 504
+    (tmp_path / "gate").touch()
+    with client.blocked(tmp_path), grpc_channel(client, "inference") as channel:
+        for timeout, status in ("50", 504), ("0", 504), ("soon", 400):
+            headers = {"X-Request-Timeout-Ms": timeout}
+            assert client.inference.post("/predictions/probe", json=order, headers=headers).status_code == status
+        request = MESSAGES["PredictionsRequest"](model_name="probe", input={"order": json.dumps(order).encode()})
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            channel.unary_unary(CONVERSE.replace("StreamPredictions2", "Predictions"))(request.SerializeToString(), 0.2)
+        client.wait_for(lambda: client.waiting() == 0)
+    client.wait_for(lambda: client.ask("hasty").status_code == client.ask().status_code == 200)
+    assert not (tmp_path / "late").exists()
+    assert [each["readyWorkers"] for each in client.status()["models"]] == [1, 1]
 
 
 def test_under_ten_times_its_capacity_memory_stays_flat_and_it_recovers(client, deploy):

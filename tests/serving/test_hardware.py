@@ -1,12 +1,15 @@
 """Plans for described machines, and reading a machine from the system's files."""
 
+import dataclasses
 import os
 import random
 
 import pytest
 
+from torchkiln.serving.hardware.gpus import Gpu
 from torchkiln.serving.hardware.memory import MemoryGroups
 from torchkiln.serving.hardware.shares import divide, share_out
+from torchkiln.serving.hardware.slices import slice_machine
 from torchkiln.serving.hardware.topology import Core, Topology, read_topology
 
 
@@ -64,6 +67,24 @@ def test_instances_that_fit_share_no_core_and_span_no_nodes(seed):
     node_of = {cpu: core.node for core in topology.cores for cpu in core.cpus}
     assert len(used) == len(set(used)) and (isolation == "none" or not set(used) & set(division.communication))
     assert all(share.threads and {node_of[cpu] for cpu in share.cpus} == {share.node} for share in shares)
+
+
+@pytest.mark.parametrize(
+    "nodes, gpus, servers, expected",
+    [
+        (2, 0, None, [("0123", ""), ("4567", "")]),
+        (2, 4, None, [("01", "0"), ("23", "1"), ("45", "2"), ("67", "3")]),
+        (2, 4, 2, [("0123", "01"), ("4567", "23")]),
+        (2, 1, 3, [("01", "0"), ("23", ""), ("4567", "")]),
+        (1, 0, 5, [("0123", "")] * 5),
+    ],
+)
+def test_servers_get_a_node_or_a_gpu_each(nodes, gpus, servers, expected):
+    whole = dataclasses.replace(machine(nodes, 4), gpus=tuple(Gpu(str(index), "", 0) for index in range(gpus)))
+    slices = slice_machine(whole, servers)
+    cpus = ["".join(str(core.cpus[0]) for core in each.cores) for each in slices]
+    assert list(zip(cpus, ["".join(gpu.id for gpu in each.gpus) for each in slices])) == expected
+    assert sum(each.memory for each in slices) <= whole.memory
 
 
 VERSION_2 = {

@@ -1,0 +1,154 @@
+"""The master's planner, on described clusters."""
+
+import random
+import re
+import sys
+
+import pytest
+
+from benchmarks.serving.described import GIB, DescribedCluster, random_cluster
+from torchkiln.serving.hardware.health import Device
+from torchkiln.serving.wire import Measurement
+
+SMALL = {"": Measurement(GIB, cores=1, seconds=0.01)}
+
+
+def cluster_of(*names, **hardware):
+    cluster = DescribedCluster()
+    for name in names:
+        cluster.add_server(name, **hardware)
+    return cluster
+
+
+def homes(plan):
+    return sorted(spot.server for spot in plan.seats.elements())
+
+
+def test_ten_thousand_instances_on_a_thousand_servers():
+    cluster = random_cluster(1000, 10_000)
+    cluster.settle()
+    assert sum(cluster.planner.serving(plan).total() for plan in cluster.planner.plans.values()) == 10_000
+    assert not list(cluster.broken_constraints()) and not cluster.sharing_a_machine()
+
+
+@pytest.mark.parametrize(("instances_a_server", "load"), [(10, 0), (40, 0), (10, 0.6)], ids=["roomy", "full", "busy"])
+def test_the_work_of_placing_grows_about_linearly(instances_a_server, load):
+    def calls(servers):
+        cluster, count = random_cluster(servers, servers * instances_a_server), 0
+        for name in list(cluster.servers)[1:]:
+            cluster.change(name, foreign_load=load)
+
+        def add(*event):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(add)
+        try:
+            for _ in range(4):
+                cluster.step()
+        finally:
+            sys.setprofile(None)
+        return count
+
+    assert calls(120) < 6 * calls(30)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_whatever_happens_the_cluster_comes_to_rest_within_its_constraints(seed):
+    draw, cluster = random.Random(seed), random_cluster(30, 100, seed)
+    for _ in range(6):
+        name = draw.choice(sorted(cluster.servers))
+        match draw.randrange(4):
+            case 0:
+                del cluster.servers[name]
+            case 1:
+                cluster.change(name, foreign_load=draw.random())
+            case 2:
+                cluster.planner.drained.add(name)
+            case 3:
+                cluster.add_server(f"new-{len(cluster.step_seconds)}")
+        cluster.step()
+    cluster.settle()
+    assert not list(cluster.broken_constraints())
+    assert all(bool(plan.unplaced) == (plan.seats.total() < plan.target) for plan in cluster.planner.plans.values())
+
+
+def test_replicas_spread_over_machines_before_servers():
+    cluster = cluster_of("a1", "a2", "a3", machine="a")
+    cluster.add_server("b", gib=8)
+    plan = cluster.add_model("model", SMALL, minWorkers=2)
+    cluster.settle()
+    assert "b" in homes(plan) and len(set(homes(plan))) == 2
+
+
+def test_a_kind_that_is_too_slow_is_measured_and_left():
+    cluster = cluster_of("slow", cpu="Atom")
+    cluster.add_server("fast")
+    timings = SMALL | {"Atom": Measurement(GIB, seconds=0.5)}
+    plan = cluster.add_model("model", timings, minWorkers=2, kiln={"maxLatencyMs": 100})
+    for _ in range(4):
+        cluster.step()
+        assert "slow" not in cluster.planner.serving(plan)
+    assert homes(plan) == ["fast"] * 2 and "500.0 ms" in plan.verdicts["Atom"].objection
+
+
+def test_every_model_gets_one_instance_before_any_gets_two():
+    cluster = cluster_of("only", gib=4)
+    plans = [cluster.add_model(name, SMALL, minWorkers=3) for name in "abc"]
+    cluster.settle()
+    assert [plan.seats.total() for plan in plans] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("measured", "config", "reason"),
+    [
+        (Measurement(GIB), {"kiln": {"cores": 5}}, "1 of 2 instances .* needs 5 cores, and no server has more than 3"),
+        (Measurement(20 * GIB), {}, "22,528 MiB of memory, and no server has more than 10,240"),
+        (Measurement(GIB, 30 * GIB), {"deviceType": "gpu"}, "MiB of GPU memory"),
+        (Measurement(GIB, seconds=1), {"kiln": {"maxLatencyMs": 5}}, "2 of 2 .* takes 1000.0 ms"),
+        (Measurement(GIB), {"kiln": {"hardware": "H100"}}, "asks for hardware H100, and the servers have A100, Xeon"),
+    ],
+)
+def test_what_cannot_be_placed_has_a_reason(measured, config, reason):
+    cluster = cluster_of("only", gpus=1)
+    plan = cluster.add_model("model", {"": measured}, minWorkers=2, **config)
+    cluster.settle()
+    assert re.search(reason, plan.unplaced)
+
+
+def test_a_model_that_outgrows_the_only_server_is_left_running():
+    cluster = cluster_of("only", gib=4)
+    plan = cluster.add_model("model", SMALL, minWorkers=2)
+    cluster.settle()
+    cluster.change("only", memory=GIB)
+    cluster.settle()
+    assert plan.ready.total() == 2
+
+
+TROUBLES = {
+    "memory": {"memory": GIB // 2},
+    "neighbours": {"foreign_load": 0.9},
+    "fault": {"devices": (Device(None, "Xeon", fault="it computes wrongly"),)},
+}
+
+
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_an_instance_leaves_a_troubled_server_once_its_successor_is_ready(trouble):
+    cluster = cluster_of("a", "b")
+    plan = cluster.add_model("model", SMALL)
+    cluster.settle()
+    (old,), history = homes(plan), []
+    cluster.change(old, **TROUBLES[trouble])
+    for _ in range(4):
+        cluster.step()
+        history.append((len(homes(plan)), plan.ready.total()))
+    assert history == [(2, 1), (1, 1), (1, 1), (1, 1)] and homes(plan) != [old]
+
+
+def test_a_new_server_gets_a_replica_from_a_crowded_one():
+    cluster = cluster_of("a")
+    plan = cluster.add_model("model", SMALL, minWorkers=2)
+    cluster.settle()
+    cluster.add_server("b")
+    cluster.settle()
+    assert homes(plan) == ["a", "b"]
