@@ -5,6 +5,7 @@ import asyncio
 import itertools
 import os
 import random
+import selectors
 import signal
 import tempfile
 from collections.abc import Sequence
@@ -58,8 +59,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             pack(f"policy{index}", "1.0", handler, {"configFile": config_file}, [], folder / "store")
         flags = "--model-store", "store", "--models", "all", "--disable-token-auth", "--servers", options.servers
         (tally := folder / "tally").touch()
-        with servers.kiln(folder, *flags, environment={"TALLY_FILE": str(tally)}) as server:
-            outcomes = asyncio.run(take_turns(server, tally, options.rate, options.rounds, options.seconds))
+        with (
+            servers.kiln(folder, *flags, environment={"TALLY_FILE": str(tally)}) as server,
+            # epoll rounds a sleep up to whole milliseconds, which would count as latency.
+            asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selectors.SelectSelector())) as runner,
+        ):
+            outcomes = runner.run(take_turns(server, tally, options.rate, options.rounds, options.seconds))
     print_markdown(rows(outcomes))
     if options.plot:
         plot(outcomes, options.plot)

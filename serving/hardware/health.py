@@ -18,6 +18,7 @@ log = logging.getLogger("torchkiln.serve")
 _CHECK_SECONDS = 120
 _REPAIR_SECONDS = 3600
 _VACATE_SECONDS = 120  # Then the repair goes ahead, though a model's last instance is still there.
+_NICENESS = 10  # Requests go first, yet a check on busy cores still ends in time.
 _SELF_TEST = sys.executable, "-P", "-m", f"{__package__}.self_test"
 
 
@@ -82,18 +83,20 @@ class HealthWatch:
         facts = {"KILN_SERVER": self._server, "KILN_DEVICE": device.name, "KILN_FAULT": device.fault or ""}
         facts["KILN_GPU"] = "" if device.gpu is None else self._topology.gpus[device.gpu].id
         try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
+            process = subprocess.Popen(
+                command,
                 env=os.environ | facts,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                process_group=0,  # In a session of its own, Linux would give it a full share however nice it is.
             )
         except OSError as error:
             return f"{command[0]} cannot be run: {error.strerror}"
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
         try:
-            output, _ = await asyncio.wait_for(process.communicate(), seconds)
+            output, _ = await asyncio.wait_for(asyncio.to_thread(process.communicate), seconds)
         except TimeoutError:
             return f"{command[0]} did not end within {seconds} s"
         finally:

@@ -8,8 +8,6 @@ import math
 import os
 import sys
 
-from .gpus import gpu_fault
-
 _DIGEST = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"  # Of a million "a", from FIPS 180.
 _SIDE = 256
 
@@ -25,6 +23,8 @@ def check_cores() -> str | None:
 
 
 def check_gpu(gpu_id: str) -> str | None:
+    from .gpus import gpu_fault
+
     if fault := gpu_fault(gpu_id):
         return fault
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu_id

@@ -44,7 +44,9 @@ class Flight:
         return True
 
     def on_started(self) -> None:
-        self._has_started = True
+        self._has_started, rescue_delay = True, self._lane.backups.rescue_delay
+        if self._timer and rescue_delay:
+            self._wake_in(rescue_delay)
 
     def on_answer(self, replica: Replica, answer: Answer) -> None:
         job, lane, reply, now = self.job, self._lane, answer.reply, time.monotonic()
@@ -63,7 +65,7 @@ class Flight:
             lane.has_streamed = True
             return job.stream(reply)
         if not (job.is_stream or reply.is_error):
-            lane.backups.note_answer(now - job.queued_at)
+            lane.backups.note_answer(now - job.queued_at, answer.waited)
         job.finish(reply)
 
     def on_declined(self, replica: Replica, declined: Declined) -> None:
@@ -92,7 +94,7 @@ class Flight:
     def _offer(self, replica: Replica, now: float, twin: Replica | None) -> None:
         job, connection, lane = self.job, replica.connection, self._lane
         self._copies.append(replica)
-        replica.outstanding += 1
+        replica.add_copy(now)
         connection.copies[job.request.id] = self, replica
         seconds_left = job.deadline and job.deadline - now
         tells_start = self._timer is not None and lane.backups.settings.cancel
@@ -102,22 +104,16 @@ class Flight:
     def _wake_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(max(seconds, 0), self._back_up)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._back_up)
 
     def _back_up(self) -> None:
         """With cancellation, a first backup is for a request that still waits, and a later one rescues a stuck one."""
         lane, now, self._timer = self._lane, time.monotonic(), None
-        if not (self._copies and self._may_duplicate):
-            return
         backups, is_tied = lane.backups, lane.backups.settings.cancel
-        until_stuck = (backups.rescue_delay or 0) - (now - self.job.queued_at)
-        is_rescue = is_tied and (self._has_started or bool(self._backups))
-        if is_rescue and not backups.rescue_delay:
+        if not (self._copies and self._may_duplicate) or (self._has_started and not backups.rescue_delay):
             return
-        if is_tied and backups.rescue_delay and (until_stuck > 0.001 or not is_rescue):
-            self._wake_in(until_stuck if is_rescue else max(until_stuck, backups.rescue_delay / 2))
-            if is_rescue:
-                return
+        if is_tied and backups.rescue_delay and not (self._has_started or self._backups):
+            self._wake_in(max(backups.rescue_delay, 2 * backups.long_latency))
         if not (replica := lane.choose(now, (*self._copies, *self._full))):
             return
         if not backups.spend():

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _COMPARED = 8  # Of many replicas, so many are drawn for each choice.
 _NEWS_SECONDS = 0.1  # For how long we believe what a server has said of its load.
+_PROGRESS_WEIGHT = 0.9  # Below 1, so that an idle worker beats one that is about to be.
 _RECOVERY_SECONDS = 30  # For how long requests wait for a model that has lost its last server.
 
 
@@ -33,15 +34,27 @@ class Connection:
 class Replica:
     """A model's queue on one server."""
 
-    __slots__ = "connection", "heard_until", "others", "outstanding", "shunned_until", "workers"
+    __slots__ = "connection", "heard_until", "others", "outstanding", "progressed_at", "shunned_until", "workers"
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.workers = self.outstanding = self.others = 0
-        self.heard_until = self.shunned_until = 0.0
+        self.heard_until = self.shunned_until = self.progressed_at = 0.0
 
     def hear(self, others: int, now: float) -> None:
-        self.others, self.heard_until = others, now + _NEWS_SECONDS
+        self.others, self.heard_until, self.progressed_at = others, now + _NEWS_SECONDS, now
+
+    def add_copy(self, now: float) -> None:
+        if self.outstanding < self.workers:
+            self.progressed_at = now
+        self.outstanding += 1
+
+    def load(self, now: float, usual_run: float | None) -> float:
+        """Requests for each worker. One that is nearly done counts for less, and one that is overdue for more."""
+        requests: float = self.outstanding + (self.others if now < self.heard_until else 0)
+        if usual_run and self.outstanding >= self.workers:
+            requests += _PROGRESS_WEIGHT * (abs((now - self.progressed_at) / usual_run - 1) - 1)
+        return requests / self.workers
 
     def shun(self, now: float) -> None:
         """It has no worker, and the master has yet to say so."""
@@ -86,22 +99,20 @@ class Lane:
         return bool(self.deployment.settings.max_workers and not self.view.load_error and not is_lost)
 
     def choose(self, now: float, passed_over: Collection[Replica]) -> Replica | None:
-        """The one with the fewest requests for each worker. Ties fall by chance, or routers would all pick alike."""
+        """The least loaded. Ties fall by chance, or routers would all pick alike."""
         if len(self.replicas) > _COMPARED:
-            drawn = _least_loaded(random.sample(self.replicas, _COMPARED), now, passed_over)
+            drawn = self._least_loaded(random.sample(self.replicas, _COMPARED), now, passed_over)
             if drawn:
                 return drawn
-        return _least_loaded(self.replicas, now, passed_over)
+        return self._least_loaded(self.replicas, now, passed_over)
 
     def count(self, event: str, number: int = 1) -> None:
         self._metrics.counters[f"kiln_backups_{event}_total", self._labels] += number
 
-
-def _least_loaded(replicas: list[Replica], now: float, passed_over: Collection[Replica]) -> Replica | None:
-    best, least = None, float("inf")
-    for each in replicas:
-        if each.connection.link.is_open and each.shunned_until <= now and each not in passed_over:
-            others = each.others if now < each.heard_until else 0
-            if (load := (each.outstanding + others) / each.workers + random.random() * 1e-3) < least:
+    def _least_loaded(self, replicas: list[Replica], now: float, passed_over: Collection[Replica]) -> Replica | None:
+        best, least, usual_run = None, float("inf"), self.backups.usual_run
+        for each in replicas:
+            is_usable = each.connection.link.is_open and each.shunned_until <= now and each not in passed_over
+            if is_usable and (load := each.load(now, usual_run) + random.random() * 1e-3) < least:
                 best, least = each, load
-    return best
+        return best
