@@ -118,11 +118,11 @@ def random_cluster(servers: int, instances: int, seed: int = 0) -> DescribedClus
         cpu, cores, gib = [("Xeon", 16, 64), ("EPYC", 32, 64), ("Graviton", 16, 32)][machine % 3]
         cluster.add_server(f"server-{index}", f"machine-{machine}", cores, gib, cpu, gpus=2 * (machine % 5 == 0))
     while instances:
-        count, gib = min(draw.randint(1, 19), instances), draw.choice([0.25, 0.5, 1, 2, 4, 8])
+        count, size = min(draw.randint(1, 19), instances), draw.choice([0.25, 0.5, 1, 2, 4, 8])
         instances -= count
         is_for_gpu = draw.random() < 0.15
-        measured = Measurement(int(gib * GIB), is_for_gpu * int(2 * gib * GIB), draw.random(), seconds=0.01)
-        wishes: list[dict[str, Any]] = [{}, {}, {"cores": draw.randint(1, 4)}, {"memory": int(1.5 * gib * GIB)}]
+        measured = Measurement(int(size * GIB), is_for_gpu * int(2 * size * GIB), draw.random(), seconds=0.01)
+        wishes: list[dict[str, Any]] = [{}, {}, {"cores": draw.randint(1, 4)}, {"memory": int(1.5 * size * GIB)}]
         kiln = draw.choice(wishes if is_for_gpu else [*wishes, {"hardware": "EPYC"}, {"maxLatencyMs": 20}])
         by_kind = {"": measured, "Graviton": measured._replace(seconds=0.03)}
         cluster.add_model(

@@ -40,14 +40,16 @@ class MasterProcess:
         if life.done():
             if isinstance(life.exception(), ServingError):  # The models cannot be opened, so there will be no cluster.
                 await self._scheduler.close(0)
-            return life.result()
+            life.result()
+            return
         life.cancel()
         if command.result() == STOP:
             seconds = self._charter.settings.unregister_model_timeout
             ends = [asyncio.create_task(self._scheduler.close(seconds)), asyncio.create_task(commands.read(1))]
             done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if ends[0] in done:
-                return ends[0].result()
+                ends[0].result()
+                return
         elif not command.result():
             await asyncio.sleep(0.2)  # The command was killed. Its own router's connection is closing too.
             if self._routers:

@@ -19,7 +19,7 @@ int nvmlDeviceGetCount_v2(unsigned* count) { *count = 4; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) { *handle = index + 1; return index == 3 ? 15 : 0; }
 int nvmlDeviceGetName(long, char* name, unsigned) { std::strcpy(name, "Imitation"); return 0; }
 int nvmlDeviceGetMemoryInfo(long, Count* total) { *total = 1 << 30; return 0; }
-int nvmlDeviceGetTotalEccErrors(long gpu, int, int, Count* count) { *count = gpu == 3 ? 7 : 0; return gpu == 2 ? 3 : 0; }
+int nvmlDeviceGetTotalEccErrors(long gpu, int, int, Count* out) { *out = gpu == 3 ? 7 : 0; return gpu == 2 ? 3 : 0; }
 }
 """
 
