@@ -59,7 +59,7 @@ def _pool_row(server: Fields, pool: Fields) -> list[Any]:
 
 def _troubles(status: Fields) -> Iterator[str]:
     if not status["master"]["isUp"]:
-        yield "The master is down. Predictions go on, but nothing can be changed."
+        yield "The master is down, and this is its last news. Servers that live serve on, but nothing can be changed."
     for server in status["servers"]:
         yield from (
             f"{each['name']} of {server['name']}: {each['fault']}" for each in server["devices"] if each["fault"]

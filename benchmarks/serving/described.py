@@ -30,6 +30,8 @@ class DescribedCluster:
         self.planner = Planner(_OVERCOMMIT)
         self.servers: dict[str, Report] = {}
         self.measurements: dict[Key, dict[str, Measurement]] = {}  # By kind; under "" for any other.
+        self.broken: set[str] = set()  # Servers on which no worker loads.
+        self.wait = 0.0  # In every queue.
         self.step_seconds: list[float] = []
         self._now = 0.0
 
@@ -59,8 +61,13 @@ class DescribedCluster:
             for spot in plan.seats.elements():
                 measured = self._measurement(key, spot)
                 worker = WorkerStatus(0, 0, "READY", datetime.min, measured.memory, spot.gpu, Share(0, (), 1), measured)
-                status = models[spot.server].setdefault(key, Status(plan.deployment.revision, (), [], 0, None))
-                status.workers.append(worker)
+                status = models[spot.server].setdefault(
+                    key, Status(plan.deployment.revision, (), [], 0, None, wait=self.wait)
+                )
+                if spot.server in self.broken:
+                    models[spot.server][key] = status._replace(load_error="could not load: no disk")
+                else:
+                    status.workers.append(worker)
         self.servers = {name: each._replace(models=models[name]) for name, each in self.servers.items()}
 
     def settle(self) -> None:

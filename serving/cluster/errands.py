@@ -70,7 +70,7 @@ class Desk:
             self._totals[errand.key] += 1
             self._by_router[link][errand.key] += 1
             # Not at once: after a stall, the word to drop it is often among the same bytes.
-            self._loop.call_soon(self._admit, errand, message.seconds_left)
+            self._loop.call_soon(self._admit, errand, message)
         elif not (found := self._errands.get(message.id)):
             if isinstance(message, Drop):
                 self._early_drops[message.id] = None
@@ -105,19 +105,19 @@ class Desk:
         self._totals[errand.key] -= 1
         self._by_router[errand.link][errand.key] -= 1
 
-    def _admit(self, errand: Errand, seconds_left: float | None) -> None:
+    def _admit(self, errand: Errand, offer: Offer) -> None:
         pool, request_id = self.pools.get(errand.key), errand.request.id
         if errand.twins and request_id in self._early_drops:
             self._drop(errand)
-        if seconds_left is not None and not errand.is_done:
-            errand.expire_in(seconds_left)
+        if offer.seconds_left is not None and not errand.is_done:
+            errand.expire_in(offer.seconds_left)
         if errand.is_done:
             return
         if not (pool and pool.target and pool.crew.ready):
             return errand.decline(Declined(request_id, "no worker", errand.crashes))
         settings = pool.deployment.settings
         # Backups leave the second half of a queue to first copies.
-        if not pool.has_room() or (errand.twins and 2 * pool.waiting > settings.job_queue_size):
+        if not pool.has_room() or (offer.is_backup and 2 * pool.waiting > settings.job_queue_size):
             return errand.decline(Declined(request_id, "full", errand.crashes))
         errand.may_rerun = settings.kiln.idempotent
         pool.submit(errand)

@@ -152,7 +152,8 @@ class Node:
         self._neighbours.look([each.pid for each in workers])
         memory = int(MEMORY_SHARE * self._neighbours.memory_left(sum(each.resident_bytes for each in workers)))
         cores, devices = self._server.division.most_threads, tuple(self._health.devices)
-        return Report(self._identity.machine, os.getpid(), cores, memory, self._neighbours.load, devices, statuses)
+        machine, first_gpu = self._identity.machine, self._identity.topology.first_gpu
+        return Report(machine, os.getpid(), cores, memory, self._neighbours.load, devices, statuses, first_gpu)
 
     def _is_in_use(self, device: Device) -> bool:
         instances = (each for pool in self._server.pools.values() for each in pool.crew.instances)

@@ -6,9 +6,11 @@ import dataclasses
 import logging
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 import ray
@@ -26,6 +28,7 @@ from .shipping import parcel_path
 log = logging.getLogger("torchkiln.serve")
 
 HARDWARE_LABEL = "kiln-hardware"
+_KNOCK_SECONDS = 5
 _CHUNK_BYTES = 32 << 20
 _RESTART_SECONDS, _LONGEST_PAUSE = 1, 60
 
@@ -36,8 +39,9 @@ class RayFleet:
         if address == "local":
             raise SettingError("--ray takes the address of a cluster that runs. For this machine, pass --servers.")
         try:
+            _knock(str(address))
             ray.init(address, namespace=f"kiln-{charter.cluster_id}", logging_level=logging.WARNING)
-        except (ConnectionError, RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise SettingError(f"No Ray cluster answers at {address}: {error}") from None
         self._charter = charter
         self._keepers: dict[str, asyncio.Task[None]] = {}
@@ -140,6 +144,15 @@ class _Host:
             shutil.rmtree(self._depot, ignore_errors=True)
             # Nobody may be left to end a detached actor.
             asyncio.get_running_loop().call_later(1, ray.kill, ray.get_runtime_context().current_actor)
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a wrong address for a quarter of an hour."""
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if url.hostname and url.port:
+        is_own = not url.scheme and url.hostname in ("localhost", "127.0.0.1", "::1")  # As Ray reads these.
+        host = ray.util.get_node_ip_address() if is_own else url.hostname
+        socket.create_connection((host, url.port), _KNOCK_SECONDS).close()
 
 
 def _undo_rays_limits() -> None:

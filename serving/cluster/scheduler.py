@@ -146,7 +146,9 @@ class Scheduler:
         (self.planner.drained.add if is_drained else self.planner.drained.discard)(server)
         self._due.set()
         await self._stepped.wait()
-        while wait and server in self.planner.drained and (report := self._roster.reports().get(server)):
+        while wait and server in self.planner.drained and (member := self._roster.members.get(server)):
+            if not (member.is_up and (report := member.report)):
+                raise ServingError(f"{server} gets no more instances. It is silent, so it may still run some.", 409)
             if not report.models:
                 return
             for plan in filter(None, map(self.planner.plans.get, report.models)):
@@ -184,9 +186,14 @@ class Scheduler:
         if not (plan := self.planner.plans.get(key)):
             raise ServingError("The model has been unregistered.")
         deployment, most_bytes = plan.deployment, self._charter.settings.max_unpacked_size
-        parcel = parcel_path(self._charter.scratch, deployment.revision)
+        parcel, lone = parcel_path(self._charter.scratch, deployment.revision), self._charter.handler
         if deployment.revision not in self._parcels:
-            packing = asyncio.to_thread(pack_parcel, deployment, parcel, most_bytes)
+            is_project = lone is not None and deployment.recipe.folder == str(lone.archive.folder)
+            packing = asyncio.to_thread(pack_parcel, deployment, parcel, most_bytes, is_project)
             self._parcels[deployment.revision] = asyncio.create_task(packing)
-        await asyncio.shield(self._parcels[deployment.revision])
+        try:
+            await asyncio.shield(self._parcels[deployment.revision])
+        except ServingError:
+            self._parcels.pop(deployment.revision, None)  # The next attempt packs anew.
+            raise
         await self._fleet.deliver(server, deployment.revision, parcel)

@@ -13,35 +13,37 @@ from ..archives.unpacking import MOST_MEMBERS, unpack
 from ..errors import InvalidModel
 from ..model_server.deployment import Deployment
 
-_NOT_SHIPPED = "__pycache__", "key_file.json"
 
-
-def pack_parcel(deployment: Deployment, parcel: Path, most_bytes: int) -> None:
+def pack_parcel(deployment: Deployment, parcel: Path, most_bytes: int, is_project: bool) -> None:
+    """A lone handler's folder may be a whole project, whose hidden folders and virtual environments stay behind."""
     recipe, size = deployment.recipe, 0
-    roots = {"model": recipe.folder, **{f"packages-{n}": path for n, path in enumerate(recipe.import_paths)}}
-    files = [(path, f"{name}/{path.relative_to(root)}") for name, root in roots.items() for path in _files(Path(root))]
-    files += [(path, f"outside/{key}/{path.name}") for key, path in _outside_files(deployment).items()]
+    members = list(_members(Path(recipe.folder), "model", is_project))
+    for number, root in enumerate(recipe.import_paths):
+        members += _members(Path(root), f"packages-{number}", is_project=False)
+    members += [(path, f"outside/{key}/{path.name}") for key, path in _outside_files(deployment).items()]
     try:
         with tarfile.open(parcel, "w", dereference=True) as archive:
-            for path, name in files:
+            for path, name in members:
                 if (size := size + path.stat().st_size) > most_bytes:
                     raise InvalidModel(f"{recipe.folder} holds more than max_unpacked_size, {most_bytes:,} bytes.")
-                archive.add(path, name)
+                archive.add(path, name, recursive=False)
     except OSError as error:
         raise InvalidModel(f"The model's files cannot be packed: {error}") from None
 
 
-def _files(root: Path) -> Iterator[Path]:
-    """A lone handler's folder may be a whole project, whose hidden folders and virtual environments stay behind."""
+def _members(root: Path, prefix: str, is_project: bool) -> Iterator[tuple[Path, str]]:
     count = 0
     for folder, folders, names in os.walk(root, followlinks=True):
-        kept = (each for each in folders if not each.startswith(".") and each not in _NOT_SHIPPED)
-        folders[:] = [each for each in kept if not Path(folder, each, "pyvenv.cfg").exists()]
-        if (count := count + len(names)) > MOST_MEMBERS:
+        if is_project:
+            kept = (each for each in folders if not each.startswith(".") and each != "__pycache__")
+            folders[:] = [each for each in kept if not Path(folder, each, "pyvenv.cfg").exists()]
+            names = [each for each in names if each != "key_file.json"]
+        if (count := count + 1 + len(names)) > MOST_MEMBERS:
             raise InvalidModel(
                 f"{root} holds more than {MOST_MEMBERS:,} files. Pack the model with `torchkiln archive`."
             )
-        yield from (path for name in names if name not in _NOT_SHIPPED and (path := Path(folder, name)).is_file())
+        files = (path for name in names if (path := Path(folder, name)).is_file())
+        yield from ((path, str(prefix / path.relative_to(root))) for path in (Path(folder), *files))
 
 
 def _outside_files(deployment: Deployment) -> dict[str, Path]:
@@ -71,7 +73,6 @@ class Depot:
             await asyncio.to_thread(unpack, parcel, self._folder / deployment.revision, self._most_bytes)
         finally:
             parcel.unlink(missing_ok=True)
-        (self._folder / deployment.revision / "model").mkdir(parents=True, exist_ok=True)  # It may have been empty.
         self._unpacked.add(deployment.revision)
 
     def relocated(self, deployment: Deployment) -> Deployment:

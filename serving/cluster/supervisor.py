@@ -59,7 +59,8 @@ class Supervisor:
             impatience.cancel()
 
     async def _insist_after(self, cut_short: asyncio.Event) -> None:
-        await cut_short.wait()
+        if (self._charter.scratch / JOURNAL).exists():  # Or it has nothing to drain.
+            await cut_short.wait()
         self._tell(STOP)
         await asyncio.sleep(5)
         with contextlib.suppress(ProcessLookupError):  # It is stuck. The servers will end by themselves.

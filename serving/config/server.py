@@ -29,6 +29,7 @@ from .model import Command, MemoryLimit, Seconds, Workers
 
 log = logging.getLogger("torchkiln.serve")
 
+_MOST_SERVERS = 256
 # TorchServe's keys that have no effect here.
 _UNSUPPORTED = {
     *("async_logging", "cpp_log_config", "cpu_launcher_args", "cpu_launcher_enable", "debug"),
@@ -76,6 +77,13 @@ def _endpoint(given: str) -> tuple[str, int]:
     return url.hostname, url.port
 
 
+def _server_count(given: Any) -> int | str:
+    text = str(given).lower()
+    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= _MOST_SERVERS):
+        raise ValueError(f"Write `auto`, or a number from 1 to {_MOST_SERVERS}")
+    return text if text == "auto" else int(text)
+
+
 def _items(given: Any) -> Any:
     return [item.strip() for item in given.split(",") if item.strip()] if isinstance(given, str) else given
 
@@ -86,7 +94,7 @@ def _lowered(given: Any) -> Any:
 
 Listener = Annotated[Address, BeforeValidator(_address)]
 Endpoint = Annotated[tuple[str, int], BeforeValidator(_endpoint)]
-ServerCount = Annotated[int, Field(ge=1, le=256)] | Annotated[Literal["auto"], BeforeValidator(_lowered)]
+ServerCount = Annotated[int | Literal["auto"], BeforeValidator(_server_count)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Items = Annotated[list[str], BeforeValidator(_items)]
 ModelTable = dict[str, dict[str, dict[str, Any]]]  # Name, version, setting.

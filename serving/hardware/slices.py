@@ -23,9 +23,10 @@ def slice_machine(machine: Topology, servers: int | None) -> list[Topology]:
             run if count <= len(node) else node for node, count in zip(nodes, guests) for run in _runs(node, count)
         ]
     share = (machine.quota or len(machine.cores)) / servers
+    gpu_runs = _runs(machine.gpus, servers)
     return [
-        Topology(tuple(own), machine.memory // servers, share if share < len(own) else None, tuple(gpus))
-        for own, gpus in zip(cores, _runs(machine.gpus, servers))
+        Topology(tuple(own), machine.memory // servers, share if share < len(own) else None, tuple(gpus), first)
+        for own, gpus, first in zip(cores, gpu_runs, itertools.accumulate(map(len, gpu_runs), initial=0))
     ]
 
 

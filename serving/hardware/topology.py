@@ -25,6 +25,7 @@ class Topology:
     memory: int
     quota: float | None = None  # CPU time, in CPUs.
     gpus: tuple[Gpu, ...] = ()
+    first_gpu: int = 0  # Of a slice, its number on the whole machine.
 
 
 def read_topology(

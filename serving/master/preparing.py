@@ -32,6 +32,8 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         settings = model_settings(*layers, default_workers=default_workers)
     except SettingError as error:
         raise InvalidModel(f"The settings of {name} {version}: {error}") from None
+    if settings.kiln.max_latency_ms and not settings.kiln.warmup:
+        raise InvalidModel(f"The settings of {name} {version}: kiln.maxLatencyMs needs kiln.warmup files to time.")
     warn_of_unsupported(config, f"{name} {version}")
     server_wide = {
         "memory": settings.kiln.memory or server.instance_memory_limit,

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from ..hardware.gpus import read_gpus
 from ..wire import Launch
 from .deployment import Deployment
 
@@ -17,7 +18,7 @@ def instance_command(deployment: Deployment, launch: Launch, socket_address: str
         "socket_dir": str(Path(socket_address).parent),
         "cpus": ",".join(map(str, launch.cpus)),
         "threads": str(launch.threads),
-        "gpu": "" if launch.gpu is None else str(launch.gpu),
+        "gpu": "" if launch.gpu is None else read_gpus()[launch.gpu].id,
     }
     # Word by word, so that a folder's name stays one argument. Other braces are the launcher's own.
     launcher = [re.sub(r"{(\w+)}", lambda match: fields.get(match[1], match[0]), word) for word in kiln.launcher]

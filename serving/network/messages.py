@@ -24,7 +24,8 @@ class Offer(NamedTuple):
     seconds_left: float | None  # Not a time, since clocks differ between machines.
     crashes: int
     tells_start: bool
-    twin: Address | None  # The server with the other copy.
+    is_backup: bool
+    twin: Address | None  # The server with the other copy, if they are to cancel each other's.
 
 
 class Tie(NamedTuple):
@@ -78,6 +79,7 @@ class Report(NamedTuple):
     foreign_load: float  # Other programs' share of its cores.
     devices: tuple[Device, ...]
     models: dict[Key, Status]
+    first_gpu: int = 0  # Its number on the machine.
 
     def device(self, gpu: int | None) -> Device:
         return self.devices[0 if gpu is None else gpu + 1]

@@ -42,13 +42,13 @@ class Mover:
         if spots and company(spots[0]) > (0, 0):
             self._move(plan, spots[0], Wish(needs, crowding_below=company(spots[0])), "the instances can spread out")
 
-    def _apart_from(self, source: Report) -> Callable[[Spot], bool]:
+    def _apart_from(self, source: Report) -> Callable[[Spot, Report], bool]:
         """On the same machine, the router would count as another program, and push the instances around."""
-        return lambda spot: self._servers[spot.server].machine != source.machine
+        return lambda spot, report: report.machine != source.machine
 
     def _move(self, plan: Plan, source: Spot, wish: Wish, reason: str) -> bool:
-        def allows(spot: Spot) -> bool:
-            return spot != source and plan.allows(spot) and (not wish.allows or wish.allows(spot))
+        def allows(spot: Spot, report: Report) -> bool:
+            return spot != source and plan.allows(spot, report) and (not wish.allows or wish.allows(spot, report))
 
         others = (plan.seats - Counter([source])).elements()
         if not (found := self._placer.place(wish._replace(held=others, allows=allows), 1)):

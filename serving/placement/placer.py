@@ -15,7 +15,7 @@ _QUIET = 0.2  # Other programs' share of a server's cores.
 class Wish(NamedTuple):
     needs: Mapping[str, Need]  # By the kinds of hardware that suit.
     held: Iterable[Spot] = ()  # The model's other instances.
-    allows: Callable[[Spot], bool] | None = None
+    allows: Callable[[Spot, Report], bool] | None = None
     crowding_below: Crowding | None = None
     wants_quiet: bool = False
 
@@ -62,7 +62,7 @@ class Placer:
                 (_, order, spot), shelf = best
                 shelf.take_emptiest()
                 taken.append((shelf, order, spot))
-                if not wish.allows or wish.allows(spot):
+                if not wish.allows or wish.allows(spot, self._rooms[spot.server].report):
                     heapq.heappush(candidates, (*rank(spot), order, spot, shelves[shelf]))
                 continue
             if not candidates:
@@ -101,7 +101,7 @@ class Placer:
             self._most_free[kind] = Need(*(max(0, *column) for column in zip(*rooms)))
         free = self._most_free[kind]
         if (field := need.shortage(free)) is None:
-            return f"no server that it may use has both {need.cores:.3g} cores and {need.memory >> 20:,} MiB free"
+            return f"it needs {need.cores:.3g} cores and {need.memory >> 20:,} MiB on one server that it may use"
         if Need._fields[field] == "cores":
             return f"it needs {need.cores:.3g} cores, and no server has more than {free.cores:.3g} free"
         needed, most, what = int(need[field]) >> 20, int(free[field]) >> 20, ("GPU memory", "memory")[field]

@@ -3,16 +3,26 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..master.view import Verdict
 from ..model_server.deployment import Deployment
 from ..model_server.scaling import Scaler
+from ..network.messages import Report
 from ..wire import Measurement
 from .rooms import Need, Spot
 
 _HEADROOM = 1.1  # Over the memory that has been seen.
 _UNMEASURED = Measurement(memory=128 << 20)
 _LEAST_CORES = 0.1
+
+
+class Ban(NamedTuple):
+    """From a server on which the model could not load."""
+
+    until: float
+    kind: str
+    error: str
 
 
 @dataclass
@@ -23,7 +33,8 @@ class Plan:
     seats: Counter[Spot] = field(default_factory=Counter)
     ready: Counter[Spot] = field(default_factory=Counter)  # Of the seats.
     moving: Counter[Spot] = field(default_factory=Counter)  # Of the seats: they go once their successors are ready.
-    banned: dict[str, float] = field(default_factory=dict)  # Servers on which it could not load, and until when.
+    failing: dict[Spot, str] = field(default_factory=dict)  # Seats whose worker could not load, with the error.
+    banned: dict[str, Ban] = field(default_factory=dict)  # By server.
     resident_bytes: dict[str, int] = field(default_factory=dict)  # The most that an instance holds now, by kind.
     scaler: Scaler = field(default_factory=Scaler)
     load_error: str | None = None
@@ -64,9 +75,10 @@ class Plan:
         memory = _HEADROOM * max(measured.memory, self.resident_bytes.get(kind, 0))
         return Need(int(_HEADROOM * measured.gpu_memory), int(kiln.memory or memory), kiln.cores or cores)
 
-    def allows(self, spot: Spot) -> bool:
+    def allows(self, spot: Spot, report: Report) -> bool:
+        """`deviceIds` counts a machine's GPUs, however servers have divided them."""
         gpus = self.deployment.settings.device_ids
-        return spot.server not in self.banned and (not gpus or spot.gpu is None or spot.gpu in gpus)
+        return spot.server not in self.banned and (not gpus or spot.gpu is None or report.first_gpu + spot.gpu in gpus)
 
     def release(self, spot: Spot, count: int = 1) -> None:
         self.seats -= Counter({spot: count})

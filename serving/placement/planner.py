@@ -10,12 +10,13 @@ from ..model_server.status import Status
 from ..network.messages import Report
 from .moves import Mover
 from .placer import Placer, Wish
-from .plan import Plan
+from .plan import Ban, Plan
 from .rooms import Need, Spot
 
 log = logging.getLogger("torchkiln.serve")
 
 _BAN_SECONDS = 300
+_MOST_TRIES = 3  # Servers on which a model fails, before the fault is taken to be its own or their hardware's.
 _MOVE_SECONDS = 2  # Between looks for better places.
 
 
@@ -48,6 +49,7 @@ class Planner:
         sizes = {key: max(own.values(), default=()) for key, own in needs.items()}
         in_order = sorted(self.plans.items(), key=lambda item: sizes[item[0]], reverse=True)
         for key, plan in in_order:
+            self._handle_failures(plan, needs[key], placer, now)
             self._fill(plan, needs[key], placer, min(plan.target, 1))
         for key, plan in in_order:
             self._validate(plan, needs[key], placer)
@@ -87,13 +89,13 @@ class Planner:
 
     def _observe(self, plan: Plan, now: float, seconds: float) -> None:
         plan.seats = Counter({spot: count for spot, count in plan.seats.items() if spot.server in self._servers})
-        plan.banned = {server: until for server, until in plan.banned.items() if until > now}
+        plan.banned = {server: ban for server, ban in plan.banned.items() if ban.until > now}
         statuses: dict[str, Status] = {}
         for spot in plan.seats:
             status = self._servers[spot.server].models.get(plan.deployment.key)
             if status and status.revision == plan.deployment.revision:
                 statuses[spot.server] = status
-        plan.ready, plan.resident_bytes, plan.load_error = Counter(), {}, None
+        plan.ready, plan.resident_bytes, plan.failing = Counter(), {}, {}
         for server, status in statuses.items():
             plan.has_streamed |= status.has_streamed
             for worker in status.ready:
@@ -104,27 +106,45 @@ class Planner:
                     plan.judge(kind, worker.measurement)
         plan.ready &= plan.seats
         plan.moving &= plan.seats
-        for spot, count in (plan.seats - plan.ready).items():
+        for spot in plan.seats - plan.ready:
             if (status := statuses.get(spot.server)) and status.load_error and status.attempt == plan.attempt:
-                self._note_failure(plan, spot, count, status.load_error, now)
-        if plan.ready.total() == plan.seats.total() == plan.target:
+                plan.failing[spot] = status.load_error
+        if plan.ready == plan.seats and (plan.seats.total() == plan.target or plan.unplaced):
             wait = sum(each.wait for each in statuses.values()) / max(len(statuses), 1)
             busy = seconds * sum(each.busy_workers for each in statuses.values())
             target = plan.scaler.advise(plan.deployment.settings, plan.target, seconds, wait, busy)
+            if plan.unplaced:
+                target = min(target, plan.target)
             if target != plan.target:
                 log.info("%s %s goes from %d to %d workers.", *plan.deployment.key, plan.target, target)
             plan.target = target
 
-    def _note_failure(self, plan: Plan, spot: Spot, count: int, error: str, now: float) -> None:
-        """If the model runs elsewhere, the fault is this place's. Otherwise its server goes on trying."""
-        if not (self.serving(plan).keys() - {spot.server}):
-            plan.load_error = error
-            return
-        if self.kind_at(spot) in plan.verdicts:
-            plan.banned[spot.server] = now + _BAN_SECONDS
-        else:
-            plan.verdicts[self.kind_at(spot)] = Verdict(None, f"a worker {error}")
-        plan.release(spot, count)
+    def _handle_failures(self, plan: Plan, needs: dict[str, Need], placer: Placer, now: float) -> None:
+        """A model leaves the servers on which it cannot load. If it loads on none, the last ones go on trying."""
+        failed = {spot.server for spot in plan.failing}
+        if not failed:
+            plan.load_error = None
+        elif self.serving(plan).keys() - failed:
+            plan.load_error = None
+            self._leave_failed(plan, now)
+            kinds = Counter(ban.kind for ban in plan.banned.values())
+            for ban in plan.banned.values():
+                if kinds[ban.kind] >= _MOST_TRIES:
+                    plan.verdicts.setdefault(ban.kind, Verdict(None, f"a worker {ban.error}"))
+        elif plan.load_error or all(spot.server in failed for spot in plan.seats):  # Or another may yet load.
+            may_move = not plan.load_error and len(failed | plan.banned.keys()) < _MOST_TRIES
+            untried = {kind: need for kind, need in needs.items() if plan.has_passed(kind) or kind not in plan.verdicts}
+            wish = Wish(untried, allows=lambda spot, report: spot.server not in failed and plan.allows(spot, report))
+            if may_move and (found := placer.place(wish, 1)):
+                self._leave_failed(plan, now)
+                plan.seats.update(found)
+            else:
+                plan.load_error, plan.banned = next(iter(plan.failing.values())), {}
+
+    def _leave_failed(self, plan: Plan, now: float) -> None:
+        for spot, error in plan.failing.items():
+            plan.banned[spot.server] = Ban(now + _BAN_SECONDS, self.kind_at(spot), error)
+            plan.release(spot, plan.seats[spot] - plan.ready[spot])
 
     def _release(self, plan: Plan) -> None:
         """A ready instance goes only once enough others are ready, unless its device may compute wrongly."""
@@ -170,15 +190,23 @@ class Planner:
         staying = self._staying(plan)
         if (missing := wanted - staying.total()) > 0:
             passed = {kind: need for kind, need in needs.items() if plan.has_passed(kind)}
-            plan.seats.update(placer.place(Wish(passed, staying.elements(), plan.allows), missing))
+            # Machines of a kind that is still on trial may be about to open, so nothing doubles up yet.
+            crowding = (1, 0) if self._is_on_trial(plan) else None
+            plan.seats.update(placer.place(Wish(passed, staying.elements(), plan.allows, crowding), missing))
+
+    def _is_on_trial(self, plan: Plan) -> bool:
+        return any(self.kind_at(spot) not in plan.verdicts for spot in plan.seats)
 
     def _explain(self, plan: Plan, needs: dict[str, Need], placer: Placer) -> None:
         missing, before = plan.target - self._staying(plan).total(), plan.unplaced
-        if missing <= 0 or any(self.kind_at(spot) not in plan.verdicts for spot in plan.seats):
+        if missing <= 0 or self._is_on_trial(plan):
             plan.unplaced = None
             return
         objections = {kind: each.objection for kind, each in plan.verdicts.items() if kind in needs and each.objection}
         reasons = [f"on {kind}, {objection}" for kind, objection in objections.items()]
+        reasons += [f"on {server}, a worker {ban.error}" for server, ban in list(plan.banned.items())[:_MOST_TRIES]]
+        if needs and (gpus := plan.deployment.settings.device_ids):
+            reasons.append(f"deviceIds allows only GPU {', '.join(map(str, gpus))}")
         reasons.append(placer.why_not({kind: need for kind, need in needs.items() if kind not in objections}))
         reason = "; ".join(filter(None, reasons)) or self._why_nothing_suits(plan)
         plan.unplaced = f"{missing} of {plan.target} instances cannot be placed: {reason}"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 from typing import Any
 
 from ..errors import NoRoom
@@ -54,6 +55,8 @@ class Dispatcher:
         for connection in self._connections.values():
             if connection.link.trouble:
                 self._dial(connection)
+            elif connection.link.is_open:
+                connection.lost_at = None
         for lane in self.lanes.values():
             _release_held(lane)
 
@@ -112,6 +115,7 @@ def _on_message(connection: Connection, link: Link, message: Answer | Declined |
 
 
 def _on_close(connection: Connection, link: Link) -> None:
+    connection.lost_at = connection.lost_at or time.monotonic()
     copies, connection.copies = connection.copies, {}
     for flight, replica in copies.values():
         replica.outstanding -= 1

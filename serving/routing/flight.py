@@ -40,7 +40,7 @@ class Flight:
         if delay is not None and self._may_duplicate and len(lane.replicas) > 1:
             self._wake_in(delay)
         self._has_started = False
-        self._offer(replica, now, None)
+        self._offer(replica, now)
         return True
 
     def on_started(self) -> None:
@@ -72,16 +72,19 @@ class Flight:
         self.job.crashes = max(self.job.crashes, declined.crashes)
         if declined.reason == "no worker":
             replica.shun(time.monotonic())
-        elif declined.reason == "full":
+        elif declined.reason == "dropped":
+            if self._backups:
+                self._lane.count("cancelled")
+                self._lane.backups.refund()
+        elif replica in self._backups:  # Its queue may still have room for a first copy.
+            self._backups = tuple(each for each in self._backups if each is not replica)
+        else:
             self._full += (replica,)
-        elif self._backups:
-            self._lane.count("cancelled")
-            self._lane.backups.refund()
         self._go_on_without(replica)
 
     def on_lost(self, replica: Replica) -> None:
         """Nobody can tell whether that server had begun."""
-        self._lost += 1
+        self._lost, self._full = self._lost + 1, ()
         if not self.job.may_rerun or self._lost >= _MOST_LOST:
             self._failure = _LOST
         self._go_on_without(replica)
@@ -91,7 +94,7 @@ class Flight:
         job = self.job
         return job.may_rerun and not (job.is_stream or job.crashes or self._lane.has_streamed)
 
-    def _offer(self, replica: Replica, now: float, twin: Replica | None) -> None:
+    def _offer(self, replica: Replica, now: float, is_backup: bool = False, twin: Replica | None = None) -> None:
         job, connection, lane = self.job, replica.connection, self._lane
         self._copies.append(replica)
         replica.add_copy(now)
@@ -99,7 +102,8 @@ class Flight:
         seconds_left = job.deadline and job.deadline - now
         tells_start = self._timer is not None and lane.backups.settings.cancel
         address = twin.connection.address if twin else None
-        connection.link.send(Offer(lane.deployment.key, job.request, seconds_left, job.crashes, tells_start, address))
+        offer = Offer(lane.deployment.key, job.request, seconds_left, job.crashes, tells_start, is_backup, address)
+        connection.link.send(offer)
 
     def _wake_in(self, seconds: float) -> None:
         if self._timer:
@@ -121,7 +125,7 @@ class Flight:
         lane.count("sent")
         twin = self._copies[0] if is_tied and not self._has_started else None
         self._backups += (replica,)
-        self._offer(replica, now, twin)
+        self._offer(replica, now, is_backup=True, twin=twin)
         if twin:
             twin.connection.link.send(Tie(self.job.request.id, replica.connection.address))
 

@@ -29,6 +29,7 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.copies: dict[str, tuple[Flight, Replica]] = {}
+        self.lost_at: float | None = None  # Unless a link has opened since.
 
 
 class Replica:
@@ -91,10 +92,18 @@ class Lane:
         self.replicas, self.view, self._served_at = [], ModelView(0, {}, load_error="It is gone."), -float("inf")
 
     @property
+    def reachable_workers(self) -> int:
+        """Without a master, the view may name servers that are long gone."""
+        return sum(each.workers for each in self.replicas if each.connection.lost_at is None)
+
+    @property
     def may_hold(self) -> bool:
         """Whether a request that finds no replica has one to wait for."""
+        for each in self.replicas:
+            if each.connection.lost_at is None or time.monotonic() < each.connection.lost_at + _RECOVERY_SECONDS:
+                return True
         if self.replicas:
-            return True
+            return False
         is_lost = self.view.unplaced and time.monotonic() > self._served_at + _RECOVERY_SECONDS
         return bool(self.deployment.settings.max_workers and not self.view.load_error and not is_lost)
 

@@ -57,8 +57,8 @@ class RemoteMaster(Control):
 
     def readiness(self, key: Key) -> tuple[int, str | None]:
         """Instances that cannot be placed do not count against those that could."""
-        model = self._view.models[key]
-        return sum(model.ready.values()), model.load_error
+        lane = self._dispatcher.lanes[key]
+        return lane.reachable_workers, lane.view.load_error
 
     async def survey(self, only: Key | None = None) -> Survey:
         statuses = await self._dispatcher.ask_all("statuses", only)

@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import os
 import signal
+import socket
 import time
+import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -137,6 +139,23 @@ def test_a_killed_server_fails_no_request_and_its_replica_comes_back(cluster):
     with cluster.under_load(sleep=0.01):
         os.kill(server(cluster, name)["pid"], signal.SIGKILL)
         cluster.wait_for(lambda: pid not in (now := homes(cluster)) and len(set(now.values())) == len(now) == 3)
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_backups_leave_room_in_the_queues_for_a_killed_servers_requests(cluster, tmp_path, cancel):
+    deploy(cluster, jobQueueSize=20, kiln={"backup": EARLY | {"cancel": cancel}})
+    for _ in range(10):
+        cluster.ask(who=0)
+    gate, futures = tmp_path / "gate", []
+    with ThreadPoolExecutor(18) as pool:
+        for _ in range(18):
+            futures.append(pool.submit(cluster.ask, until=str(gate)))
+            time.sleep(0.02)
+        assert cluster.waiting() < 30
+        os.kill(server(cluster, homes(cluster).popitem()[1])["pid"], signal.SIGKILL)
+        time.sleep(0.2)
+        gate.touch()
+    assert {each.result().status_code for each in futures} == {200}
 
 
 def test_requests_wait_for_a_lone_replica_to_come_back(cluster):
@@ -285,6 +304,34 @@ def test_a_model_without_instances_gets_one_on_demand(cluster):
     assert cluster.ask(who=1).json()["pid"] in homes(cluster)
 
 
+def test_an_archive_arrives_whole(cluster, tmp_path):
+    (handler := tmp_path / "lister.py").write_text(
+        "import os\ndef handle(rows, context): return [os.listdir() for _ in rows or ()]"
+    )
+    file = archive(cluster.folder, "lister", handler)
+    with zipfile.ZipFile(cluster.folder / "store" / file, "a") as packed:
+        packed.writestr(".hidden/tokenizer.json", "{}")
+        packed.writestr("key_file.json", "{}")
+        packed.mkdir("empty")
+    cluster.register(file).raise_for_status()
+    assert {".hidden", "key_file.json", "empty"} <= set(cluster.inference.post("/predictions/lister", json={}).json())
+
+
+def test_a_latency_limit_needs_something_to_time(cluster):
+    assert "needs kiln.warmup" in deploy(cluster, expect=400, kiln={"maxLatencyMs": 5}).json()["message"]
+
+
+def test_a_wrong_ray_address_is_named(cluster, tmp_path):
+    if not cluster.ray:
+        pytest.skip("Only Ray has an address.")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*closed.getsockname())
+        arguments = "serve", "--model-store", ".", "--port", 0, "--ray", address
+        result = torchkiln(*arguments, folder=tmp_path, **cluster.ray.environment)
+    assert result.returncode == 1 and f"No Ray cluster answers at {address}" in result.stderr
+
+
 def test_a_second_router(cluster, tmp_path):
     address = cluster.server.addresses["master"]
     with serving(tmp_path, "--join", address, *OPEN, environment=SECRET) as second:
@@ -316,3 +363,7 @@ def test_a_lone_handler_takes_its_neighbours_along_and_routers_share_their_keys(
         address = "--address", other.server.addresses["management"]
         assert "greeter" in torchkiln("status", *address, "--key-file", first / "key_file.json").stdout
         assert "See --key-file" in torchkiln("status", *address, folder=tmp_path).stderr
+        assert other.inference.get("/ping", headers=key(first, "inference")).status_code == 200
+        headers = key(first, "inference")
+        one.server.process.terminate()
+        other.wait_for(lambda: other.inference.get("/ping", headers=headers).status_code == 500)

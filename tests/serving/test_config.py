@@ -94,7 +94,7 @@ def test_keys_without_effect_are_named(tmp_path, caplog):
         ("allowed_urls=(", "allowed_urls"),
         ("model_store=C:\\users\\me", "backslash"),
         ("model_store=$$KILN_UNSET$$", "KILN_UNSET"),
-        ("servers=0", "servers"),
+        ("servers=0", "servers: Write `auto`, or a number"),
         ("join=example", "join: Write host:port"),
         ("master_address=0.0.0.0:1", "one that they can reach"),
         ("instance_launcher=sh -c 'oops", "instance_launcher: No closing quotation"),

@@ -84,6 +84,7 @@ def test_servers_get_a_node_or_a_gpu_each(nodes, gpus, servers, expected):
     slices = slice_machine(whole, servers)
     cpus = ["".join(str(core.cpus[0]) for core in each.cores) for each in slices]
     assert list(zip(cpus, ["".join(gpu.id for gpu in each.gpus) for each in slices])) == expected
+    assert all(each.first_gpu == int(each.gpus[0].id) for each in slices if each.gpus)
     assert sum(each.memory for each in slices) <= whole.memory
 
 

@@ -152,3 +152,82 @@ def test_a_new_server_gets_a_replica_from_a_crowded_one():
     cluster.add_server("b")
     cluster.settle()
     assert homes(plan) == ["a", "b"]
+
+
+@pytest.mark.parametrize("broken", ["a", "b", "ab", "ac", "bc"])
+@pytest.mark.parametrize("has_served", [False, True])
+def test_a_model_finds_the_server_on_which_it_loads(broken, has_served):
+    cluster = cluster_of("a", "b", "c")
+    plan = cluster.add_model("model", SMALL)
+    if has_served:
+        cluster.settle()
+    cluster.broken = set(broken)
+    for _ in range(8):
+        cluster.step()
+        assert not plan.load_error
+    (home,) = homes(plan)
+    assert home not in broken and plan.ready.total() == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_a_model_that_loads_nowhere_is_blamed_and_spreads_once_it_is_mended(workers):
+    cluster = cluster_of(*"abcde")
+    cluster.broken = set("abcde")
+    plan = cluster.add_model("model", SMALL, minWorkers=workers)
+    cluster.settle()
+    assert plan.load_error == "could not load: no disk"
+    cluster.broken = set()
+    for _ in range(3):
+        cluster.step()
+    assert not plan.load_error and len(set(homes(plan))) == plan.ready.total() == workers
+
+
+def test_one_bad_server_does_not_condemn_its_kind():
+    cluster = cluster_of("a", "b", cpu="EPYC")
+    cluster.add_server("c")
+    cluster.broken = {"a"}
+    plan = cluster.add_model("model", SMALL, minWorkers=2)
+    for _ in range(6):
+        cluster.step()
+    assert homes(plan) == ["b", "c"]
+
+
+def test_a_server_that_cannot_load_is_the_reason_for_staying():
+    cluster = cluster_of("a", "b")
+    plan = cluster.add_model("model", SMALL)
+    cluster.settle()
+    cluster.planner.drained, cluster.broken = {"a"}, {"b"}
+    cluster.settle()
+    assert homes(plan) == ["a"] and "on b, a worker could not load: no disk" in plan.unplaced
+
+
+def test_a_model_that_has_asked_for_more_than_fits_still_scales_down():
+    cluster = cluster_of("a", "b", cores=1)
+    plan = cluster.add_model("model", SMALL, minWorkers=1, maxWorkers=9, kiln={"cores": 1, "scaleDownAfter": 2})
+    for cluster.wait, expected in (1, (3, 2)), (0, (1, 1)):
+        for _ in range(12):
+            cluster.step()
+        assert (plan.target, plan.seats.total()) == expected
+    assert not plan.unplaced
+
+
+def test_device_ids_count_the_machines_gpus():
+    cluster = cluster_of(*"abcd", machine="one", gpus=1)
+    for number, name in enumerate("abcd"):
+        cluster.change(name, first_gpu=number)
+    plan = cluster.add_model("model", SMALL, minWorkers=2, deviceIds=[2])
+    beyond = cluster.add_model("beyond", SMALL, deviceIds=[4])
+    cluster.settle()
+    assert homes(plan) == ["c", "c"] and "deviceIds allows only GPU 4" in beyond.unplaced
+
+
+def test_replicas_do_not_double_up_on_the_kind_that_passes_first():
+    cluster = cluster_of("b", "c")
+    cluster.add_server("a", cpu="EPYC")
+    plan = cluster.add_model("model", SMALL, minWorkers=3)
+    cluster.step()
+    cluster.change("b", models={})
+    cluster.step()
+    assert homes(plan) == ["a", "b"]
+    cluster.step()
+    assert homes(plan) == ["a", "b", "c"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -83,8 +84,51 @@ with pytest.raises(ValueError, match="'GPU': 1.0.*no node has all of it"):
 with pytest.raises(ValueError, match="'CPU' must be a number"):
     train.optimize(resources={{"CPU": "two"}}, **quietly)
 assert not list(here.glob("*.db"))
+assert not train.optimize(workers=1, timeout=1, storage="sqlite://", resources={{"gpu": 1}}, **quietly).trials
 with pytest.raises(TrialsFailed, match="as it was told"):
     train.optimize(fixed={{"fails": True}}, resources={{"licence": 1}}, **quietly)
 show(train.optimize(trials=4, storage="sqlite://", resources={{"licence": 0.5, "CPU": 0.5}}, **quietly))
 """
     assert [(state, x == value) for state, x, value in finish(start(cluster, script))] == [("completed", True)] * 4
+
+
+def test_a_trial_that_has_begun_outlives_the_timeout(cluster):
+    script = """
+deadline = time.time() + 25
+
+@tune(x=Float(0, 1))
+def train(x):
+    time.sleep(max(deadline + 3 - time.time(), 0))
+    return x
+
+ray.init("auto")
+show(train.optimize(workers=2, timeout=deadline - time.time(), resources={"licence": 1}, **quietly))
+"""
+    assert [state for state, *_ in finish(start(cluster, script))] == ["completed"]
+
+
+def test_ctrl_c_ends_the_trials_on_the_nodes(cluster):
+    script = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+@tune(x=Float(0, 1))
+def train(x):
+    try:
+        (here / "begun").touch()
+        while True:
+            time.sleep(0.05)
+    finally:
+        (here / "ended").touch()
+
+train.optimize(workers=1, **quietly)
+"""
+    driver, deadline = start(cluster, script), time.monotonic() + 240
+    try:
+        while not Path("begun").exists() and driver.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        driver.send_signal(signal.SIGINT)
+        driver.wait(60)
+    finally:
+        driver.kill()
+    assert Path("ended").exists()

@@ -21,6 +21,7 @@ from .processes import GRACE_SECONDS, DeathToll, WorkerError, pickled, unpickle_
 
 logger = logging.getLogger("torchkiln.tuning")
 
+_LOOK_SECONDS = 0.5
 _OWN_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
@@ -67,7 +68,7 @@ def run_on_ray(study: Study, task: Task, workers: int, needs: Mapping[str, float
     options = {option: needs[name] for name, option in _OWN_OPTIONS.items() if name in needs}
     custom = {name: amount for name, amount in needs.items() if name not in _OWN_OPTIONS}
     # A process for each task, so that the GPU's memory is given back.
-    remote = ray.remote(max_calls=1, max_retries=0, resources=custom, **options)(unpickle_and_call)
+    remote = ray.remote(max_calls=1, max_retries=0, resources=custom, **options)(_begin_and_call)
     toll = DeathToll(workers, lambda: count_ended(study.mirror))
     with _served(study) as (url, token):
         work = ray.put(
@@ -75,8 +76,7 @@ def run_on_ray(study: Study, task: Task, workers: int, needs: Mapping[str, float
         )
         running = [remote.remote(work) for _ in range(workers)]
         try:
-            while running:
-                (ended,), running = ray.wait(running)
+            while ended := _next_to_end(running, task):
                 try:
                     ray.get(ended)
                 except ray.exceptions.RayTaskError as error:
@@ -87,7 +87,25 @@ def run_on_ray(study: Study, task: Task, workers: int, needs: Mapping[str, float
                     toll.add(f"with {type(error).__name__}: {error}")
                     running.append(remote.remote(work))
         finally:
-            _interrupt(running)
+            _interrupt([each.completed() for each in running])
+
+
+def _next_to_end(running: list[Any], task: Task) -> Any:
+    """Takes it off the list. Once the time is up, workers that still wait for a node are given up."""
+    while running:
+        by_end = {each.completed(): each for each in running}
+        for ended in ray.wait(list(by_end), timeout=_LOOK_SECONDS)[0]:
+            running.remove(by_end[ended])
+            return ended
+        for waiting in [each for each in running if task.is_late and not each.next_ready()]:
+            ray.cancel(waiting)
+            running.remove(waiting)
+    return None
+
+
+def _begin_and_call(work: bytes) -> Iterator[None]:
+    yield  # Tells the driver that it has found a node.
+    unpickle_and_call(work)
 
 
 @contextlib.contextmanager
