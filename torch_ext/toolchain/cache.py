@@ -2,7 +2,7 @@
 
 An entry is a shared library followed by a seal, which the dynamic loader ignores. The seal ties the bytes to the key,
 so a damaged or misplaced file is noticed before it is mapped, where it would crash the process.
-Entries appear by rename, so processes share a folder without locks.
+Entries appear by rename, so sharing a folder is safe without locks. The lock on a build only saves doing it twice.
 """
 
 import contextlib
@@ -14,8 +14,11 @@ import secrets
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import filelock
 
 from .errors import SettingError
 
@@ -23,9 +26,10 @@ FORMAT_VERSION = 1
 DEFAULT_LIMIT = 1 << 30
 
 # The folder may be one that holds other things. Nothing is ever deleted unless its name has this form.
-_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|choice|[0-9a-f]{16}\.tmp)")
+_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|choice|lock|[0-9a-f]{16}\.tmp)")
 _SEAL_BYTES = hashlib.sha256().digest_size
 _ABANDONED_AFTER_SECONDS = 3600
+_LONGEST_WAIT_SECONDS = 60  # For another process's build. It may have been suspended.
 
 
 class CacheUsage(NamedTuple):
@@ -65,6 +69,17 @@ class Cache:
         with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
             os.utime(path)  # Access times are often switched off.
         return path
+
+    @contextlib.contextmanager
+    def building(self, key: str) -> Iterator[None]:
+        """Waits while another process builds the same. The system frees the lock of one that dies."""
+        path = self._path(key, ".lock")
+        with contextlib.ExitStack() as stack:
+            # A timeout is an OSError too. `store` reports a folder that cannot be written.
+            with contextlib.suppress(OSError, NotImplementedError):
+                stack.enter_context(filelock.FileLock(path, timeout=_LONGEST_WAIT_SECONDS))
+                stack.callback(path.unlink, missing_ok=True)
+            yield
 
     def store(self, key: str, library: bytes) -> Path | None:
         """Returns where the library now is, or None if the folder does not take it."""

@@ -67,7 +67,9 @@ class Toolchain:
             return built.read_bytes()
 
     def _obtain(self, key: str, source: str, openmp: bool) -> ctypes.CDLL:
-        library = self._load_cached(key) or self._build_new(key, source, openmp)
+        if not (library := self._load_cached(key)):
+            with self.cache.building(key):
+                library = self._load_cached(key) or self._build_new(key, source, openmp)
         if openmp and hasattr(library, _SERIAL_MARK):
             _warn_of_one_thread(self.compiler)
         return library

@@ -139,6 +139,28 @@ def test_a_second_process_runs_no_compiler(wrap_compiler, run_python, tmp_path):
     assert not log.exists()
 
 
+def test_processes_that_start_together_build_a_library_once(wrap_compiler, start_python, cache_folder, tmp_path):
+    wrap_compiler("sleep 1")
+    code = f"""
+        import os, pathlib, time
+        pathlib.Path({str(tmp_path)!r}, f"ready-{{os.getpid()}}").touch()
+        while len(list(pathlib.Path({str(tmp_path)!r}).glob("ready-*"))) < 2:
+            time.sleep(0.01)
+        assert answer(7) == 7
+    """
+    processes = [start_python(code) for _ in range(2)]
+    output = "".join(process.communicate(timeout=120)[0] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0] and output.count("Built") == 1, output
+    assert [path.suffix for path in cache_folder.iterdir()] == [".so"]
+
+
+def test_a_build_does_not_wait_for_ever_on_a_suspended_one(monkeypatch):
+    monkeypatch.setattr("torchkiln.torch_ext.toolchain.cache._LONGEST_WAIT_SECONDS", 0.1)
+    toolchain = current_toolchain()
+    with toolchain.cache.building(toolchain.key(returning(8))):
+        assert toolchain.build(returning(8)).result(timeout=120).answer() == 8
+
+
 def test_both_sides_of_a_fork_finish_old_builds_and_start_new_ones(run_python):
     run_python("""
         import os
