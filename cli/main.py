@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from . import archive, cache, doctor, explain, serve, status, studies
+from . import archive, cache, doctor, explain, serve, serve_tune, status, studies
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(cache.app, name="cache")
 app.add_typer(studies.app, name="studies")
 app.command()(serve.serve)
+app.command()(serve_tune.serve_tune)
 app.command()(status.status)
 app.command()(status.drain)
 app.command()(archive.archive)

@@ -69,7 +69,7 @@ def serve(
         return
     report_ready = background.detach() if start and not foreground else lambda: None
 
-    from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS, loose_handler
+    from torchkiln.serving.archives.manifest import loose_handler
     from torchkiln.serving.config.server import server_settings
     from torchkiln.serving.logs import log_to_stderr
     from torchkiln.serving.master.startup import LoneHandler
@@ -79,11 +79,7 @@ def serve(
     targets, lone = handler or [], None
     files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
     with errors_as_messages(), background.registered() if start else contextlib.nullcontext():
-        if (
-            not models
-            and len(targets) == 1
-            and (targets[0].partition(":")[0].endswith(".py") or targets[0] in BUILT_IN_HANDLERS)
-        ):
+        if not models and len(targets) == 1 and is_lone_handler(targets[0]):
             lone = LoneHandler(loose_handler(targets.pop(), files), name, workers)
         elif name or any(files.values()):
             raise SettingError("--name, --serialized-file, --model-file and --config-file go with one handler's file.")
@@ -105,9 +101,7 @@ def serve(
             "plugins_path": plugins_path,
         }
         flags = {key: value for key, value in flags.items() if value} | _ports(port) | _pairs(properties or [])
-        if not ts_config and Path("config.properties").is_file():
-            ts_config = Path("config.properties")
-        settings = server_settings(ts_config, flags, os.environ)
+        settings = server_settings(properties_file(ts_config), flags, os.environ)
         if settings.join and (handler or models):
             raise SettingError("A router that joins serves the cluster's models, so it takes none of its own.")
         if not (lone or settings.model_store or settings.load_models or settings.join):
@@ -118,6 +112,17 @@ def serve(
             report_ready()
 
         serve(settings, lone, announce)
+
+
+def is_lone_handler(target: str) -> bool:
+    from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS
+
+    return target.partition(":")[0].endswith(".py") or target in BUILT_IN_HANDLERS
+
+
+def properties_file(given: Path | None) -> Path | None:
+    usual = Path("config.properties")
+    return given or (usual if usual.is_file() else None)
 
 
 def _ports(first: int | None) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import logging
 
+NOT_COMPILED = "kiln does not compile the model:"  # `serve-tune` looks for it.
+
 
 def log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")

@@ -40,6 +40,7 @@ STAGES = [
 SERVER_LAYERS = [
     *("errors", "logs", "wire", "metrics", "config", "archives", "hardware"),
     *("model_server", "master", "network", "placement", "routing", "cluster", "protocols", "handlers", "instance"),
+    *("server", "tuner"),
 ]
 
 
@@ -83,8 +84,17 @@ def test_the_servers_imports_run_one_way_and_only_instances_import_torch():
         layer = path.relative_to(ROOT).parts[1]
         may_use_torch = layer in ("handlers", "instance") or path.name == "self_test.py"  # Processes of their own.
         for top, second, *_ in ((*name.split("."), "") for name in imports(path)):
-            assert top not in ("torchkiln", "ts") and (top != "torch" or may_use_torch), path
+            assert top != "ts" and (top != "torch" or may_use_torch), path
+            assert top != "torchkiln" or second == ("torch_ext" if may_use_torch else "tuning"), path
             assert top != "serving" or SERVER_LAYERS.index(second) <= SERVER_LAYERS.index(layer), path
+
+
+def test_relative_imports_stay_inside_their_part():
+    for part in "torch_ext", "tuning", "data", "serving", "cli":
+        for path in (ROOT / part).rglob("*.py"):
+            nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            levels = [node.level for node in nodes if isinstance(node, ast.ImportFrom)]
+            assert max(levels, default=0) < len(path.relative_to(ROOT).parts), path
 
 
 def test_every_part_of_the_compiler_has_a_place_in_the_order():

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ... import torch_ext
+from torchkiln import torch_ext
+
 from .context import Context, PredictionException
 from .helpers import load_label_mapping, timed
 from .models import load_ahead_of_time, load_eager, pt2_compile_arguments, setup_ort_session

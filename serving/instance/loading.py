@@ -11,6 +11,7 @@ from typing import Any
 
 from ..handlers.context import Context
 from ..handlers.helpers import list_classes_from_module
+from ..logs import NOT_COMPILED
 from ..wire import Recipe
 from . import ts_names
 
@@ -86,8 +87,8 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     """In place, so that every reference to the model, and its `generate`, gets the compiled code."""
     import torch
 
-    from ...torch_ext import Program
-    from ...torch_ext.options import parse_options
+    from torchkiln.torch_ext import Program
+    from torchkiln.torch_ext.options import parse_options
 
     parse_options(options)  # Without a warm-up, a wrong option would otherwise fail each request of a ready worker.
 
@@ -99,12 +100,14 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     # A function entry point often keeps a handler object in a global.
     services = [each for each in vars(owner).values() if not isinstance(each, type) and hasattr(each, "initialize")]
     models = models_in(owner) or [model for service in services for model in models_in(service)]
-    if not models and not isinstance(getattr(owner, "model", None), Program):
-        log.warning("kiln has nothing to compile: the handler keeps no torch.nn.Module as `model`.")
+    if isinstance(getattr(owner, "model", None), Program):
+        log.info("%s it is an exported program, which keeps the options of its export.", NOT_COMPILED)
+    elif not models:
+        log.warning("%s the handler keeps no torch.nn.Module as `model`.", NOT_COMPILED)
     for model in models:
         if isinstance(model, torch.jit.ScriptModule):
-            log.warning("kiln cannot compile TorchScript, so it runs as it is. Archive a state dict with --model-file.")
+            log.warning("%s it is TorchScript. Archive a state dict with --model-file.", NOT_COMPILED)
         elif hasattr(model, "_orig_mod"):
-            log.warning("The model is already compiled, so it keeps its backend and is only warmed up.")
+            log.warning("%s it is compiled already, so it keeps its backend and is only warmed up.", NOT_COMPILED)
         else:
             model.compile(backend="kiln", options=options)

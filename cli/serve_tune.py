@@ -1,0 +1,86 @@
+"""`torchkiln serve-tune`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from torchkiln.serving.errors import SettingError
+
+from .serve import errors_as_messages, is_lone_handler, properties_file
+from .tables import visible
+
+_MODEL, _SEARCH = "The model", "The search"
+
+
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*(ms|s)", text.strip().lower())) or not float(match[1]):
+        raise typer.BadParameter(f"write a time with its unit, such as 50ms or 1.5s, not {text!r}")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
+def serve_tune(
+    handler: Annotated[str, Argument(help="A handler's file, or a built-in handler.")],
+    samples: Annotated[
+        list[Path], Argument(help="Requests' bodies. A suffix gives the content type.", exists=True, dir_okay=False)
+    ],
+    p99: Annotated[float, Option("--p99", help="The latency target, such as 50ms.", parser=_seconds, metavar="TIME")],
+    output: Annotated[Path | None, Option(help="Default: the configuration that was read.", dir_okay=False)] = None,
+    serialized_file: Annotated[
+        Path | None, Option(help="Default: model.pt beside it.", exists=True, rich_help_panel=_MODEL)
+    ] = None,
+    model_file: Annotated[
+        Path | None, Option(help="The class for a state dict.", exists=True, rich_help_panel=_MODEL)
+    ] = None,
+    config_file: Annotated[
+        Path | None, Option(help="Default: model-config.yaml beside it.", exists=True, rich_help_panel=_MODEL)
+    ] = None,
+    ts_config: Annotated[
+        Path | None, Option(help="A config.properties file.", envvar="TS_CONFIG_FILE", rich_help_panel=_MODEL)
+    ] = None,
+    trials: Annotated[int, Option(help="Settings to measure.", min=1, max=1000, rich_help_panel=_SEARCH)] = 16,
+    seconds: Annotated[float, Option(help="Of load at each rate.", min=0.05, max=600, rich_help_panel=_SEARCH)] = 2,
+    tolerance: Annotated[
+        float, Option(help="The relative error that answers may have.", min=0, rich_help_panel=_SEARCH)
+    ] = 0.01,
+    precision: Annotated[
+        list[str] | None,
+        Option(help="eager, float32, bfloat16, int8-weights or int8. Default: all.", rich_help_panel=_SEARCH),
+    ] = None,
+    max_batch_size: Annotated[int, Option(min=1, max=1024, rich_help_panel=_SEARCH)] = 32,
+    max_workers: Annotated[int | None, Option(help="Default: one a core.", min=1, rich_help_panel=_SEARCH)] = None,
+) -> None:
+    """Find the settings that answer the most requests within a latency target, and write model-config.yaml."""
+    import uvloop
+
+    from torchkiln.serving.archives.manifest import loose_handler
+    from torchkiln.serving.config.model import MOST_WORKERS
+    from torchkiln.serving.config.server import server_settings
+    from torchkiln.serving.hardware.shares import divide
+    from torchkiln.serving.hardware.topology import cpu_name, read_topology
+    from torchkiln.serving.tuner.candidates import PRECISIONS, Bounds, write_config
+    from torchkiln.serving.tuner.search import Search, describe
+
+    with errors_as_messages():
+        if not is_lone_handler(handler):
+            raise SettingError(f"{handler} is neither a .py file nor a built-in handler. Unpack an archive first.")
+        precisions = [word.strip().lower() for words in precision or PRECISIONS for word in words.split(",")]
+        if unknown := [word for word in precisions if word not in PRECISIONS]:
+            raise SettingError(f"Unknown precision {unknown[0]!r}. Known: {', '.join(PRECISIONS)}.")
+        files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
+        archive, properties = loose_handler(handler, files), properties_file(ts_config)
+        output = output or archive.folder / (archive.entry("configFile") or "model-config.yaml")
+        if not os.access(output if output.exists() else output.parent, os.W_OK):
+            raise SettingError(f"{output} cannot be written. Choose another place with --output.")
+        cores = divide(read_topology(), server_settings(properties, {}, {}).task_affinity_isolation).most_threads
+        bounds = Bounds(cores, min(max_workers or cores, MOST_WORKERS), max_batch_size)
+
+        search = Search(archive, samples, p99, tolerance, seconds, properties, lambda line: typer.echo(visible(line)))
+        candidate, run = uvloop.run(search.best(bounds, list(dict.fromkeys(precisions)), trials))
+        finding = f"{run.rate:,.0f} requests/s at a p99 of {run.p99 * 1000:.1f} ms, on {cores} cores of {cpu_name()}"
+        backup = write_config(output, search.config(candidate), f"From `torchkiln serve-tune`: {finding}.")
+    typer.echo(f"\nBest: {describe(candidate)}. {finding}.")
+    typer.echo(f"Wrote {output}." + (f" The earlier file is now {backup.name}." if backup else ""))

@@ -1,0 +1,184 @@
+"""Screens the precisions, lets the tuner choose candidates, and measures the best again."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchkiln.tuning import Study
+
+from ..archives.manifest import Archive
+from ..config.model import model_settings
+from ..config.samples import read_sample
+from ..errors import ServingError
+from ..logs import NOT_COMPILED
+from .answers import error_between
+from .candidates import EAGER, FLOAT32, Bounds, Candidate, config_for
+from .load import Client, Refused, Run
+from .trial_server import CannotStart, running
+
+_FLOAT32_ERROR = 1e-4  # Reordered sums, which any tolerance must allow.
+_HALVINGS = 5  # Of the range in which the highest rate lies.
+_FINALISTS = 3
+_CONFIRMATION = 3  # Times as long as a run of the search.
+_BACK_OFF = 0.85
+_MOST_BACK_OFFS = 12
+
+
+class Unfit(ServingError):
+    """A candidate cannot be used."""
+
+
+class Result(NamedTuple):
+    candidate: Candidate
+    run: Run
+
+
+@dataclass
+class Search:
+    archive: Archive
+    samples: Sequence[Path]
+    target: float  # The p99, in seconds.
+    tolerance: float
+    seconds: float  # Of each run.
+    properties: Path | None
+    say: Callable[[str], None]
+    _references: list[bytes] | None = field(default=None, init=False)
+
+    def config(self, candidate: Candidate) -> dict[str, Any]:
+        given = self.archive.config()
+        model_settings(given, default_workers=1)  # A mistake in the file is named before anything is made of it.
+        folder, paths = self.archive.folder.resolve(), [path.resolve() for path in self.samples]
+        names = [str(path.relative_to(folder) if path.is_relative_to(folder) else path) for path in paths]
+        return config_for(candidate, given, names)
+
+    async def best(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> Result:
+        await self._take_references(bounds.cores)
+        precisions = await self._screen(precisions, bounds.cores)
+        results = await self._explore(bounds, precisions, min(trials, bounds.count(precisions)))
+        # The best of many short runs was probably lucky.
+        confirmed: list[Result] = []
+        for result in sorted(results, key=lambda each: -each.run.rate)[:_FINALISTS]:
+            if all(each.run.rate < result.run.rate for each in confirmed):
+                confirmed += await self._measure("Again", result.candidate, result.run.rate)
+        if not confirmed:
+            raise ServingError(f"No settings that were tried keep p99 within {self.target * 1000:g} ms.")
+        return max(confirmed, key=lambda each: each.run.rate)
+
+    async def _take_references(self, cores: int) -> None:
+        self.say("Asking the handler, uncompiled, for the right answers.")
+        try:
+            async with self._serving(Candidate(1, 1, cores, EAGER)) as client:
+                for _ in range(3 * len(self.samples)):
+                    await client.ask()
+        except CannotStart as error:
+            raise ServingError(f"The handler does not start, or refuses a sample. Its log ends:\n{error}") from None
+        references = [min(answers) for answers in client.answers]
+        if _worst_error(client.answers, references) <= _FLOAT32_ERROR:
+            self._references = references
+        else:
+            self.say("Its answers to one request vary, so they cannot be checked, and no narrow precision is tried.")
+
+    async def _screen(self, precisions: Sequence[str], cores: int) -> list[str]:
+        usable = []
+        for precision in precisions:
+            if precision == EAGER:
+                usable.append(precision)
+            elif self._references or precision == FLOAT32:
+                try:
+                    async with self._serving(Candidate(1, 1, cores, precision)) as client:
+                        for _ in self.samples:
+                            await client.ask()
+                    error = self._checked_error(client)
+                except (CannotStart, Refused, Unfit) as reason:
+                    self.say(f"{precision} is left out. {_cause(reason)}")
+                else:
+                    self.say(f"{precision} can be used{'' if error is None else f', with an error of {error:.2g}'}.")
+                    usable.append(precision)
+        if not usable:
+            raise ServingError("None of the precisions can be used.")
+        return usable
+
+    async def _explore(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> list[Result]:
+        space = bounds.space(precisions)
+        study = Study("serve-tune", space, "maximize", "sqlite://", seed=0, heartbeat=None)
+        tried: dict[Candidate, list[Result]] = {}
+        # Several points may stand for one candidate. The policy repeats none before it has suggested them all.
+        for _ in range(math.prod(parameter.count for parameter in space.values())):
+            trial = study.suggest()
+            if (candidate := bounds.candidate(**trial.params)) not in tried:
+                tried[candidate] = await self._measure(f"{len(tried) + 1} of {trials}", candidate)
+            trial.complete(tried[candidate][0].run.rate) if tried[candidate] else trial.infeasible("See the log.")
+            if len(tried) == trials:
+                break
+        return [result for results in tried.values() for result in results]
+
+    async def _measure(self, label: str, candidate: Candidate, claimed_rate: float | None = None) -> list[Result]:
+        """Its result, or nothing if it is unfit."""
+        try:
+            async with self._serving(candidate) as client:
+                ceiling = await client.saturate(candidate.capacity, self.seconds)
+                run = await (self._confirm(client, claimed_rate) if claimed_rate else self._bisect(client, ceiling))
+                if run is None:
+                    raise Unfit("It misses the target at every rate.")
+            self._checked_error(client)
+        except (CannotStart, Refused, Unfit) as reason:
+            self.say(f"{label}: {describe(candidate)}. {_cause(reason)}")
+            return []
+        self.say(f"{label}: {describe(candidate)}. {run.rate:,.0f} requests/s at a p99 of {run.p99 * 1000:.1f} ms.")
+        return [Result(candidate, run)]
+
+    async def _bisect(self, client: Client, ceiling: float) -> Run | None:
+        held, low, high = None, 0.0, ceiling
+        for _ in range(_HALVINGS):
+            if run := await client.offer(rate := (low + high) / 2, self.seconds, self.target):
+                held, low = run, rate
+            else:
+                high = rate
+        return held
+
+    async def _confirm(self, client: Client, rate: float) -> Run | None:
+        for step in range(_MOST_BACK_OFFS):
+            if run := await client.offer(rate * _BACK_OFF**step, _CONFIRMATION * self.seconds, self.target):
+                return run
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, candidate: Candidate) -> AsyncIterator[Client]:
+        with running(self.archive, self.config(candidate), self.properties) as server:
+            if NOT_COMPILED in server.log:
+                raise Unfit(NOT_COMPILED + server.log.partition(NOT_COMPILED)[2].splitlines()[0])
+            name, samples = self.archive.entry("modelName"), list(map(read_sample, self.samples))
+            with contextlib.closing(Client(server.socket, server.key, str(name), samples)) as client:
+                yield client
+
+    def _checked_error(self, client: Client) -> float | None:
+        """None where the handler's answers vary anyway."""
+        if not self._references:
+            return None
+        error = _worst_error(client.answers, self._references)
+        if error == math.inf:
+            raise Unfit("Its answers differ from the right ones in more than their floats.")
+        if error > max(self.tolerance, _FLOAT32_ERROR):
+            raise Unfit(f"Its answers have an error of {error:.2g}, above the --tolerance of {self.tolerance:g}.")
+        return error
+
+
+def _worst_error(answers: Sequence[set[bytes]], references: Sequence[bytes]) -> float:
+    return max(error_between(answer, right) for seen, right in zip(answers, references) for answer in seen)
+
+
+def _cause(reason: ServingError) -> str:
+    """Of a log, the lines that name exceptions."""
+    if not isinstance(reason, CannotStart):
+        return str(reason)
+    lines = str(reason).splitlines() or ["It was killed."]
+    named = [line for line in lines if line.partition(": ")[0].endswith(("Error", "Exception"))]
+    return f"It does not start: {(named or lines)[-1]}"
+
+
+def describe(candidate: Candidate) -> str:
+    batch_size, workers, threads, precision = candidate
+    return f"batchSize {batch_size}, {workers} x {threads} (workers x threads), {precision}"

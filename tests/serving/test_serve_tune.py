@@ -1,0 +1,151 @@
+"""`torchkiln serve-tune`. No test depends on which settings turn out fastest."""
+
+import asyncio
+import contextlib
+import math
+import shutil
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from tests.serving.harness import HANDLERS, key, serving, torchkiln
+from torchkiln.cli.main import app
+from torchkiln.serving.config.samples import read_sample
+from torchkiln.serving.tuner.answers import error_between
+from torchkiln.serving.tuner.candidates import Bounds, Candidate, config_for, write_config
+from torchkiln.serving.tuner.load import Client
+
+SCORER = """
+import torch
+from torchkiln.serving import BaseHandler
+
+class Scorer(BaseHandler):
+    def initialize(self, context):
+        torch.manual_seed(0)
+        self.model = torch.nn.Linear(256, 256)
+        super().initialize(context)
+"""
+# A call takes as long for any number of requests, so only batches can pass 20 requests a second.
+SLEEPER = """
+import time
+
+def handle(data, context):
+    time.sleep(0.05)
+    return data and [row["body"] for row in data]
+"""
+
+
+def serve_tune(folder, handler, *arguments, sample="[1.5]"):
+    (folder / "handler.py").write_text(handler)
+    (folder / "sample.json").write_text(sample)
+    return torchkiln("serve-tune", "handler.py", "sample.json", "--seconds", 0.1, *arguments, folder=folder)
+
+
+def test_it_keeps_other_settings_refuses_an_inexact_precision_and_writes_a_file_that_serves(tmp_path):
+    (config := tmp_path / "model-config.yaml").write_text(before := "# Mine\nBatchSize: 7\nhandler: {mine: 1}\n")
+    arguments = "--p99", "2s", "--trials", 1, "--max-batch-size", 1, "--max-workers", 1, "--tolerance", 0
+    done = serve_tune(tmp_path, SCORER, *arguments, "--precision", "eager,int8", sample=str([0.3] * 256))
+    assert done.returncode == 0, done.stderr
+    assert "int8 is left out. Its answers have an error of" in done.stdout
+    written = yaml.safe_load(config.read_text())
+    assert written["handler"] == {"mine": 1} and written["batchSize"] == 1 and "BatchSize" not in written
+    assert (tmp_path / "model-config.yaml.1.bak").read_text() == before
+    with serving(tmp_path, "handler.py") as client:
+        answer = client.inference.post("/predictions/handler", json=[0.3] * 256, headers=key(tmp_path, "inference"))
+        assert len(answer.json()) == 256
+
+
+def test_it_finds_that_batches_pay(tmp_path):
+    arguments = "--p99", "1s", "--max-batch-size", 4, "--max-workers", 1, "--precision", "eager"
+    done = serve_tune(tmp_path, SLEEPER, *arguments, "--trials", 3)
+    assert done.returncode == 0, done.stderr
+    assert yaml.safe_load((tmp_path / "model-config.yaml").read_text())["batchSize"] > 1
+
+
+@pytest.mark.parametrize(
+    ("handler", "message"),
+    [(SLEEPER, "No settings that were tried keep p99 within 10 ms"), ("import no_such_module", "no_such_module")],
+)
+def test_nothing_is_written_without_a_result(tmp_path, handler, message):
+    done = serve_tune(tmp_path, handler, "--p99", "10 MS", "--trials", 1, "--precision", "eager")
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr.splitlines()[0]
+    assert not (tmp_path / "model-config.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("probe.py probe.py --p99 50", "unit"),
+        ("probe.py probe.py --p99 0ms", "unit"),
+        ("probe.py probe.py --p99 1s --precision int4", "Unknown precision 'int4'"),
+        ("probe.mar probe.py --p99 1s", "Unpack an archive"),
+        ("probe.py probe.py --p99 1s --output absent/config.yaml", "cannot be written"),
+    ],
+)
+def test_bad_arguments_are_named(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(HANDLERS / "probe.py", tmp_path)
+    result = CliRunner().invoke(app, ["serve-tune", *arguments.split()])
+    assert result.exit_code != 0 and message in result.output
+
+
+def test_arrivals_do_not_wait_for_answers(tmp_path):
+    """A client that waited would never see the queue that too high a rate builds."""
+    (tmp_path / "sample.txt").write_text("x")
+
+    async def offer(rate):
+        one_at_a_time = asyncio.Lock()
+
+        async def answer(reader, writer):
+            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError), contextlib.closing(writer):
+                while await reader.readuntil(b"\r\n\r\nx"):
+                    async with one_at_a_time:
+                        await asyncio.sleep(0.02)
+                    writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+
+        await asyncio.start_unix_server(answer, socket := tmp_path / str(rate))
+        with contextlib.closing(Client(socket, "key", "model", [read_sample(tmp_path / "sample.txt")])) as client:
+            return await client.offer(rate, 0.1, target=1.5)
+
+    assert asyncio.run(offer(10)).p99 >= 0.02
+    assert asyncio.run(offer(2000)) is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "error"),
+    [
+        (b"\xff", b"\xff", 0),
+        (b"[3.0, 4.5]", b"[3.0, 4.0]", 0.1),
+        (b'{"b": 1.0, "a": "cat"}', b'{"a": "cat", "b": 1.0}', 0),
+        (b'{"cat": 0.5}', b'{"dog": 0.5}', math.inf),
+        (b"[1001]", b"[1000]", math.inf),
+        (b"[NaN]", b"[1.0]", math.inf),
+        (b"[1.0]", b"[0.0]", math.inf),
+        (b"[1.0]", b"[1.0, 1.0]", math.inf),
+        (b"cat", b"dog", math.inf),
+    ],
+)
+def test_only_floats_may_differ(answer, reference, error):
+    assert error_between(answer, reference) == pytest.approx(error)
+
+
+def test_no_candidate_needs_more_cores_than_there_are():
+    bounds = Bounds(cores=12, workers=8, batch_size=3)
+    space = bounds.space(["eager"])
+    found = {
+        bounds.candidate(3, each, fill, "eager") for each in space["threads"].values for fill in space["fill"].values
+    }
+    assert all(1 <= each.workers <= 8 and each.workers * each.threads <= 12 for each in found)
+    assert {(8, 1), (6, 2), (1, 12)} <= {(each.workers, each.threads) for each in found}
+
+
+def test_a_second_search_replaces_the_first_ones_precision_and_keeps_each_earlier_file(tmp_path):
+    given = {"kiln": {"options": {"disable": ["cse"]}, "warmup": "a.json"}}
+    for precision in "int8", "eager", "float32":
+        given = config_for(Candidate(64, 2, 1, precision), given, ["b.json"])
+        write_config(tmp_path / "c.yaml", given, precision)
+    options = {"disable": ["cse"], "freeze": True}
+    assert given["kiln"] == {"cores": 1, "options": options, "warmup": ["a.json", "b.json"]}
+    assert given["jobQueueSize"] == 256
+    assert [path.read_text().split()[1] for path in sorted(tmp_path.iterdir())] == ["float32", "int8", "eager"]
