@@ -11,9 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 BATCH = 64
+FOLDER = Path("/usr/share/datasets/fashion-mnist")  # Of Debian's dataset-fashion-mnist.
 
 
 def read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+    if not folder.is_dir():
+        raise SystemExit(f"There is no folder {folder}. Install Debian's dataset-fashion-mnist, or pass --data.")
+
     def read(kind: str, header_bytes: int) -> Tensor:
         content = gzip.decompress((folder / f"{split}-{kind}-ubyte.gz").read_bytes())
         return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header_bytes)
@@ -59,11 +63,9 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--data", type=Path, default=FOLDER)
     parser.add_argument("--epochs", type=int, default=1)
     options = parser.parse_args()
-    if not options.data.is_dir():
-        parser.error(f"there is no folder {options.data}: install Debian's dataset-fashion-mnist, or pass --data")
     training, test = read_split(options.data, "train"), read_split(options.data, "t10k")
 
     torch.manual_seed(0)
