@@ -8,6 +8,8 @@ from .policies.gp import one_blas_thread
 from .policies.history import History
 from .records import StudySpec, TrialRecord
 
+__all__ = ["importances"]
+
 FEWEST_RESULTS = 4
 _SAMPLES = 512
 

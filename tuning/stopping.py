@@ -8,6 +8,8 @@ import numpy as np
 
 from .records import State, StudySpec, TrialRecord
 
+__all__ = ["CurveRule", "MedianRule", "StoppingRule"]
+
 
 class StoppingRule(Protocol):
     def stop(self, spec: StudySpec, trials: Sequence[TrialRecord]) -> Collection[int]:

@@ -1,0 +1,95 @@
+"""The public API, a fact to a line. After adding to it: python -m tests.public_api > tests/public-api.txt"""
+
+import importlib
+import inspect
+from unittest.mock import Mock
+
+import typer
+
+from torchkiln.cli.main import app
+from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS
+from torchkiln.serving.config import model, server
+from torchkiln.serving.protocols.grpc import open_inference, torchserve
+from torchkiln.serving.protocols.http import inference, management, openapi
+from torchkiln.torch_ext import options
+from torchkiln.torch_ext.graph.pipeline import PASS_NAMES
+from torchkiln.tuning.policies import POLICIES
+from torchkiln.tuning.service.operations import operations
+from torchkiln.tuning.storage import open_store
+
+MODULES = "torch_ext", "tuning", "tuning.policies", "tuning.stopping", "tuning.importance", "data", "serving"
+
+
+def signature(function):
+    """Without annotations, whose spelling differs between Python's versions."""
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("torchkiln")
+
+
+def members(name, thing):
+    if not inspect.isclass(thing):
+        yield f"{name}{signature(thing) if inspect.isfunction(thing) else ''}"
+        return
+    yield f"{name}{signature(thing) if is_ours(thing.__init__) else ''}"
+    for base in filter(is_ours, thing.__mro__):
+        for member in {*vars(base), *inspect.get_annotations(base)}:
+            if not member.startswith("_"):
+                value = getattr(thing, member, None)
+                yield f"{name}.{member}{signature(value) if inspect.isroutine(value) and is_ours(value) else ''}"
+
+
+def python_names():
+    for name in MODULES:
+        module = importlib.import_module(f"torchkiln.{name}")
+        for each in module.__all__:
+            yield from members(f"{module.__name__}.{each}", getattr(module, each))
+
+
+def flags(name, command):
+    yield name
+    for parameter in command.params:
+        for spelling in parameter.opts + parameter.secondary_opts:
+            yield f"{name} {spelling if spelling.startswith('-') else spelling.upper()}"
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from flags(f"{name} {word}", inner)
+
+
+def routes():
+    any_ = Mock()
+    http = inference.InferenceRoutes(any_, any_, 0).routes() + management.ManagementRoutes(any_, any_, True).routes()
+    for route in http + management.metrics_routes(any_, any_) + openapi.description_routes(http, True):
+        query = [f"?{name}" for name in route.query.model_json_schema()["properties"]] if route.query else []
+        yield from (f"serve: {method} {route.path or '/'}{each}" for method in route.methods for each in ["", *query])
+    for kind in torchserve.InferenceService, torchserve.ManagementService, open_inference.OpenInferenceService:
+        for name in getattr(kind, "names", None) or [kind.name]:
+            yield from (f"serve: gRPC {name}/{method}" for method in kind(any_, any_).methods())
+    for operation in operations(open_store("sqlite://")):
+        query = [f"?{name}" for name in operation.query.model_fields]
+        yield from (f"studies: {operation.method} {operation.path}{each}" for each in ["", *query])
+
+
+def settings():
+    yield from (f"option: {key}" for key in options._KEYS)
+    choices = options._CHOICES | {"quantize": options.MODES, "disable": PASS_NAMES}
+    yield from (f"option: {key}={value}" for key, values in choices.items() for value in values)
+    yield from (f"policy: {name}" for name in POLICIES)
+    yield from (f"handler: {name}" for name in BUILT_IN_HANDLERS)
+    yield from (f"config.properties: {key}" for key in server.ServerSettings.model_fields)
+    for prefix, kind in (
+        ("", model.ModelSettings),
+        ("kiln.", model.KilnSettings),
+        ("kiln.backup.", model.BackupSettings),
+    ):
+        yield from (f"model-config.yaml: {prefix}{field.alias}" for field in kind.model_fields.values())
+
+
+def facts():
+    return sorted({*python_names(), *flags("torchkiln", typer.main.get_command(app)), *routes(), *settings()})
+
+
+if __name__ == "__main__":
+    print(*facts(), sep="\n")
