@@ -1,0 +1,124 @@
+"""The manual's Python runs, its commands and settings parse, and its links lead somewhere."""
+
+import importlib.util
+import logging
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+import yaml
+
+from tests.tuning.conftest import serve  # noqa: F401
+from torchkiln.cli.main import app
+from torchkiln.serving.config.model import model_settings
+from torchkiln.tuning import Tunable
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+# What the pages take the reader to have.
+COMMON = """
+import logging
+import torch
+from torchkiln.tuning import *
+
+make_model = lambda: torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU())
+make_loader = lambda: torch.utils.data.DataLoader(torch.randn(32, 64), 8)
+model, loader, x, validation_loss = make_model(), make_loader(), torch.randn(8, 64), 0.5
+args, batches, optimizer = (x,), list(loader), torch.optim.SGD(model.parameters())
+train = tune(x=Float(0, 1))(lambda x: x)
+"""
+BEFORE = {
+    "algebra.md": "counts = torch.eye(40)",
+    "architecture.md": """
+from torchkiln.torch_ext.graph.passes.simplify_algebra import *
+from torchkiln.torch_ext.lowering.activations import PointwiseTable, Scalar, sigmoid
+pointwise = PointwiseTable().pointwise
+""",
+    "export.md": """
+class Pooled(torch.nn.Embedding):
+    def forward(self, ids, mask):
+        return (super().forward(ids) * mask[..., None]).sum(1)
+model, ids, mask = Pooled(9, 4), torch.randint(9, (2, 5)), torch.ones(2, 5)
+""",
+    "from-optuna.md": """
+import optuna
+optuna_study = optuna.create_study()
+optuna_study.optimize(lambda trial: trial.suggest_float("lr", 1e-3, 1e-2) * trial.suggest_int("layers", 1, 4), 3)
+""",
+    "training.md": "model.generate, inputs = lambda x: model.forward(x), {'x': x}",
+    "tuning-search.md": "train.optimize(name='last-week')",
+}
+# Uses what a page only defines.
+AFTER = {
+    "algebra.md": "assert objective(x, torch.ones(40, 1), torch.ones(1, 40)) == 1600",
+    "architecture.md": """
+graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: (-x).cos(), tracing_mode="fake")(x)
+use_symmetry(editor := Editor(graph))
+assert editor.rewrites == {"cosine_of_negation": 1}
+""",
+    "from-optuna.md": "assert study.best.value == optuna_study.best_value",
+    "tuning.md": "assert len(tune(x=Float(0, 1))(lambda x: x).optimize(policy=Uniform()).trials) == 2",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"))
+
+
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_runs(page, tmp_path, monkeypatch, caplog, serve):  # noqa: F811
+    code = "\n".join(blocks(page, "python"))
+    if ".cuda()" in code and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.NOTSET, "torchkiln.build")  # Puts back what a page changes.
+    optimize = Tunable.optimize
+    monkeypatch.setattr(Tunable, "optimize", lambda self, trials=0, **rest: optimize(self, 2, **rest))
+    code = re.sub(r"http://[\w:.]+", lambda match: serve("sqlite:///served.db").url, code)
+    script = "\n".join([COMMON, BEFORE.get(page, ""), code, AFTER.get(page, "")])
+    (path := tmp_path / "page.py").write_text(script, encoding="utf-8")
+    exec(compile(script, path, "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_commands_and_their_flags_exist(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        match shlex.split(line, comments=True):
+            case ["torchkiln", *words]:
+                command = typer.main.get_command(app)
+                while hasattr(command, "commands"):
+                    command = command.commands[words.pop(0)]
+                command.make_parser(command.context_class(command, **command.context_settings)).parse_args(words)
+            case ["python", "-m", module, *_]:
+                assert importlib.util.find_spec(module), line
+            case ["make", target, *_]:
+                assert f"\n{target}:" in (ROOT / "Makefile").read_text(), line
+
+
+@pytest.mark.parametrize("page", pages_with("yaml"))
+def test_settings_are_valid(page):
+    for block in blocks(page, "yaml"):
+        assert model_settings(yaml.safe_load(block), default_workers=1).kiln.model_fields_set
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", PAGES[page].read_text(encoding="utf-8"))
+    for file, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[page].parent / (file or page)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"docs/([\w-]+\.md)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md"}
