@@ -38,13 +38,11 @@ class Statements:
         loops = [each for each in flatten(kernel.body) if isinstance(each, Loop)]
         self.is_flat = not kernel.routine and all(each in kernel.body and not each.accumulators for each in loops)
         self.divided: list[Loop] = []
-        for loop in flatten(kernel.body):
-            is_parallel = isinstance(loop, Loop) and loop.span is Span.PARALLEL
+        for loop in loops:
             shares = self.points(self.divided)
-            if is_parallel and not (isinstance(shares, int) and shares >= _ENOUGH_SHARES):
-                assert isinstance(loop, Loop)
-                if not any(outer.lanes for outer in self.divided):
-                    self.divided.append(loop)
+            has_enough = isinstance(shares, int) and shares >= _ENOUGH_SHARES
+            if loop.span is Span.PARALLEL and not has_enough and not any(outer.lanes for outer in self.divided):
+                self.divided.append(loop)
 
     def extent(self, loop: Loop) -> Index:
         """A flat kernel takes its length as an argument, so that one build serves every parameter of an optimizer."""

@@ -1,1 +1,4 @@
-"""The Triton target: source from the loop IR, and what launches it. Only `cuda` and `interpreter` import Triton."""
+"""The Triton target: source from the loop IR, and what launches it.
+
+Triton is imported only through `cuda` and `interpreter`, which `discovery` loads on demand.
+"""

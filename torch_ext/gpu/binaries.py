@@ -14,15 +14,16 @@ from .device import python_function
 from .records import Function, Variant
 
 _TYPES = {
-    **{
-        torch.bool: "i8",
-        torch.uint8: "u8",
-        torch.int8: "i8",
-        torch.int16: "i16",
-        torch.int32: "i32",
-        torch.int64: "i64",
-    },
-    **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
+    torch.bool: "i8",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
 }
 _OPTIONS = {
     "enable_fp_fusion": False,  # A contracted `x * scale - top` is not zero at the top, and overflows a softmax.

@@ -128,18 +128,18 @@ class Indices:
             return left + right
         return left // right + 1 if right == atom.right and is_size(right) else left
 
-    def size_text(self, size: Index) -> SizeText:
-        """For Python to evaluate, over the function's own names for the symbols."""
-        return size_over(size, self.parameters)
-
     @property
     def reach(self) -> SizeText:
         fixed = max((size for size in self._reach if isinstance(size, int)), default=0)
         others = sorted((size for size in self._reach if not isinstance(size, int)), key=render)
-        return f"max({fixed}, {', '.join(str(self.size_text(size)) for size in others)})" if others else fixed
+        return (
+            f"max({fixed}, {', '.join(str(size_over(size, self.parameters)) for size in others)})" if others else fixed
+        )
 
 
 def size_over(size: Index, parameters: Parameters) -> SizeText:
+    """For Python to evaluate, over the function's own names for the symbols."""
+
     def rename(atom: Atom) -> Index:
         assert isinstance(atom, Symbol)
         return replace(atom, name=parameters.name(atom))

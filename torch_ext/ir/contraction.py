@@ -33,7 +33,7 @@ class Contraction:
     side_results: list[Buffer] = field(default_factory=list, kw_only=True)  # Dense; the routine writes them itself.
     dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # Of the operands and the result, in memory.
 
-    def stored_as(self, name: str, element: torch.dtype) -> torch.dtype:
+    def stored_as(self, element: torch.dtype) -> torch.dtype:
         """The type in which the routine reads an operand, whose elements are computed as `element`."""
         return self.dtype if element.is_floating_point else element
 
@@ -144,7 +144,7 @@ class PackedConvolution(Contraction):
     def per_word(self) -> int:
         return 4 // self.input_type.itemsize
 
-    def stored_as(self, name: str, element: torch.dtype) -> torch.dtype:
+    def stored_as(self, element: torch.dtype) -> torch.dtype:
         return self.input_type if element.is_floating_point else element
 
     @property

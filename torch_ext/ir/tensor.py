@@ -45,10 +45,6 @@ class Stage:
         """The value's nodes, and those that the indices look up."""
         return list(walk(Scalar(torch.bool, (self.value,), self.indices)))[:-1]
 
-    @property
-    def points(self) -> Index:
-        return product(axis.extent for axis in (*self.axes, *self.inner))
-
 
 @dataclass(frozen=True)
 class Origin:

@@ -182,7 +182,7 @@ class _Inliner:
                 shape = tuple(index.extent if isinstance(index, Axis) else 1 for index in stage.indices)
                 # A matrix product takes any layout, so that copy follows its source.
                 strides = None if isinstance(contraction, Matmul) else dense_strides(shape)
-                dtype = contraction.stored_as(name, stage.value.dtype)
+                dtype = contraction.stored_as(stage.value.dtype)
                 copy = Buffer(shape, dtype, strides=strides, device=result.device, origin=result.origin)
                 self.add_nest(copy, stage, result.origin)
                 assert copy.strides is not None

@@ -38,7 +38,7 @@ def in_place(
     """The operand where it already lies, or None if it has to be copied out first."""
     if not isinstance(value, Load) or value.mask is not None or value.inputs:
         return None
-    if value.buffer.dtype != contraction.stored_as(name, value.dtype):
+    if value.buffer.dtype != contraction.stored_as(value.dtype):
         return None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
     batch, walked = (

@@ -24,7 +24,6 @@ class Timings:
 
     steps: dict[Kernel | Call, float]
     whole: float  # Of the plan as it really runs, where small kernels share a native call and run side by side.
-    runs: int
 
 
 def measure(compilation: Compilation, inputs: Sequence[Any]) -> Timings | None:
@@ -71,4 +70,4 @@ def measure(compilation: Compilation, inputs: Sequence[Any]) -> Timings | None:
         while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and monotonic() < deadline):
             runs.append(run_both())
     *parts, total = map(statistics.median, zip(*runs))
-    return Timings(dict(zip((work for _, work in pairs if work), parts, strict=True)), total, len(runs))
+    return Timings(dict(zip((work for _, work in pairs if work), parts, strict=True)), total)

@@ -5,12 +5,8 @@
 extern "C" {
 __attribute__((visibility("default"))) int omp_get_thread_num();
 __attribute__((visibility("default"))) int omp_get_num_threads();
-__attribute__((visibility("default"))) int omp_get_max_threads();
-__attribute__((visibility("default"))) int omp_in_parallel();
 }
 #else
 inline int omp_get_thread_num() { return 0; }
 inline int omp_get_num_threads() { return 1; }
-inline int omp_get_max_threads() { return 1; }
-inline int omp_in_parallel() { return 0; }
 #endif
