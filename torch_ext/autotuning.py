@@ -22,7 +22,7 @@ from .graph.layers import LAYERS, Layer, Tactic, layer_of, set_tactic, tactic_of
 from .graph.passes.winograd import SIDES
 from .graph.pipeline import FOR_INFERENCE, Pass
 from .graph.tracing import laid_out_like
-from .graph.values import value_of
+from .graph.values import memory_order, value_of
 from .launch.arena import lasting_tensors
 from .options import Options
 from .toolchain import current_isa
@@ -153,7 +153,7 @@ def _splits(layer: Layer, best: Tactic) -> Iterator[Tactic]:
 def _sample(node: Node) -> Any:
     """Of the node's traced shape and order of dimensions. It leaves the global generator alone."""
     value = value_of(node)
-    order = sorted(range(value.ndim), key=lambda dim: -hint_of(value.stride()[dim]))
+    order = memory_order(value)
     empty = torch.empty_permuted([*map(hint_of, value.shape)], order, dtype=value.dtype, device=value.device)
     return empty.uniform_(-1, 1, generator=torch.Generator())
 

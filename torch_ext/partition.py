@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .graph.decompositions import is_seed
 from .graph.nodes import base_of
 from .graph.primitives import kiln
-from .graph.values import fake_mode_of, infer, is_plain, set_value, value_of
+from .graph.values import fake_mode_of, infer, is_plain, memory_order, set_value, value_of
 from .torch_compat import hint_of, split_at_min_cut
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def _rows_of_mask(node: Node) -> tuple[list[int], list[int]] | None:
     shape, strides = value_of(node).shape, value_of(node).stride()
     if 0 in map(hint_of, shape):
         return None
-    order = sorted(range(len(shape)), key=lambda dim: -hint_of(strides[dim]))
+    order = memory_order(value_of(node))
     length = 1
     row_shape: list[int] = []
     for dim in reversed(order):

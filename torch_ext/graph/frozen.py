@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from .nodes import base_of, is_pure, is_uninitialized, written_by
+from .nodes import is_pure, is_uninitialized, written_nodes
 from .values import is_plain, is_static, value_of
 
 _MARK = "is_frozen"
@@ -12,7 +12,7 @@ _MARK = "is_frozen"
 
 def mark_frozen(graph: Graph, positions: Collection[int]) -> None:
     """Of these inputs, those that the graph does not write to."""
-    written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+    written = written_nodes(graph.nodes)
     for position, node in enumerate(graph.find_nodes(op="placeholder")):
         if position in positions and node not in written and is_plain(node):
             node.meta[_MARK] = is_static((*value_of(node).shape, *value_of(node).stride()))
@@ -24,7 +24,7 @@ class Frozen:
     def __init__(self, graph: Graph) -> None:
         self.weights = [node for node in graph.find_nodes(op="placeholder") if node.meta.get(_MARK)]
         self._known = dict.fromkeys(self.weights, True)
-        self._written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+        self._written = written_nodes(graph.nodes)
         for node in graph.nodes if self.weights else ():
             self._decide(node)
 

@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Any
 
@@ -106,6 +106,25 @@ def written_by(node: Node) -> list[Node]:
     return written
 
 
+def written_nodes(nodes: Iterable[Node]) -> set[Node]:
+    """The owners of all the memory that these nodes write to."""
+    return {base_of(target) for node in nodes for target in written_by(node)}
+
+
+def calls_any(graph: Graph, *targets: Any) -> bool:
+    return any(graph.find_nodes(op="call_function", target=target, sort=False) for target in targets)
+
+
+def leaves_in(arguments: Any) -> list[Any]:
+    leaves: list[Any] = []
+    torch.fx.node.map_aggregate(arguments, leaves.append)
+    return leaves
+
+
+def operator_name(target: Any) -> str:
+    return str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
+
+
 def source_line(node: Node) -> str | None:
     """The innermost line that made the node, as "file:line: code", from outside torch if there is one."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
@@ -118,7 +137,7 @@ def source_line(node: Node) -> str | None:
 
 def weight_only_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:
     """The pure calls that depend on `weights` and constants alone. A weight that the graph writes does not count."""
-    written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+    written = written_nodes(graph.nodes)
     sources = {*weights, *graph.find_nodes(op="get_attr", sort=False)} - written
     found: set[Node] = set()
     for node in graph.nodes:

@@ -63,6 +63,11 @@ def same_offset(a: torch.Tensor, b: torch.Tensor) -> bool:
     return known_equal(a.storage_offset(), b.storage_offset())
 
 
+def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two views of one memory would show the same elements at the same indices."""
+    return same_type(a, b) and same_strides(a, b) and same_offset(a, b)
+
+
 def identical_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors of one shape agree in their offset and all strides, those of unit dimensions too."""
     return all_equal(a.stride(), b.stride()) and same_offset(a, b)
@@ -75,6 +80,11 @@ def is_contiguous(value: torch.Tensor) -> bool:
             return False
         expected = expected * size
     return True
+
+
+def memory_order(value: torch.Tensor) -> list[int]:
+    """The dimensions from the outermost in, at the traced sizes."""
+    return sorted(range(value.ndim), key=lambda dim: -hint_of(value.stride()[dim]))
 
 
 def has_overlapping_windows(value: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .nodes import base_of, first_input, is_pure, written_by
+from .nodes import base_of, first_input, is_pure, leaves_in, written_nodes
 from .values import (
     all_equal,
     fake_mode_of,
@@ -15,7 +15,7 @@ from .values import (
     infer_static_view,
     is_plain,
     is_strided,
-    same_offset,
+    same_elements,
     same_strides,
     same_type,
     value_of,
@@ -39,7 +39,7 @@ class Verifier:
         self._inputs = graph.find_nodes(op="placeholder")
         self._without_value = {node for node in graph.nodes if "val" not in node.meta}
         self._effects = self._find_effects()
-        self._written = _written(self._effects)
+        self._written = written_nodes(self._effects)
         self._results = [x.meta.get("val") if isinstance(x, Node) else x for x in self._outputs()]
         self._aliasing = self._find_aliasing()
         self._views = {node: _view_facts(node) for node in graph.nodes if self._is_checkable_view(node)}
@@ -70,7 +70,7 @@ class Verifier:
 
     def _check_effects(self) -> None:
         effects = self._find_effects()
-        if written := _written(effects) - self._written:
+        if written := written_nodes(effects) - self._written:
             raise _Violation(f"{written.pop().name} is written to")
         remaining = set(effects)
         # Only a store may go, when it is dead.
@@ -119,9 +119,7 @@ class Verifier:
         return node.target in SIMPLE_VIEWS and is_plain(node) and is_plain(first_input(node))
 
     def _outputs(self) -> list[Any]:
-        leaves: list[Any] = []
-        torch.fx.node.map_aggregate(self._graph.output_node().args, leaves.append)
-        return leaves
+        return leaves_in(self._graph.output_node().args)
 
     def _find_effects(self) -> list[Node]:
         return [node for node in self._graph.nodes if node.op == "call_function" and not is_pure(node)]
@@ -143,10 +141,6 @@ class Verifier:
         return pattern
 
 
-def _written(effects: list[Node]) -> set[Node]:
-    return {base_of(target) for node in effects for target in written_by(node)}
-
-
 def _identity(node: Node) -> object:
     """Two `getitem` nodes that pick the same result give the same tensor."""
     return node.args if node.target is operator.getitem else node
@@ -158,7 +152,7 @@ def _view_facts(node: Node) -> tuple[torch.Tensor, torch.Tensor, tuple[Any, ...]
 
 def _same_result(before: Any, after: Any) -> bool:
     if is_strided(before) and is_strided(after):
-        return same_type(before, after) and same_strides(before, after) and same_offset(before, after)
+        return same_elements(before, after)
     return _describe(before) == _describe(after)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from ..graph.nodes import argument, base_of, is_elementwise, is_view, written_by
+from ..graph.nodes import argument, is_elementwise, is_view, written_nodes
 from ..graph.primitives import kiln
 from ..graph.values import devices_of, is_plain, value_of
 from ..ir.program import Call, Program
@@ -41,7 +41,7 @@ class Capturing:
 
 def inspect_for_capture(graph: Graph, program: Program, is_backward: bool) -> Capturing:
     inputs = graph.find_nodes(op="placeholder")
-    written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+    written = written_nodes(graph.nodes)
     seeds = {
         argument(node, name)
         for node in graph.find_nodes(

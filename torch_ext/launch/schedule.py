@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx.node import map_aggregate
 
 from ..cpp.emit import KernelSource
 from ..cpp.names import Parameter
 from ..gpu.emit import TritonSource
+from ..graph.nodes import leaves_in
 from ..ir.dtypes import BITS
 from ..ir.index import Expression, SizeText, Symbol, ceil_divide, size_text
 from ..ir.program import Call, Name, Program
@@ -157,9 +157,7 @@ def _plain(tree: Any) -> Any:
 
 
 def _names_in(tree: Any) -> list[str]:
-    names: list[str] = []
-    map_aggregate(tree, lambda leaf: names.append(leaf.name) if isinstance(leaf, Value) else None)
-    return names
+    return [leaf.name for leaf in leaves_in(tree) if isinstance(leaf, Value)]
 
 
 def _with_releases(steps: Sequence[Step], keep: set[str]) -> list[Step]:

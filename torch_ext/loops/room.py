@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
-from ..graph.nodes import is_view, source_line
+from ..graph.nodes import calls_any, is_view, source_line
 from ..graph.values import is_plain, value_of
 from ..ir.program import Call
 from ..sparsity.operators import kiln, require_room
@@ -16,7 +16,7 @@ _SPARSE = kiln.densify.default, kiln.sample.default, kiln.sampled_product.defaul
 
 def check_room(module: GraphModule, steps: Sequence[Kernel | Call]) -> None:
     """At the traced sizes. What is fused into a reduction takes no room, however large it is."""
-    if not any(module.graph.find_nodes(op="call_function", target=each, sort=False) for each in _SPARSE):
+    if not calls_any(module.graph, *_SPARSE):
         return
     stored = {step.origin.node for step in steps if isinstance(step, Call)}
     stored |= {buffer.origin.node for step in steps if isinstance(step, Kernel) for buffer in step.writes}

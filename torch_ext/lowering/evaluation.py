@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from ..graph.nodes import leaves_in
 from ..ir.scalar import Scalar
 from ..ir.tensor import Tensor
 from ..sparsity.operators import kiln
@@ -68,7 +69,7 @@ class Evaluator:
 
     def evaluate_expansion(self, operator: OpOverload, operands: Any, fakes: Any, out: Any) -> Any:
         known: dict[int, Any] = {}
-        for fake, operand in zip(_leaves(fakes), _leaves(operands), strict=True):
+        for fake, operand in zip(leaves_in(fakes), leaves_in(operands), strict=True):
             if isinstance(fake, torch.Tensor):
                 known[id(fake)] = operand
 
@@ -88,13 +89,13 @@ class Evaluator:
         for step in steps:
             arguments = (step.args, step.kwargs)
             lowered = self.evaluate(step.operator, map_aggregate(arguments, operand_for), arguments, step.result)
-            for fake, tensor in zip(_leaves(step.result), _leaves(lowered)):
+            for fake, tensor in zip(leaves_in(step.result), leaves_in(lowered)):
                 if fake is not None:
                     shape, dtype = self.sizes.describe(fake)
                     tensor = converted(Tensor(shape, tensor.dtype, tensor.at, tensor.whole), dtype)
                     is_free = step.operator.is_view or tensor.whole or 0 in shape
                     known[id(fake)] = tensor if is_free else store(tensor)
-        results = [operand_for(fake) for fake in _leaves(result)]
+        results = [operand_for(fake) for fake in leaves_in(result)]
         for tensor, wanted in zip(results, [out] if isinstance(out, Result) else out):
             if wanted and not (isinstance(tensor, Tensor) and tensor.shape == wanted.shape):
                 raise Unsupported(NOT_GENERATED)
@@ -109,11 +110,5 @@ def _without_terms(args: Any, kwargs: Any, out: Result) -> Tensor:
     return elementwise(Scalar.__mul__, converted(args[0], out.dtype), filled(out.shape, beta, out.dtype))
 
 
-def _leaves(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_aggregate(tree, leaves.append)
-    return leaves
-
-
 def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_in(tree) if isinstance(leaf, Tensor)]

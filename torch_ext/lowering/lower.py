@@ -14,16 +14,24 @@ from torch.fx.node import map_arg
 from ..graph.decompositions import SEED_RANGE, is_seed
 from ..graph.hazards import KEEPS_STORAGE, Hazards
 from ..graph.layers import tactic_of
-from ..graph.nodes import base_of, first_input, is_pure, is_view, source_line, weight_only_nodes, written_by
+from ..graph.nodes import (
+    base_of,
+    first_input,
+    is_pure,
+    is_view,
+    operator_name,
+    source_line,
+    weight_only_nodes,
+    written_by,
+    written_nodes,
+)
 from ..graph.primitives import kiln
 from ..graph.values import (
     devices_of,
     fake_mode_of,
     has_overlapping_windows,
     is_plain,
-    same_offset,
-    same_strides,
-    same_type,
+    same_elements,
     value_of,
 )
 from ..ir.dtypes import BITS
@@ -59,7 +67,7 @@ class _GraphLowering:
         self.sizes = Sizes(module.meta.get(MAY_BE_ONE, ()))
         self.program = Program(bindings=self.sizes.bindings)
         self.inputs = module.graph.find_nodes(op="placeholder")
-        self.written = {base_of(target) for node in module.graph.nodes for target in written_by(node)}
+        self.written = written_nodes(module.graph.nodes)
         steady = {self.inputs[position] for position in weights} - self.written
         self.weight_only = steady | weight_only_nodes(module.graph, steady)
         self.mutations: list[Mutation] = []
@@ -101,8 +109,7 @@ class _GraphLowering:
 
     def origin(self, node: Node) -> Origin:
         producer = node.args[0] if node.target is operator.getitem else node
-        target = getattr(producer, "target", "")
-        name = str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
+        name = operator_name(getattr(producer, "target", ""))
         return Origin(node.name, name, source_line(node), node in self.weight_only)
 
     def adopt(self, node: Node, value: Any) -> None:
@@ -367,5 +374,4 @@ def _view_chain(node: Node) -> Iterator[Node]:
 
 def _changes_nothing(view: Node) -> bool:
     """Channels-last pooling restates its result's strides along dimensions of size 1."""
-    before, after = value_of(first_input(view)), value_of(view)
-    return same_type(before, after) and same_strides(before, after) and same_offset(before, after)
+    return same_elements(value_of(first_input(view)), value_of(view))

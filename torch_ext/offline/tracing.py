@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from ..graph.decompositions import DECOMPOSITIONS
-from ..graph.nodes import base_of, written_by
+from ..graph.nodes import written_nodes
 from ..torch_compat import (
     FakeTensorMode,
     capture_fakes,
@@ -73,7 +73,7 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
         return [each for each in results if isinstance(each, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)]
 
     module = capture_fakes(run, [*sizes, *(node.meta["val"] for node in order)], DECOMPOSITIONS)
-    written = {base_of(target) for node in module.graph.nodes for target in written_by(node)}
+    written = written_nodes(module.graph.nodes)
     inputs = module.graph.find_nodes(op="placeholder")[len(sizes) :]
     described = [_tensor_input(fake, node in written) for fake, node in zip(tensors.values(), inputs)]
     positional, named = _nested(exported.call_spec.in_spec, given.values())
@@ -89,7 +89,7 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
 
 def _require_separate_state(exported: ExportedProgram, weights: Mapping[Node, Tensor]) -> None:
     """The file gives each weight memory of its own, so a write to one would not show in another."""
-    written = {base_of(target) for node in exported.graph.nodes for target in written_by(node)}
+    written = written_nodes(exported.graph.nodes)
     for node in filter(written.__contains__, weights):
         for other, weight in weights.items():
             if other is not node and other.users and weight.untyped_storage() is weights[node].untyped_storage():

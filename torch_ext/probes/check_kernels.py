@@ -14,7 +14,8 @@ import torch
 from torch.fx import Node
 
 from ..compiler import Compilation
-from ..graph.nodes import base_of, is_random, is_uninitialized, is_view, source_line, written_by
+from ..graph.nodes import base_of, is_random, is_uninitialized, is_view, source_line, written_by, written_nodes
+from ..ir.dtypes import BITS
 from ..ir.index import Index, render
 from ..ir.program import Call
 from ..ir.tensor import Buffer
@@ -23,7 +24,7 @@ from ..launch.runner import Runner, make_runner
 from ..loops.ir import Kernel
 from .comparison import CheckError, difference
 from .reference import evaluate
-from .rehearsal import map_memory, rehearsing, written_nodes
+from .rehearsal import map_memory, rehearsing
 from .stepwise import single_steps
 from .wording import operators_of, short_line, short_operators, type_of
 
@@ -77,7 +78,7 @@ class _KernelChecker:
         graph, buffers = compilation.module.graph, compilation.program.buffers
         self.nodes = {node.name: node for node in graph.nodes}
         self.position = {node: position for position, node in enumerate(graph.nodes)}
-        self.written = written_nodes(graph)
+        self.written = written_nodes(graph.nodes)
         self.known = {node for node in graph.nodes if node.op in ("placeholder", "get_attr")}
         self.kernels = [step for step in compilation.steps if isinstance(step, Kernel)]
         self.last_writer = {buffer: kernel for kernel in self.kernels for buffer in kernel.writes}
@@ -88,7 +89,7 @@ class _KernelChecker:
         generated = [node for node in graph.nodes if node not in self.known and node.name not in called]
         stands_for = {buffers[node.name]: node for node in generated if node.name in buffers}
         stands_for |= {buffers[target.name]: n for n in generated for target in written_by(n) if target.name in buffers}
-        self.stands_for = {buffer: node for buffer, node in stands_for.items() if buffer.dtype != torch.bits1x8}
+        self.stands_for = {buffer: node for buffer, node in stands_for.items() if buffer.dtype != BITS}
 
     def runner(self) -> Runner:
         plan, constants = self.compilation.plan, self.compilation.program.constants

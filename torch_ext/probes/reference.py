@@ -8,11 +8,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from ..graph.nodes import base_of, is_elementwise, is_random, is_uninitialized, is_view, written_by
+from ..graph.nodes import is_elementwise, is_random, is_uninitialized, is_view, written_by, written_nodes
+from ..ir.dtypes import HALVES
 from ..torch_compat import is_plain_tensor
 from .rehearsal import map_memory
 
-_HALVES = (torch.float16, torch.bfloat16)
 # Relative to the value. A half-precision operator rounds once; a wider one may add up many roundings.
 _NOISE = {torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7, torch.float32: 2.0**-17, torch.float64: 2.0**-46}
 
@@ -22,7 +22,7 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any], trial: int | None
 
     Trial 0 keeps half precision in float32. Later ones also disturb every value, each even one against the one before.
     """
-    written = {base_of(target) for node in nodes for target in written_by(node)}
+    written = written_nodes(nodes)
     values = {node: map_memory(value, torch.clone) if node in written else value for node, value in given.items()}
     if trial is not None:
         values = {node: _widened(value) for node, value in values.items()}
@@ -44,7 +44,7 @@ def _call(node: Node, operands: Mapping[Node, Any], widen: bool) -> Any:
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, Node):
             return operands[leaf].to(leaf.meta["val"].dtype) if is_bit_cast else operands[leaf]
-        is_half = isinstance(leaf, torch.dtype) and leaf in _HALVES
+        is_half = isinstance(leaf, torch.dtype) and leaf in HALVES
         return torch.float32 if widen and is_half and not is_bit_cast else leaf
 
     args, kwargs = map_aggregate((node.args, node.kwargs), argument)
@@ -60,7 +60,7 @@ def _call(node: Node, operands: Mapping[Node, Any], widen: bool) -> Any:
 def _widened(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_widened(item) for item in value]
-    return map_memory(value, torch.Tensor.float) if is_plain_tensor(value) and value.dtype in _HALVES else value
+    return map_memory(value, torch.Tensor.float) if is_plain_tensor(value) and value.dtype in HALVES else value
 
 
 def _gives_only_floats(node: Node) -> bool:

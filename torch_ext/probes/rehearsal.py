@@ -5,18 +5,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from ..graph.nodes import base_of, written_by
+from ..graph.nodes import written_nodes
 from ..torch_compat import is_plain_tensor
 
 
-def written_nodes(graph: Graph) -> set[Node]:
-    return {base_of(target) for node in graph.nodes for target in written_by(node)}
-
-
 def written_inputs(graph: Graph) -> list[int]:
-    written = written_nodes(graph)
+    written = written_nodes(graph.nodes)
     return [position for position, node in enumerate(graph.find_nodes(op="placeholder")) if node in written]
 
 

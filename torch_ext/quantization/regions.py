@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..graph.editor import Editor, Rule, rule
-from ..graph.nodes import family_of, first_input
+from ..graph.nodes import calls_any, family_of, first_input
 from ..graph.primitives import kiln
 from ..graph.values import is_plain, value_of
 from .recipes import Recipe
@@ -112,6 +112,6 @@ def quantize_earlier(editor: Editor, node: Node) -> Node | None:
 
 
 def form_regions(editor: Editor) -> None:
-    if editor.graph.find_nodes(op="call_function", target=kiln.quantize.default):
+    if calls_any(editor.graph, kiln.quantize.default):
         editor.apply([Rule("read_from_bytes", _read_from_bytes)])
         editor.apply([cancel_dequantize, absorb_relu, quantize_earlier])

@@ -14,6 +14,7 @@ from ..graph.layers import Layer, layer_of, tactic_of
 from ..graph.nodes import base_of, first_input
 from ..graph.packing import LINE
 from ..graph.values import is_plain, value_of
+from ..graph.views import PERMUTES
 from .profiles import AFTER, fingerprint
 from .recipes import Kind
 
@@ -87,7 +88,7 @@ def names_of(sites: list[Site], prints: Mapping[Node, str]) -> list[str]:
 def tied_layer(site: Site, sites: list[Site]) -> Site | None:
     """The linear layer whose weight is this lookup's table, transposed."""
     for other in sites:
-        if other.layer and other.weight.target in (aten.t.default, aten.permute.default, aten.transpose.int):
+        if other.layer and other.weight.target in PERMUTES:
             is_turned = value_of(other.weight).stride() == value_of(site.weight).stride()[::-1]
             if first_input(other.weight) is site.weight is base_of(site.weight) and is_turned:
                 return other

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..compiler import Compilation
-from ..graph.nodes import is_view, source_line, written_by
+from ..graph.nodes import is_view, operator_name, source_line, written_by
 from ..ir.dtypes import name_of
 
 
@@ -54,7 +54,7 @@ def nodes_after(compilation: Compilation) -> list[NodeSummary]:
 
 
 def _outputs(graph: Graph) -> list[Node]:
-    return graph.find_nodes(op="output")[0].all_input_nodes
+    return graph.output_node().all_input_nodes
 
 
 def _summarize(graph: Graph, shown: Iterable[Node], as_inputs: Collection[Node] = ()) -> list[NodeSummary]:
@@ -64,7 +64,7 @@ def _summarize(graph: Graph, shown: Iterable[Node], as_inputs: Collection[Node] 
         is_input = node.op == "placeholder" or node in as_inputs
         if node in wanted and node.op != "output" and (node.users or not is_input):
             is_call = node.op == "call_function" and not is_input
-            target = _target_name(node) if is_call else node.name
+            target = operator_name(node.target) if is_call else node.name
             arguments = [*map(str, node.args), *(f"{key}={value}" for key, value in node.kwargs.items())]
             summary = NodeSummary(
                 name=node.name,
@@ -78,11 +78,6 @@ def _summarize(graph: Graph, shown: Iterable[Node], as_inputs: Collection[Node] 
             )
             summaries.append(summary)
     return summaries
-
-
-def _target_name(node: Node) -> str:
-    target = node.target
-    return str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
 
 
 def _kind(node: Node) -> str:

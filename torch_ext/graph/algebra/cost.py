@@ -10,7 +10,7 @@ from torch.fx import Node
 from ...sparsity.operators import kiln
 from ...torch_compat import hint_of
 from ...units import LAUNCH
-from ..nodes import first_input, is_elementwise, is_view
+from ..nodes import base_of, is_elementwise, is_view
 from ..values import is_plain, value_of
 from .lifting import ADDED_PRODUCTS, PRODUCTS, REDUCTIONS
 
@@ -63,8 +63,7 @@ def _is_computed_in_place(node: Node) -> bool:
 
 def is_fused(node: Node) -> bool:
     """Whether it is never stored, since its readers compute its elements as they need them."""
-    while is_view(node):
-        node = first_input(node)
+    node = base_of(node)
 
     def is_read_by_elements(source: Node, depth: int) -> bool:
         return all(

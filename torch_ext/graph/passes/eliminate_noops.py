@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from ..editor import Editor, rule
 from ..nodes import argument, first_input, is_random
-from ..values import same_offset, same_strides, same_type, value_of
+from ..values import same_elements, same_strides, same_type, value_of
 from ..views import PERMUTES, RESHAPES, SIMPLE_VIEWS, SQUEEZES, permutation_of
 
 aten = torch.ops.aten
@@ -23,8 +23,7 @@ def identity_view(editor: Editor, node: Node) -> Node | None:
         if source.target not in SIMPLE_VIEWS:
             break
         source = first_input(source)
-        other = value_of(source)
-        if same_type(value, other) and same_strides(value, other) and same_offset(value, other):
+        if same_elements(value, value_of(source)):
             found = source
     return found
 

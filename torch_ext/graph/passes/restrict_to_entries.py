@@ -1,6 +1,7 @@
 """Computes only at a sparse matrix's entries what is needed only there, or is zero everywhere else."""
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from ..algebra.plans import Planner
 from ..algebra.terms import Factor, TooLarge, elementary, fresh_dim, normalize
 from ..algebra.turning import spare_turns
 from ..backgrounds import Backgrounds, as_sparse, is_elementwise_matrix, transposed_source
-from ..editor import Editor, Formula, rule
-from ..nodes import argument, first_input, is_view, source_line
+from ..editor import Editor, Formula, Rule, rule
+from ..nodes import argument, calls_any, first_input, is_view, source_line
 from ..tracing import Read, emit_traced, laid_out_like
 from ..values import is_plain, known_equal, value_of
+from ..views import ALIASES
 
 aten = torch.ops.aten
 _SAMPLE = kiln.sample.default
@@ -28,10 +30,7 @@ _FULLEST, _SMALL_BYTES = 0.3, 64 << 20
 
 
 def restrict_to_entries(editor: Editor) -> None:
-    graph = editor.graph
-    if not any(
-        graph.find_nodes(op="call_function", target=each, sort=False) for each in (_SAMPLE, kiln.densify.default)
-    ):
+    if not calls_any(editor.graph, _SAMPLE, kiln.densify.default):
         return
     backgrounds = Backgrounds()
     samples: dict[tuple[Any, ...], Node] = {}
@@ -75,13 +74,13 @@ def restrict_to_entries(editor: Editor) -> None:
         known = samples.get(node.args)
         return known if known is not None and known.users and known < node else None
 
-    def remembering(each: Any) -> Any:
+    def remembering(each: Rule) -> Rule:
         def function(editor: Editor, node: Node) -> Node | None:
             if (result := each.function(editor, node)) is not None:
                 samples[node.args] = result
             return result
 
-        return type(each)(each.name, function, each.targets)
+        return replace(each, function=function)
 
     pushes = [sample_transpose, sample_sparse, sample_elementwise, sample_one_of_two, sample_product]
     editor.apply([keep_zeros, use_entries, share_sample, *map(remembering, pushes)])
@@ -101,7 +100,7 @@ def _is_broadcast(source: Node) -> bool:
 @rule(_SAMPLE)
 def sample_transpose(editor: Editor, node: Node) -> Node | None:
     source, rows, columns = _operands(node)
-    if source.target in (aten.alias.default, aten.detach.default, aten.clone.default):
+    if source.target in (*ALIASES, aten.clone.default):
         return editor.emit(_SAMPLE, first_input(source), rows, columns)
     return (inner := transposed_source(source)) and editor.emit(_SAMPLE, inner, columns, rows)
 

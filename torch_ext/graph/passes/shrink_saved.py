@@ -10,6 +10,7 @@ from ..literals import uniform_value
 from ..nodes import argument, first_input
 from ..primitives import NO_TAP, kiln
 from ..values import is_contiguous, value_of
+from ..views import ALIASES
 
 aten = torch.ops.aten
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
@@ -65,6 +66,6 @@ def relu_mask_into_taps(editor: Editor, node: Node) -> Node | None:
 
 
 def _without_aliases(node: Node) -> Node:
-    while node.target in (aten.alias.default, aten.detach.default):
+    while node.target in ALIASES:
         node = first_input(node)
     return node

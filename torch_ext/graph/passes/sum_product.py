@@ -10,7 +10,7 @@ from ...sparsity.operators import kiln
 from ...sparsity.tensor import SparseMatrix
 from ...torch_compat import hint_of
 from ..algebra.cost import Cost, cost_of, is_fused, stored_bytes
-from ..algebra.evaluation import Evaluator, Named
+from ..algebra.evaluation import Evaluator, Named, reshaped
 from ..algebra.lifting import ADDED_PRODUCTS, ADDITIONS, DIAGONALS, SQUARES, TOTALS, Lifter
 from ..algebra.plans import Plan, Planner
 from ..algebra.regions import MATMULS, ROOTS, Regions, spreads_out
@@ -19,9 +19,9 @@ from ..algebra.terms import Dim, TooLarge, elementary, fresh_dim, normalize
 from ..algebra.text import Printer, as_written
 from ..backgrounds import Backgrounds
 from ..editor import Editor, Formula, rule
-from ..nodes import first_input, is_view, source_line
+from ..nodes import calls_any, first_input, is_view, source_line
 from ..tracing import Read, emit_traced, laid_out_like
-from ..values import all_equal, value_of
+from ..values import all_equal, memory_order, value_of
 
 aten = torch.ops.aten
 
@@ -97,8 +97,7 @@ def square_of_size(editor: Editor, node: Node) -> Node | None:
 class _Optimizer:
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
-        has_sparse = editor.graph.find_nodes(op="call_function", target=kiln.densify.default, sort=False)
-        self.backgrounds = Backgrounds() if has_sparse else None
+        self.backgrounds = Backgrounds() if calls_any(editor.graph, kiln.densify.default) else None
         self.regions = Regions(self.backgrounds)
         self.steps_left = _STEPS + _STEPS_PER_NODE * len(editor.graph.nodes)
 
@@ -166,7 +165,7 @@ class _Optimizer:
         root, *sources = chain = _windows_to(rewrite.root)
 
         def compute(read: Read) -> torch.Tensor:
-            return laid_out_like(_compute(rewrite, read), _memory_order(root))
+            return laid_out_like(_compute(rewrite, read), _wanted_order(root))
 
         def embed(read: Read) -> torch.Tensor:
             """A view that the caller gets must have eager's strides, so the elements go where they would have been."""
@@ -174,7 +173,7 @@ class _Optimizer:
             for view, source in zip(chain, sources):
                 blank = torch.zeros(value_of(source).shape, dtype=result.dtype, device=result.device)
                 result = _SCATTERS[view.target](blank, result, *view.args[1:], **view.kwargs)
-            return laid_out_like(result, _memory_order(chain[-1]))
+            return laid_out_like(result, _wanted_order(chain[-1]))
 
         if self.editor.attempt("reorder", root, lambda editor, _: emit_traced(editor, compute)):
             return True
@@ -195,9 +194,9 @@ def _windows_to(node: Node) -> list[Node]:
     return chain if chain[-1].op == "call_function" else chain[:1]
 
 
-def _memory_order(node: Node) -> list[int]:
+def _wanted_order(node: Node) -> list[int]:
     value = value_of(node)
-    order = sorted(range(value.dim()), key=lambda dim: -hint_of(value.stride()[dim]))
+    order = memory_order(value)
     sized = [dim for dim in order if hint_of(value.shape[dim]) != 1]
     return sorted(order) if sized == sorted(sized) else order
 
@@ -215,7 +214,7 @@ def _compute(rewrite: _Rewrite, read: Read) -> torch.Tensor:
     result = Named(result.to(wanted.dtype), indices).aligned(every)
     if len(indices) < len(every):
         result = result.expand([index.size for index in every])
-    return result if all_equal(result.shape, wanted.shape) else result.reshape(wanted.shape)
+    return reshaped(result, wanted.shape)
 
 
 def _is_sum_of_squares(root: Node) -> bool:
