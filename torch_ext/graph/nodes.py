@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..torch_compat import OpOverload
+from ..torch_compat import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -150,14 +150,14 @@ def weight_only_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:
 def _parameters(target: Any) -> dict[str, tuple[int, Any]]:
     if not isinstance(target, OpOverload):
         return {}
-    return {each.name: (position, each.default_value) for position, each in enumerate(target._schema.arguments)}
+    return {each.name: (position, each.default_value) for position, each in enumerate(schema_of(target).arguments)}
 
 
 @cache
 def _written_parameters(target: Any) -> tuple[str, ...]:
     if not isinstance(target, OpOverload):
         return ()
-    return tuple(each.name for each in target._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return tuple(each.name for each in schema_of(target).arguments if each.alias_info and each.alias_info.is_write)
 
 
 @cache
@@ -179,6 +179,6 @@ def _is_pointwise(target: Any) -> bool:
 def _may_be_pure(target: Any) -> bool:
     if not isinstance(target, OpOverload):
         return target in _SIZE_FUNCTIONS or getattr(target, "__module__", None) in ("_operator", "math")
-    schema = target._schema
+    schema = schema_of(target)
     is_check = not schema.returns or any(word in schema.name for word in ("assert", "constrain", "dep_token"))
     return target.namespace in ("aten", "kiln") and not schema.is_mutable and not is_check

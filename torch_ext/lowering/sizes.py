@@ -10,7 +10,7 @@ import torch
 from ..ir.dtypes import SUPPORTED, name_of
 from ..ir.index import Index, Symbol, at_most, maximum, minimum, product, total
 from ..ir.program import Binding
-from ..torch_compat import is_plain_tensor, symbol_facts
+from ..torch_compat import expression_of, is_plain_tensor, symbol_facts
 from .registry import Result, Unsupported
 
 
@@ -24,15 +24,15 @@ class Sizes:
         self._known: dict[sympy.Expr, Index] = {}
 
     def bind(self, value: Any, where: Binding) -> None:
-        if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.expr not in self._known:
+        if isinstance(value, torch.SymInt) and (size := expression_of(value)).is_Symbol and size not in self._known:
             hint, least = symbol_facts(value)
             if hint is not None:  # A size that depends on data may be 0 or 1 with no guard, so ATen handles it.
-                least = 1 if value.node.expr.name in self.may_be_one else least
-                symbol = self._known[value.node.expr] = Symbol(value.node.expr.name, hint, least)
+                least = 1 if size.name in self.may_be_one else least
+                symbol = self._known[size] = Symbol(size.name, hint, least)
                 self.bindings[symbol] = where
 
     def index(self, value: int | torch.SymInt) -> Index:
-        return self._convert(value.node.expr) if isinstance(value, torch.SymInt) else value
+        return self._convert(expression_of(value)) if isinstance(value, torch.SymInt) else value
 
     def shape(self, values: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
         return tuple(map(self.index, values))
@@ -41,7 +41,7 @@ class Sizes:
         """Torch multiplies by `max(1, size)`, which differs from the size only where there is no element to find."""
 
         def simplified(stride: torch.SymInt) -> sympy.Expr:
-            return stride.node.expr.replace(
+            return expression_of(stride).replace(
                 lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
                 lambda part: part.args[0] * part.args[1],
             )
@@ -53,7 +53,7 @@ class Sizes:
             raise Unsupported("it involves a value that is not a plain dense tensor")
         if value.dtype not in SUPPORTED:
             raise Unsupported(f"it involves a tensor of type {name_of(value.dtype)}")
-        self.strides(value)
+        self.strides(value)  # Raises if they cannot be expressed.
         return Result(self.shape(value.shape), value.dtype)
 
     def _convert(self, expression: sympy.Expr) -> Index:
