@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -127,6 +127,11 @@ class Editor:
         is_same = _is_same_view(node, self._current)
         set_value(node, value_of(self._current) if is_same else infer(node, self.fake_mode))
         return node
+
+    def emit_again(self, node: Node, replacements: Mapping[Node, Node]) -> Node:
+        """The call of `node`, with some of its operands replaced."""
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: replacements.get(source, source))
+        return self.emit(node.target, *args, **kwargs)
 
     def emit_attribute(self, name: str) -> Node:
         node = self._insert("get_attr", name, (), {})

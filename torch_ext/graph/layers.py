@@ -65,6 +65,12 @@ class Layer:
         return tuple(value_of(self.weight).shape[2:])
 
     @property
+    def window(self) -> list[list[int]]:
+        """The kernel, stride, padding and dilation, as those of a 2-D convolution."""
+        settings = (self.kernel, 1), (self.stride, 1), (self.padding, 0), (self.dilation, 1)
+        return [[neutral, neutral, *sizes][-2:] for sizes, neutral in settings]
+
+    @property
     def channels(self) -> int:
         return self.depth // math.prod(self.kernel) * self.groups
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library import define
-from .packing import LINE
+from .packing import LINE, output_sides
 
 LEVELS = 255  # Steps between the least and the greatest activation.
 
@@ -36,8 +36,7 @@ def _padded_to_words(x: Tensor, per_word: int) -> Tensor:
 
 
 def _like_sums(x: Tensor, weight: Tensor, filters: int, *window: Any) -> Tensor:
-    windows = zip(x.shape[1:3], *window[:4])
-    sides = ((size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, step, margin, gap in windows)
+    sides = output_sides(x.shape[1:3], *window[:4])
     return x.new_empty((x.shape[0], *sides, filters), dtype=torch.int32 if x.dtype == torch.uint8 else torch.float32)
 
 

@@ -22,6 +22,12 @@ def is_depthwise(channels: object, filters: object, groups: object) -> bool:
     return channels == filters == groups != 1
 
 
+def output_sides(sides: Sequence[int], *window: Sequence[int]) -> list[int]:
+    """Of a convolution with this kernel, stride, padding and dilation."""
+    windows = zip(sides, *window)
+    return [(size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, step, margin, gap in windows]
+
+
 def pack_matrices(matrices: Tensor) -> Tensor:
     """From [group, column, depth]. Each group starts a line."""
     _, columns, depth = matrices.shape
@@ -78,8 +84,7 @@ def _like_result(
     channels_last: bool,
     *tactic: object,
 ) -> Tensor:
-    windows = zip(x.shape[2:], kernel_size, stride, padding, dilation)
-    sides = ((size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, step, margin, gap in windows)
+    sides = output_sides(x.shape[2:], kernel_size, stride, padding, dilation)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty((x.shape[0], filters, *sides), dtype=x.dtype, device=x.device, memory_format=layout)
 

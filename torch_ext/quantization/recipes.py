@@ -89,9 +89,9 @@ def _as_pixels(x: Tensor) -> Tensor:
 
 
 def _sums(layer: Layer, pixels: Tensor, filters: Tensor, zero: int = 0) -> Tensor:
-    settings = (layer.kernel, 1), (layer.stride, 1), (layer.padding, 0), (layer.dilation, 1)
-    window = ([neutral, neutral, *sizes][-2:] for sizes, neutral in settings)
-    return kiln.narrow_convolution(pixels, pack_words(filters, layer.groups), len(filters), *window, layer.groups, zero)
+    return kiln.narrow_convolution(
+        pixels, pack_words(filters, layer.groups), len(filters), *layer.window, layer.groups, zero
+    )
 
 
 def _as_result(layer: Layer, y: Tensor) -> Tensor:

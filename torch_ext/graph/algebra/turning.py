@@ -48,5 +48,4 @@ def turn_last(editor: Editor, node: Node) -> Node | None:
             turned[source] = _turn(editor, source)
         else:
             return None
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: turned.get(source, source))
-    return _turn(editor, editor.emit(node.target, *args, **kwargs))
+    return _turn(editor, editor.emit_again(node, turned))

@@ -3,7 +3,6 @@
 They then come in the order in which that product needs them, and the two can be one kernel.
 """
 
-import torch
 from torch.fx import Node
 
 from ...sparsity.operators import kiln
@@ -47,5 +46,4 @@ def reorder_operands(editor: Editor, node: Node) -> Node | None:
     reordered = {
         each: at_hand.get(each) or editor.emit(_REORDER, each, node.args[1]) for each in _operands_by_entry(source)
     }
-    args, kwargs = torch.fx.map_arg((source.args, source.kwargs), lambda each: reordered.get(each, each))
-    return editor.emit(source.target, *args, **kwargs)
+    return editor.emit_again(source, reordered)

@@ -15,11 +15,9 @@ def _convolved(layer: Layer, tactic: Tactic, x: Tensor, weight: Tensor) -> Tenso
     if is_flat := x.ndim == 3:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
     packed = kiln.pack_winograd(weight, tactic.winograd) if tactic.winograd else pack_filters(weight, layer.groups)
-    settings = (layer.kernel, 1), (layer.stride, 1), (layer.padding, 0), (layer.dilation, 1)
-    window = ([neutral] * is_flat + [*sizes] for sizes, neutral in settings)
     tiling = [tactic.vectors, tactic.row_parts]
     y = kiln.packed_convolution(
-        x, packed, layer.filters, *window, layer.groups, layer.has_channels_last, tactic.winograd, tiling
+        x, packed, layer.filters, *layer.window, layer.groups, layer.has_channels_last, tactic.winograd, tiling
     )
     return y.squeeze(2) if is_flat else y
 

@@ -40,11 +40,6 @@ def _promotes_alike(node: Node, replacements: Mapping[Node, int]) -> bool:
     return len({value_of(x).dtype for x in operands}) <= 1
 
 
-def _repeat(editor: Editor, node: Node, replacements: Mapping[Node, Node]) -> Node:
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: replacements.get(x, x))
-    return editor.emit(node.target, *args, **kwargs)
-
-
 def _behind_permutes(node: Node) -> tuple[Node, list[int]]:
     """The source of a chain of permutes, and their product. Sinking them one by one would take quadratic time."""
     order = list(range(value_of(node).ndim))
@@ -64,7 +59,7 @@ def sink_expand(editor: Editor, node: Node) -> Node | None:
         return None
     if any(known_equal(size, 0) for size in value_of(node).shape):
         return None
-    return editor.broadcast(_repeat(editor, node, sources), node)
+    return editor.broadcast(editor.emit_again(node, sources), node)
 
 
 @rule(when=_reads_any(PERMUTES))
@@ -76,7 +71,7 @@ def sink_permute(editor: Editor, node: Node) -> Node | None:
     sources, orders = zip(*map(_behind_permutes, operands))
     if any(order != orders[0] for order in orders):
         return None
-    result = _repeat(editor, node, dict(zip(operands, sources)))
+    result = editor.emit_again(node, dict(zip(operands, sources)))
     return result if orders[0] == sorted(orders[0]) else editor.emit(aten.permute.default, result, orders[0])
 
 
@@ -104,7 +99,7 @@ def hoist_slice(editor: Editor, node: Node) -> Node | None:
             return None
         elif selects:
             pieces[x] = editor.emit(aten.select.int, x, dim, 0)
-    return _repeat(editor, producer, pieces)
+    return editor.emit_again(producer, pieces)
 
 
 def _is_cheap(node: Node) -> bool:
