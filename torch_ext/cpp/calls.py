@@ -16,9 +16,9 @@ from ..ir.contraction import (
 )
 from ..ir.dtypes import BITS
 from ..ir.index import Axis, Index, hint, is_size, stride_of
-from ..ir.scalar import Constant, Load, walk
+from ..ir.scalar import Constant, walk
 from ..ir.tensor import Buffer
-from ..loops.ir import Kernel, Let, Routine, Store, flatten
+from ..loops.ir import Kernel, Routine, accesses_in
 from ..units import CACHE_BYTES
 from .names import Names
 from .statements import indented
@@ -66,9 +66,8 @@ def _streams(kernel: Kernel, values: Values) -> Iterator[str]:
     _, row, column = kernel.routine.tile
     if not (isinstance(row, Axis) and isinstance(column, Axis)) or hint(row.extent * column.extent) * 4 < CACHE_BYTES:
         return
-    for statement in flatten(kernel.body):
-        access = statement.value if isinstance(statement, Let) else statement
-        if isinstance(access, Load | Store) and access.buffer.dtype != BITS:
+    for access in accesses_in(kernel.body):
+        if access.buffer.dtype != BITS:
             step = stride_of(access.offset, row)
             if step and is_size(step) and is_size(start := access.offset - row * step - column):
                 size = access.buffer.dtype.itemsize

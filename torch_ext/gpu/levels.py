@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..ir.index import Axis, Index, Lookup, atoms_of, axes_of, bound, hint, is_size, maximum, product
-from ..ir.scalar import Load
-from ..loops.ir import Accumulator, Let, Loop, Span, Statement, Store, Update, flatten
+from ..loops.ir import Accumulator, Let, Loop, Span, Statement, Store, Update, accesses_in
 from ..planning.layout import typical_stride
 from ..planning.nest import upper_extent
 from .records import Kind
@@ -85,13 +84,12 @@ def arrange(body: Sequence[Statement]) -> tuple[list[Item], list[Block]]:
 def _traffic(body: Sequence[Statement]) -> Counter[Axis]:
     """For each axis, the elements of the accesses that it walks in sequence."""
     traffic: Counter[Axis] = Counter()
-    for statement in flatten(body):
-        if isinstance(access := statement.value if isinstance(statement, Let) else statement, Load | Store):
-            axes = axes_of(access.offset)
-            points = product(max(hint(upper_extent(axis)), 1) for axis in axes)
-            for axis in axes:
-                if typical_stride(access.offset, axis) in (1, 2):
-                    traffic[axis] = max(traffic[axis], hint(points))
+    for access in accesses_in(body):
+        axes = axes_of(access.offset)
+        points = product(max(hint(upper_extent(axis)), 1) for axis in axes)
+        for axis in axes:
+            if typical_stride(access.offset, axis) in (1, 2):
+                traffic[axis] = max(traffic[axis], hint(points))
     return traffic
 
 

@@ -40,13 +40,18 @@ OPERATORS: Mapping[str, Operator] = {
 }
 
 # Arithmetic on booleans saturates.
-ON_BOOLEANS: Mapping[str, str] = {
+_ON_BOOLEANS: Mapping[str, str] = {
     "add": "bitwise_or",
     "maximum": "bitwise_or",
     "mul": "bitwise_and",
     "minimum": "bitwise_and",
     "bitwise_not": "logical_not",
 }
+
+
+def operator_on(operator: str, dtype: torch.dtype) -> str:
+    """The operator that does this one's work on the type."""
+    return _ON_BOOLEANS.get(operator, operator) if dtype == torch.bool else operator
 
 
 def identity(combine: str, dtype: torch.dtype) -> float:

@@ -13,7 +13,7 @@ import torch
 
 from .dtypes import HALVES, computed_as
 from .index import NO_AXES, Axis, Index, Lookup, atoms_of, axes_of, is_within
-from .operators import ON_BOOLEANS, OPERATORS
+from .operators import OPERATORS, operator_on
 
 if TYPE_CHECKING:
     from .tensor import Buffer
@@ -222,10 +222,9 @@ def _typed(operands: tuple[Operand, ...]) -> tuple[Scalar, ...]:
 def apply(operator: str, *operands: Operand) -> Scalar:
     typed = _typed(operands)
     dtype = typed[0].dtype
-    if dtype == torch.bool:
-        operator = ON_BOOLEANS.get(operator, operator)
-        if operator in ("lt", "le", "gt", "ge"):
-            typed = tuple(cast(operand, torch.int32) for operand in typed)
+    operator = operator_on(operator, dtype)
+    if dtype == torch.bool and operator in ("lt", "le", "gt", "ge"):
+        typed = tuple(cast(operand, torch.int32) for operand in typed)
     return Apply(operator, typed, torch.bool if OPERATORS[operator].is_predicate else dtype)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..gpu.device import Device
 from ..gpu.launchers import allows_tf32
 from ..torch_compat import copy_each, reinterpret
+from .arena import span_of
 from .capturing import Capturing
 from .runner import Runner
 
@@ -175,7 +176,7 @@ class _Outputs:
         for position, source in enumerate(sources):
             if isinstance(source, Tensor) and source.dtype == output.dtype and source.device == output.device:
                 offset = (output.data_ptr() - source.data_ptr()) // output.itemsize
-                if offset >= 0 and 0 < offset + _span(output) <= _span(source):
+                if offset >= 0 and 0 < offset + span_of(output) <= span_of(source):
                     return _View(position, output.shape, output.stride(), offset)
         elements = output.untyped_storage().nbytes() // output.itemsize
         self.memories.append(reinterpret(output, (elements,), (1,), -output.storage_offset()))
@@ -191,13 +192,9 @@ class _Outputs:
         return [value if number is None else made[number] for number, value in self.outputs]
 
 
-def _span(tensor: Tensor) -> int:
-    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-
-
 def _memory_of(tensor: Tensor) -> Tensor:
     """An expanded tensor cannot be written to, but the memory under it can."""
-    return reinterpret(tensor, (_span(tensor),), (1,), 0) if 0 in tensor.stride() else tensor
+    return reinterpret(tensor, (span_of(tensor),), (1,), 0) if 0 in tensor.stride() else tensor
 
 
 def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

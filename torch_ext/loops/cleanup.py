@@ -7,7 +7,7 @@ from ..ir.index import Index, axes_of, bound, hint, is_within, maximum, substitu
 from ..ir.scalar import Checked, Load, Scalar
 from ..ir.tensor import Buffer
 from ..units import CACHE_BYTES
-from .ir import Kernel, Let, Loop, Span, Statement, Store, Update, flatten, used_by
+from .ir import Kernel, Let, Loop, Span, Statement, Store, Update, accesses_in, flatten, used_by
 
 
 def remove_dead_statements(kernel: Kernel, private: Container[Buffer]) -> None:
@@ -42,15 +42,13 @@ def remove_dead_statements(kernel: Kernel, private: Container[Buffer]) -> None:
 
 def localize(kernel: Kernel, private: Container[Buffer]) -> None:
     """Every row then reuses the same memory, which stays in cache."""
-    statements = list(flatten(kernel.body))
-    grid = [loop for loop in statements if isinstance(loop, Loop) and loop.span is Span.PARALLEL]
+    grid = [loop for loop in flatten(kernel.body) if isinstance(loop, Loop) and loop.span is Span.PARALLEL]
     if not grid or any(loop.lanes for loop in grid):
         return
     first_row = {loop.axis: 0 for loop in grid}
     accesses: dict[Buffer, list[Load | Store]] = defaultdict(list)
-    for statement in statements:
-        access = statement.value if isinstance(statement, Let) else statement
-        if isinstance(access, Load | Store) and access.buffer in private:
+    for access in accesses_in(kernel.body):
+        if access.buffer in private:
             accesses[access.buffer].append(access)
 
     for buffer, uses in accesses.items():

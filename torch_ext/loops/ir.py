@@ -132,6 +132,12 @@ def flatten(body: Sequence[Statement]) -> Iterator[Statement]:
             yield from flatten(statement.body)
 
 
+def accesses_in(body: Sequence[Statement]) -> Iterator[Load | Store]:
+    for statement in flatten(body):
+        if isinstance(access := statement.value if isinstance(statement, Let) else statement, Load | Store):
+            yield access
+
+
 def used_by(statement: Statement) -> list[Scalar]:
     """The values that a statement itself needs."""
     match statement:

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from ..ir.contraction import TileElement
-from ..ir.index import Axis, Index, hint, is_size, stride_of
+from ..ir.index import Index, is_size
 from ..ir.scalar import Load, summands
 from ..ir.tensor import Buffer
+from ..planning.operands import start_and_strides
 from .ir import Kernel, Store, flatten
 
 
@@ -41,11 +42,5 @@ def library_form(kernel: Kernel) -> LibraryForm | None:
 
 
 def strided(buffer: Buffer, offset: Index, tile: tuple[Index, ...]) -> Strided | None:
-    strides: list[Index] = []
-    for index in tile:
-        stride = stride_of(offset, index) if isinstance(index, Axis) else 0
-        if stride is None or not is_size(stride) or hint(stride) < 0:
-            return None
-        strides.append(stride)
-        offset -= index * stride
-    return Strided(buffer, offset, tuple(strides)) if is_size(offset) else None
+    found = start_and_strides(offset, tile)
+    return Strided(buffer, *found) if found and is_size(found[0]) else None

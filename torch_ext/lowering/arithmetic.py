@@ -11,19 +11,11 @@ from ..ir.dtypes import computed_as
 from ..ir.scalar import Constant, Fault, Scalar, apply, cast, select
 from ..ir.tensor import Tensor
 from .building import checked, converted, elementwise, filled
-from .pointwise import PointwiseTable, map_elements, rounding_operands
+from .pointwise import PointwiseTable, binary, map_elements, rounding_operands, unary
 from .registry import Result, Unsupported, aten
 
 lowers = PointwiseTable()
 pointwise, predicate = lowers.pointwise, lowers.predicate
-
-
-def _unary(operator: str) -> Callable[[Scalar], Scalar]:
-    return lambda x: apply(operator, x)
-
-
-def _binary(operator: str) -> Callable[[Scalar, Scalar], Scalar]:
-    return lambda x, other: apply(operator, x, other)
 
 
 def _rounding(operator: str) -> Callable[[Scalar], Scalar]:
@@ -41,16 +33,16 @@ for _name in (
     *("neg", "abs", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "tanh", "sigmoid"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "lgamma", "bitwise_not"),
 ):
-    pointwise(getattr(aten, _name).default)(_unary(_name))
+    pointwise(getattr(aten, _name).default)(unary(_name))
 for _name in ("floor", "ceil", "trunc", "round"):
     pointwise(getattr(aten, _name).default)(_rounding(_name))
 for _name in ("mul", "maximum", "minimum", "copysign", "atan2", "hypot", "bitwise_and", "bitwise_or", "bitwise_xor"):
-    pointwise(*_overloads(_name))(_binary(_name))
+    pointwise(*_overloads(_name))(binary(_name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    predicate(*_overloads(_name))(_binary(_name))
-pointwise(*_overloads("bitwise_left_shift"), *_overloads("__lshift__"))(_binary("shift_left"))
-pointwise(*_overloads("bitwise_right_shift"), *_overloads("__rshift__"))(_binary("shift_right"))
-pointwise(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)(_binary("div"))
+    predicate(*_overloads(_name))(binary(_name))
+pointwise(*_overloads("bitwise_left_shift"), *_overloads("__lshift__"))(binary("shift_left"))
+pointwise(*_overloads("bitwise_right_shift"), *_overloads("__rshift__"))(binary("shift_right"))
+pointwise(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)(binary("div"))
 
 
 def scaled(x: Scalar, factor: Scalar) -> Scalar:
@@ -157,7 +149,7 @@ def logical_not(x: Scalar) -> Scalar:
 
 
 for _name in ("and", "or", "xor"):
-    pointwise(getattr(aten, f"logical_{_name}").default)(_binary(f"bitwise_{_name}"))
+    pointwise(getattr(aten, f"logical_{_name}").default)(binary(f"bitwise_{_name}"))
 predicate(aten.isnan.default)(is_nan)
 
 
@@ -177,13 +169,13 @@ def _divide(operator: str, x: Any, other: Any, out: Result) -> Tensor:
     if not out.dtype.is_floating_point and not (isinstance(other, int) and other != 0):
         divisor = converted(other, out.dtype) if isinstance(other, Tensor) else filled((), other, out.dtype)
         other = checked(divisor, lambda value: (value, apply("ne", value, 0)), Fault.DIVISION_BY_ZERO)
-    return map_elements(rounding_operands(_binary(operator), out.dtype), out, out.dtype, {"x": x, "other": other})
+    return map_elements(rounding_operands(binary(operator), out.dtype), out, out.dtype, {"x": x, "other": other})
 
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(x: Any, other: Any, rounding_mode: str | None, out: Result) -> Tensor:
     if rounding_mode is None:
-        return map_elements(_binary("div"), out, out.dtype, {"x": x, "other": other})
+        return map_elements(binary("div"), out, out.dtype, {"x": x, "other": other})
     if out.dtype.is_floating_point and out.dtype.itemsize < 4:
         raise Unsupported("eager rounds a half-precision quotient in its own way")
     return _divide(f"div_{rounding_mode}", x, other, out)
@@ -226,11 +218,11 @@ def power(x: Any, exponent: Any, out: Result) -> Tensor:
             return elementwise(_POWERS[exponent], base)
         if exponent in _MULTIPLIED_POWERS:
             return elementwise(lambda *factors: functools.reduce(Scalar.__mul__, factors), *[base] * int(exponent))
-    return map_elements(_binary("pow"), out, out.dtype, {"x": x, "other": exponent})
+    return map_elements(binary("pow"), out, out.dtype, {"x": x, "other": exponent})
 
 
 @lowers(aten.nextafter)
 def nextafter(x: Tensor, other: Tensor, out: Result) -> Tensor:
     if computed_as(out.dtype) != out.dtype:
         raise Unsupported("half precision is computed in float32, whose steps are finer")
-    return map_elements(_binary("nextafter"), out, out.dtype, {"x": x, "other": other})
+    return map_elements(binary("nextafter"), out, out.dtype, {"x": x, "other": other})

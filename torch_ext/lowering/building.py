@@ -10,7 +10,7 @@ import torch
 
 from ..ir.dtypes import computed_as, highest, name_of
 from ..ir.index import Expression, Index, Lookup, hint, product
-from ..ir.operators import ON_BOOLEANS, identity
+from ..ir.operators import identity, operator_on
 from ..ir.rewriting import masked
 from ..ir.scalar import Checked, Constant, Fault, Literal, Position, Scalar, apply, both, cast, select, within
 from ..ir.tensor import Buffer, Indices, Mode, Shape, Stage, Tensor, domain, stage_of
@@ -127,7 +127,7 @@ def fold(
     count = product(extents)
     if count == 0:
         dtype = term(indices, domain(extents)[1]).dtype
-        return filled(shape, identity(ON_BOOLEANS[combine] if dtype == torch.bool else combine, dtype), dtype)
+        return filled(shape, identity(operator_on(combine, dtype), dtype), dtype)
     if isinstance(count, int) and count <= unrolled_terms:
         points = list(itertools.product(*(range(hint(extent)) for extent in extents)))
 
@@ -139,7 +139,7 @@ def fold(
         return store(generate(shape, combined))
     inner_axes, inner_indices = domain(extents)
     value = term(indices, inner_indices)
-    operator = ON_BOOLEANS[combine] if value.dtype == torch.bool else combine
+    operator = operator_on(combine, value.dtype)
     return Buffer(tuple(shape), value.dtype, [Stage(axes, indices, value, inner_axes, Mode.REDUCE, operator)]).read()
 
 

@@ -8,12 +8,20 @@ import torch
 
 from ..ir.dtypes import computed_as
 from ..ir.index import Expression
-from ..ir.scalar import Scalar, cast
+from ..ir.scalar import Scalar, apply, cast
 from ..ir.tensor import Indices, Tensor
 from .building import broadcast, converted, generate, number
 from .registry import Function, Result, Table
 
 _MASKS = ("condition", "mask")
+
+
+def unary(operator: str) -> Callable[[Scalar], Scalar]:
+    return lambda x: apply(operator, x)
+
+
+def binary(operator: str) -> Callable[[Scalar, Scalar], Scalar]:
+    return lambda x, other: apply(operator, x, other)
 
 
 def common_dtype(*operands: Any) -> torch.dtype:

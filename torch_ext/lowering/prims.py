@@ -1,6 +1,6 @@
 """The primitives that torch's decompositions end in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -9,7 +9,7 @@ from ..ir.scalar import Scalar, apply
 from ..ir.tensor import Tensor
 from . import arithmetic, assembly, creation, reductions, views
 from .building import broadcast, converted
-from .pointwise import PointwiseTable
+from .pointwise import PointwiseTable, binary
 from .registry import Result
 
 lowers = PointwiseTable()
@@ -74,9 +74,5 @@ if hasattr(prims, "fma"):  # Dynamo writes `addcmul_` with it.
         return apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c
 
 
-def _binary(operator: str) -> Callable[[Scalar, Scalar], Scalar]:
-    return lambda x, other: apply(operator, x, other)
-
-
 for _name in ("add", "sub", "mul", "maximum", "minimum"):
-    lowers.pointwise(getattr(prims, _name).default)(_binary(_name))
+    lowers.pointwise(getattr(prims, _name).default)(binary(_name))

@@ -7,7 +7,7 @@ import torch
 
 from ..ir.dtypes import HALVES
 from ..ir.index import Axis, Index, product
-from ..ir.operators import ON_BOOLEANS, identity
+from ..ir.operators import identity, operator_on
 from ..ir.scalar import apply, select
 from ..ir.tensor import Buffer, Indices, Mode, Stage, Tensor, domain, stage_of
 from .building import broadcast, converted, elementwise, filled, generate, lookup, normalize_dim, number, replaced
@@ -35,7 +35,7 @@ def scattered(
         value=converted(updates, base.dtype).at(indices),
         inner=inner,
         mode=Mode.ACCUMULATE if combine else Mode.STORE,
-        combine=ON_BOOLEANS[combine] if combine and base.dtype == torch.bool else combine,
+        combine=operator_on(combine, base.dtype),
         overwrites=True,
     )
     return Buffer(base.shape, base.dtype, [stage_of(base), stage]).read()
@@ -64,7 +64,7 @@ def _reduced(x: Tensor, source: Tensor, reduce: str, include_self: bool, write: 
     if reduce == "mean" and not x.dtype.is_floating_point:
         raise Unsupported("it averages integers")
     if not include_self:
-        start = identity(ON_BOOLEANS[combine] if x.dtype == torch.bool else combine, x.dtype)
+        start = identity(operator_on(combine, x.dtype), x.dtype)
         x = write(x, filled(source.shape, start, x.dtype), "")
     result = write(x, source, combine)
     if reduce != "mean":

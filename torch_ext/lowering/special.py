@@ -5,15 +5,11 @@ from collections.abc import Callable
 
 from ..ir.operators import BESSEL_FUNCTIONS, POLYNOMIALS
 from ..ir.scalar import Scalar, apply, select
-from .pointwise import PointwiseTable
+from .pointwise import PointwiseTable, unary
 from .registry import aten
 
 lowers = PointwiseTable()
 pointwise = lowers.pointwise
-
-
-def _of_one(operator: str) -> Callable[[Scalar], Scalar]:
-    return lambda x: apply(operator, x)
 
 
 def _polynomial(operator: str, is_shifted: bool) -> Callable[[Scalar, Scalar], Scalar]:
@@ -25,9 +21,9 @@ def _unscaled(operator: str, growth: Callable[[Scalar], Scalar]) -> Callable[[Sc
 
 
 for _name in (*BESSEL_FUNCTIONS, "erfcx", "ndtri"):
-    pointwise(getattr(aten, f"special_{_name}").default)(_of_one(_name))
+    pointwise(getattr(aten, f"special_{_name}").default)(unary(_name))
 for _name in ("digamma", "erfinv"):
-    pointwise(getattr(aten, _name).default)(_of_one(_name))
+    pointwise(getattr(aten, _name).default)(unary(_name))
 for _name in POLYNOMIALS:
     pointwise(getattr(aten, f"special_{_name}").default)(_polynomial(_name, is_shifted=False))
     if _name.startswith("chebyshev"):

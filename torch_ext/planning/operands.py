@@ -32,6 +32,18 @@ class StridedOperand:
 Operands: TypeAlias = dict[str, StridedOperand]
 
 
+def start_and_strides(offset: Index, indices: Indices) -> tuple[Index, tuple[Index, ...]] | None:
+    """The offset as a start and a stride for each index. None if a stride varies or is negative."""
+    strides: list[Index] = []
+    for index in indices:
+        stride = stride_of(offset, index) if isinstance(index, Axis) else 0
+        if stride is None or not is_size(stride) or hint(stride) < 0:
+            return None
+        strides.append(stride)
+        offset -= index * stride
+    return offset, tuple(strides)
+
+
 def in_place(
     contraction: Contraction, name: str, value: Scalar, indices: Indices, target: Target
 ) -> StridedOperand | None:
@@ -44,14 +56,9 @@ def in_place(
     batch, walked = (
         (0, indices) if has_planes or isinstance(contraction, PackedConvolution) else (indices[0], indices[1:])
     )
-    strides: list[Index] = []
-    start = value.offset
-    for index in walked:
-        stride = stride_of(start, index) if isinstance(index, Axis) else 0
-        if stride is None or not is_size(stride) or hint(stride) < 0:
-            return None
-        strides.append(stride)
-        start -= index * stride
+    if (found := start_and_strides(value.offset, walked)) is None:
+        return None
+    start, strides = found
     assert axes_of(start) <= axes_of(batch)
     if target.is_gpu and isinstance(batch, Axis):  # cuBLAS steps evenly from one matrix to the next.
         step = stride_of(start, batch)
@@ -77,4 +84,4 @@ def in_place(
         is_broadcast_mask = name == "mask" and strides[1] == 0
         if not (is_broadcast_mask or follows((0, 1), first=1)):
             return None
-    return StridedOperand(value.buffer, start, batch, tuple(strides), channels_last)
+    return StridedOperand(value.buffer, start, batch, strides, channels_last)
