@@ -108,8 +108,7 @@ class BlockedProduct {
   bool reserve(const Team& team, const BlockSizes& sizes) {
     const int64_t tallest_band = band_rows + band_slack;
     keeps_sums = sizes.depth < shape.depth;
-    // An odd number of lines, so that the rows of a tile fall into different cache sets.
-    sums_stride = round_up(sizes.columns, line_floats) | line_floats;
+    sums_stride = odd_lines(sizes.columns);
     result_stride = round_up(tallest_band, line_floats);
     const int64_t floats[buffer_count] = {
         packed_floats(sizes.depth, sizes.columns),

@@ -175,9 +175,6 @@ inline int64_t widest_tile(const PackedConvolution& problem) {
   return problem.vectors > 0 ? lesser(problem.vectors, panel_vectors) : panel_vectors;
 }
 
-// An odd number of lines, so that rows this far apart fall into different cache sets.
-constexpr int64_t odd_lines(int64_t floats) { return round_up(floats, line_floats) | line_floats; }
-
 struct Part {
   Range rows, lines;  // The lines are of columns.
   bool empty() const { return length(rows) <= 0 || length(lines) <= 0; }

@@ -25,6 +25,9 @@ constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit 
 constexpr int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
 constexpr int64_t length(Range range) { return range.end - range.begin; }
 
+// An odd number of lines, so that rows this far apart fall into different cache sets.
+constexpr int64_t odd_lines(int64_t floats) { return round_up(floats, line_floats) | line_floats; }
+
 // The size of the fewest near-equal pieces of `count`, each a multiple of `unit` and about `limit` at most.
 constexpr int64_t even_piece(int64_t count, int64_t limit, int64_t unit) {
   return round_up(count <= limit ? count : divide_up(count, divide_up(count, limit)), unit);

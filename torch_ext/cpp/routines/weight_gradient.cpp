@@ -31,8 +31,8 @@ class PatchGradient {
     const int64_t block_taps = even_piece(lesser(length(span), taps), most_taps, tap_unit);
     // Even, or its spare rows would add to the next band.
     band_taps = even_piece(block_taps, most_band_taps, 2 * tap_unit);
-    sums_stride = round_up(block_filters, line_floats) | line_floats;
-    result_stride = round_up(block_taps, line_floats) | line_floats;
+    sums_stride = odd_lines(block_filters);
+    result_stride = odd_lines(block_taps);
     const int64_t floats[buffer_count] = {band_taps * chunk_stride, packed_floats(chunk_stride, block_filters),
                                           (block_taps + spare_rows) * sums_stride, lane_count * result_stride};
     if (!reserve_buffers(team, floats, buffers)) return;
