@@ -4,6 +4,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import networkx
+
 WIDEST_ROW = 6
 _SWEEPS = 4
 
@@ -39,7 +41,7 @@ def _rows(operands: Mapping[str, Sequence[str]], users: Mapping[str, Sequence[st
         depth[name] = max((depth[source] + 1 for source in sources), default=0)
     for name in reversed(depth):  # A weight belongs beside its layer, not at the top.
         depth[name] = min((depth[user] - 1 for user in users[name]), default=depth[name])
-    parts = _parts(operands, users)
+    parts = _parts(operands)
     layers: dict[tuple[int, int], list[str]] = defaultdict(list)
     for name, level in depth.items():
         layers[parts[name], level].append(name)
@@ -47,18 +49,9 @@ def _rows(operands: Mapping[str, Sequence[str]], users: Mapping[str, Sequence[st
     return [layer[start : start + WIDEST_ROW] for layer in ordered for start in range(0, len(layer), WIDEST_ROW)]
 
 
-def _parts(operands: Mapping[str, Sequence[str]], users: Mapping[str, Sequence[str]]) -> dict[str, int]:
+def _parts(operands: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """Numbers the unconnected parts, largest first. Drawn one below the other, they do not tangle."""
-    parts: list[list[str]] = []
-    seen: set[str] = set()
-    for start in operands:
-        if start not in seen:
-            seen.add(start)
-            parts.append(part := [start])
-            for name in part:
-                fresh = {*operands[name], *users[name]} - seen
-                seen |= fresh
-                part += fresh
+    parts = networkx.connected_components(networkx.from_dict_of_lists(operands))
     return {name: number for number, part in enumerate(sorted(parts, key=len, reverse=True)) for name in part}
 
 
