@@ -1,7 +1,6 @@
 """`torchkiln serve-tune`."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -17,9 +16,11 @@ _MODEL, _SEARCH = "The model", "The search"
 
 
 def _seconds(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*(ms|s)", text.strip().lower())) or not float(match[1]):
+    from torchkiln.serving.config.model import parse_seconds
+
+    if not (seconds := parse_seconds(text)):
         raise typer.BadParameter(f"write a time with its unit, such as 50ms or 1.5s, not {text!r}")
-    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+    return seconds
 
 
 def serve_tune(
@@ -71,14 +72,14 @@ def serve_tune(
         if unknown := [word for word in precisions if word not in PRECISIONS]:
             raise SettingError(f"Unknown precision {unknown[0]!r}. Known: {', '.join(PRECISIONS)}.")
         files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
-        archive, properties = loose_handler(handler, files), properties_file(ts_config)
+        archive, settings = loose_handler(handler, files), server_settings(properties_file(ts_config), {}, os.environ)
         output = output or archive.folder / (archive.entry("configFile") or "model-config.yaml")
         if not os.access(output if output.exists() else output.parent, os.W_OK):
             raise SettingError(f"{output} cannot be written. Choose another place with --output.")
-        cores = divide(read_topology(), server_settings(properties, {}, {}).task_affinity_isolation).most_threads
+        cores = divide(read_topology(), settings.task_affinity_isolation).most_threads
         bounds = Bounds(cores, min(max_workers or cores, MOST_WORKERS), max_batch_size)
 
-        search = Search(archive, samples, p99, tolerance, seconds, properties, lambda line: typer.echo(visible(line)))
+        search = Search(archive, samples, p99, tolerance, seconds, settings, lambda line: typer.echo(visible(line)))
         candidate, run = uvloop.run(search.best(bounds, list(dict.fromkeys(precisions)), trials))
         finding = f"{run.rate:,.0f} requests/s at a p99 of {run.p99 * 1000:.1f} ms, on {cores} cores of {cpu_name()}"
         backup = write_config(output, search.config(candidate), f"From `torchkiln serve-tune`: {finding}.")

@@ -35,10 +35,9 @@ def _hints(model: Model | None, address: str, tokens: Tokens | None, show_key: b
         yield f"Try it:\n  {curl} {address}/ping"
     if model and samples:
         path = samples[0]
-        kind, media_type, _ = read_sample(path)
-        route = f"v2/models/{model.key[0]}/infer" if kind == "tensors" else f"predictions/{model.key[0]}"
-        data = f"-H 'Content-Type: {media_type}' --data-binary {shlex.quote(f'@{path}')}"
-        yield f"Try it:\n  {curl} {data} {address}/{route}"
+        sample = read_sample(path)
+        data = f"-H 'Content-Type: {sample.media_type}' --data-binary {shlex.quote(f'@{path}')}"
+        yield f"Try it:\n  {curl} {data} {address}{sample.route(model.key[0])}"
     elif model:
         data = "-H 'Content-Type: application/json' --data '[1.0, 2.0, 3.0]'"
         yield f"Predict, with your model's input as the data:\n  {curl} {data} {address}/predictions/{model.key[0]}"

@@ -39,14 +39,20 @@ class Delay(NamedTuple):
     percentile: float | None = None  # Of recent latencies, in place of the seconds.
 
 
+def parse_seconds(text: str) -> float | None:
+    """Of a time with its unit, such as `2 ms` or `1.5s`."""
+    match = re.fullmatch(r"(\d{1,8}(?:\.\d+)?)\s*(ms|s)", text.strip().lower())
+    return float(match[1]) / (1000 if match[2] == "ms" else 1) if match else None
+
+
 def _delay(given: Any) -> Delay | None:
     text = "".join(str(given).lower().split())
     if text in ("never", "off", "false", "no"):  # YAML reads a bare `off` as false.
         return None
     if match := re.fullmatch(r"p([1-9]\d?(?:\.\d+)?)", text):
         return Delay(percentile=float(match[1]))
-    if match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)(ms|s)", text):
-        return Delay(float(match[1]) / (1000 if match[2] == "ms" else 1))
+    if (seconds := parse_seconds(text)) is not None:
+        return Delay(seconds)
     raise ValueError("Write a time such as `2 ms`, a percentile such as `p95`, or `never`")
 
 

@@ -13,6 +13,9 @@ class Sample(NamedTuple):
     media_type: str
     body: bytes
 
+    def route(self, model: str) -> str:
+        return f"/v2/models/{model}/infer" if self.kind == "tensors" else f"/predictions/{model}"
+
 
 def read_sample(path: Path) -> Sample:
     media_type, body = mimetypes.guess_type(path)[0] or "application/octet-stream", path.read_bytes()

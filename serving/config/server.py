@@ -202,6 +202,16 @@ class ServerSettings(BaseModel):
     def is_cluster(self) -> bool:
         return any(each is not None for each in (self.servers, self.ray_address, self.join))
 
+    def layers_for(self, name: str, version: str) -> list[dict[str, Any]]:
+        """What these settings say of one model, weakest first. Its model-config.yaml beats them all."""
+        defaults = {
+            "jobQueueSize": self.job_queue_size,
+            "responseTimeout": self.default_response_timeout,
+            "startupTimeout": self.default_startup_timeout,
+        }
+        tables = self.model_snapshot.models if self.model_snapshot else {}, self.models
+        return [defaults, *(table.get(name, {}).get(version, {}) for table in tables)]
+
 
 def server_settings(file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> ServerSettings:
     """The environment, where it is let in, beats the flags, which beat the file."""

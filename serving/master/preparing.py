@@ -20,15 +20,9 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         raise InvalidModel(f"Model {'name' if not name else 'version' if not version else 'handler'} is not defined.")
     check_name("name", name)
     check_name("version", version)
-    defaults = {
-        "jobQueueSize": server.job_queue_size,
-        "responseTimeout": server.default_response_timeout,
-        "startupTimeout": server.default_startup_timeout,
-    }
-    tables = server.model_snapshot.models if server.model_snapshot else {}, server.models
     try:
         config = archive.config()
-        layers = defaults, *(table.get(name, {}).get(version, {}) for table in tables), config, entry.settings
+        layers = *server.layers_for(name, version), config, entry.settings
         settings = model_settings(*layers, default_workers=default_workers)
     except SettingError as error:
         raise InvalidModel(f"The settings of {name} {version}: {error}") from None

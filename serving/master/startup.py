@@ -45,5 +45,4 @@ def _is_same(old: Entry, named: Entry) -> bool:
 
 
 def is_configured_default(settings: ServerSettings, name: str, version: str) -> bool:
-    tables = settings.models, settings.model_snapshot.models if settings.model_snapshot else {}
-    return any(str(table.get(name, {}).get(version, {}).get("defaultVersion")).lower() == "true" for table in tables)
+    return any(str(layer.get("defaultVersion")).lower() == "true" for layer in settings.layers_for(name, version))

@@ -9,8 +9,6 @@ import yaml
 
 from torchkiln.tuning import Choice, Discrete
 
-from ..config.model import ModelSettings
-
 EAGER, FLOAT32 = "eager", "float32"
 PRECISIONS = EAGER, FLOAT32, "bfloat16", "int8-weights", "int8"  # The narrow ones are values of `quantize`.
 _FILLS = 0.25, 0.5, 0.75, 1.0  # Of the workers that fit. The front end needs cores too.
@@ -54,8 +52,10 @@ def _doublings(most: int) -> list[int]:
     return sorted({most, *(1 << power for power in range(most.bit_length()))})
 
 
-def config_for(candidate: Candidate, given: Mapping[str, Any], samples: Sequence[str]) -> dict[str, Any]:
-    """The given configuration with the candidate's settings in place of its own."""
+def config_for(
+    candidate: Candidate, given: Mapping[str, Any], samples: Sequence[str], queue_size: int
+) -> dict[str, Any]:
+    """The given configuration with the candidate's settings in place of its own. `queue_size` is the one in force."""
     kiln = _get(given, "kiln") or {}
     options = _replaced(_get(kiln, "options") or {}, freeze=None, quantize=None)
     if candidate.precision != EAGER:
@@ -69,7 +69,7 @@ def config_for(candidate: Candidate, given: Mapping[str, Any], samples: Sequence
         warmup=list(dict.fromkeys([*([warmup] if isinstance(warmup, str) else warmup), *samples])),
     )
     settings = {"batchSize": candidate.batch_size, "minWorkers": candidate.workers, "maxWorkers": candidate.workers}
-    if candidate.capacity > int(_get(given, "jobQueueSize") or ModelSettings.model_fields["job_queue_size"].default):
+    if candidate.capacity > queue_size:
         settings["jobQueueSize"] = candidate.capacity
     return _replaced(given, **settings, kiln=kiln)
 

@@ -22,7 +22,7 @@ _TICK_SECONDS = 0.001  # The event loop spins on a shorter sleep.
 
 
 class Refused(ServingError):
-    """The server answered with an error."""
+    """The server answered with an error, or not at all."""
 
 
 class Run(NamedTuple):
@@ -73,22 +73,28 @@ class Client:
 
     async def ask(self) -> None:
         sample, self._sent = self._sent % len(self._requests), self._sent + 1
-        while self._idle and self._idle[-1].is_lost:
-            self._idle.pop()
-        loop = asyncio.get_running_loop()
-        connection = self._idle.pop() if self._idle else None
-        if connection is None:
-            _, connection = await loop.create_unix_connection(_Connection, str(self._socket))
+        connection = await self._free_connection()
         try:
             status, body = await connection.ask(self._requests[sample])
         except asyncio.CancelledError:
             connection.close()  # So that the request leaves the queue.
             raise
         self._idle.append(connection)
-        if status != 200:
-            raise Refused(f"A request got {status or 'no answer'}: {body[:500].decode(errors='replace')}", status)
+        if not 200 <= status < 300:
+            text = " ".join(body[:500].decode(errors="replace").split())
+            raise Refused(f"A request got {status or 'no answer'}: {text}")
         if len(self.answers[sample]) < _MOST_ANSWERS:
             self.answers[sample].add(body)
+
+    async def _free_connection(self) -> _Connection:
+        while self._idle:
+            if not (connection := self._idle.pop()).is_lost:
+                return connection
+        try:
+            _, connection = await asyncio.get_running_loop().create_unix_connection(_Connection, str(self._socket))
+        except OSError as error:
+            raise Refused(f"A request got no answer: {error}") from None
+        return connection
 
     def close(self) -> None:
         while self._idle:
@@ -155,7 +161,6 @@ async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
 
 
 def _request(sample: Sample, key: str, model: str) -> bytes:
-    route = f"v2/models/{model}/infer" if sample.kind == "tensors" else f"predictions/{model}"
-    head = [f"POST /{route} HTTP/1.1", "Host: localhost", f"Authorization: Bearer {key}"]
+    head = [f"POST {sample.route(model)} HTTP/1.1", "Host: localhost", f"Authorization: Bearer {key}"]
     head += [f"Content-Type: {sample.media_type}", f"Content-Length: {len(sample.body)}"]
     return "\r\n".join([*head, "", ""]).encode() + sample.body

@@ -12,6 +12,7 @@ from torchkiln.tuning import Study
 from ..archives.manifest import Archive
 from ..config.model import model_settings
 from ..config.samples import read_sample
+from ..config.server import ServerSettings
 from ..errors import ServingError
 from ..logs import NOT_COMPILED
 from .answers import error_between
@@ -43,16 +44,18 @@ class Search:
     target: float  # The p99, in seconds.
     tolerance: float
     seconds: float  # Of each run.
-    properties: Path | None
+    settings: ServerSettings
     say: Callable[[str], None]
     _references: list[bytes] | None = field(default=None, init=False)
 
     def config(self, candidate: Candidate) -> dict[str, Any]:
-        given = self.archive.config()
-        model_settings(given, default_workers=1)  # A mistake in the file is named before anything is made of it.
-        folder, paths = self.archive.folder.resolve(), [path.resolve() for path in self.samples]
+        given, model = self.archive.config(), self.archive.manifest["model"]
+        layers = self.settings.layers_for(model["modelName"], model["modelVersion"])
+        queue_size = model_settings(*layers, given, default_workers=1).job_queue_size
+        # A link keeps its own name, whose suffix gives the content type.
+        folder, paths = self.archive.folder.resolve(), [path.parent.resolve() / path.name for path in self.samples]
         names = [str(path.relative_to(folder) if path.is_relative_to(folder) else path) for path in paths]
-        return config_for(candidate, given, names)
+        return config_for(candidate, given, names, queue_size)
 
     async def best(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> Result:
         await self._take_references(bounds.cores)
@@ -61,8 +64,9 @@ class Search:
         # The best of many short runs was probably lucky.
         confirmed: list[Result] = []
         for result in sorted(results, key=lambda each: -each.run.rate)[:_FINALISTS]:
-            if all(each.run.rate < result.run.rate for each in confirmed):
-                confirmed += await self._measure("Again", result.candidate, result.run.rate)
+            may_win = all(each.run.rate < result.run.rate for each in confirmed)
+            if may_win and (again := await self._measure("Again", result.candidate, result.run.rate)):
+                confirmed.append(again)
         if not confirmed:
             raise ServingError(f"No settings that were tried keep p99 within {self.target * 1000:g} ms.")
         return max(confirmed, key=lambda each: each.run.rate)
@@ -104,19 +108,22 @@ class Search:
     async def _explore(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> list[Result]:
         space = bounds.space(precisions)
         study = Study("serve-tune", space, "maximize", "sqlite://", seed=0, heartbeat=None)
-        tried: dict[Candidate, list[Result]] = {}
+        tried: dict[Candidate, Result | None] = {}
         # Several points may stand for one candidate. The policy repeats none before it has suggested them all.
         for _ in range(math.prod(parameter.count for parameter in space.values())):
             trial = study.suggest()
             if (candidate := bounds.candidate(**trial.params)) not in tried:
                 tried[candidate] = await self._measure(f"{len(tried) + 1} of {trials}", candidate)
-            trial.complete(tried[candidate][0].run.rate) if tried[candidate] else trial.infeasible("See the log.")
+            if result := tried[candidate]:
+                trial.complete(result.run.rate)
+            else:
+                trial.infeasible()
             if len(tried) == trials:
                 break
-        return [result for results in tried.values() for result in results]
+        return list(filter(None, tried.values()))
 
-    async def _measure(self, label: str, candidate: Candidate, claimed_rate: float | None = None) -> list[Result]:
-        """Its result, or nothing if it is unfit."""
+    async def _measure(self, label: str, candidate: Candidate, claimed_rate: float | None = None) -> Result | None:
+        """None if it is unfit."""
         try:
             async with self._serving(candidate) as client:
                 ceiling = await client.saturate(candidate.capacity, self.seconds)
@@ -126,9 +133,9 @@ class Search:
             self._checked_error(client)
         except (CannotStart, Refused, Unfit) as reason:
             self.say(f"{label}: {describe(candidate)}. {_cause(reason)}")
-            return []
+            return None
         self.say(f"{label}: {describe(candidate)}. {run.rate:,.0f} requests/s at a p99 of {run.p99 * 1000:.1f} ms.")
-        return [Result(candidate, run)]
+        return Result(candidate, run)
 
     async def _bisect(self, client: Client, ceiling: float) -> Run | None:
         held, low, high = None, 0.0, ceiling
@@ -147,7 +154,7 @@ class Search:
 
     @contextlib.asynccontextmanager
     async def _serving(self, candidate: Candidate) -> AsyncIterator[Client]:
-        with running(self.archive, self.config(candidate), self.properties) as server:
+        async with running(self.archive, self.config(candidate), self.settings) as server:
             if NOT_COMPILED in server.log:
                 raise Unfit(NOT_COMPILED + server.log.partition(NOT_COMPILED)[2].splitlines()[0])
             name, samples = self.archive.entry("modelName"), list(map(read_sample, self.samples))

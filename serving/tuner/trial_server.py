@@ -1,5 +1,6 @@
 """The real server in a process of its own, with one candidate's settings."""
 
+import asyncio
 import contextlib
 import json
 import multiprocessing
@@ -9,14 +10,14 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from ..archives.manifest import Archive
-from ..config.server import server_settings
+from ..config.server import Address, ServerSettings
 from ..errors import ServingError
 from ..logs import log_to_stderr
 from ..master.startup import LoneHandler
@@ -36,29 +37,21 @@ class TrialServer(NamedTuple):
     log: str  # Up to when it was ready.
 
 
-@contextlib.contextmanager
-def running(archive: Archive, config: Mapping[str, Any], properties: Path | None) -> Iterator[TrialServer]:
+@contextlib.asynccontextmanager
+async def running(archive: Archive, config: Mapping[str, Any], settings: ServerSettings) -> AsyncIterator[TrialServer]:
     with tempfile.TemporaryDirectory(prefix="kiln-tune-") as scratch:
         config_file, socket, keys, log = (Path(scratch, name) for name in ("config.yaml", "http", "keys", "log"))
-        config_file.write_text(yaml.safe_dump(dict(config)), encoding="utf-8")
+        config_file.write_text(yaml.safe_dump(dict(config), sort_keys=False), encoding="utf-8")
         model = archive.manifest["model"] | {"configFile": str(config_file)}
         handler = LoneHandler(Archive(archive.folder, archive.manifest | {"model": model}), None, None)
-        flags = {
-            # It must neither collide with a deployment that uses the same properties, nor load that one's models.
-            **dict.fromkeys(("inference_address", "management_address", "metrics_address"), f"unix:{socket}"),
-            **dict.fromkeys(("grpc_inference_address", "grpc_management_address"), "127.0.0.1"),
-            **dict.fromkeys(("grpc_inference_port", "grpc_management_port"), 0),
-            **dict.fromkeys(("model_store", "load_models", "model_snapshot", "servers", "ray_address", "join"), ""),
-            **{"key_file": keys, "token_expiration_min": 10**6, "disable_token_authorization": False},
-            **{"no_config_snapshots": True, "unregister_model_timeout": 1},
-        }
         context = multiprocessing.get_context("spawn")
         readiness, report = context.Pipe(duplex=False)
-        process = context.Process(target=_serve, args=(handler, properties, flags, log, report))
+        process = context.Process(target=_serve, args=(handler, _private(settings, socket, keys), log, report))
         log.touch()
         process.start()
         try:
-            if readiness not in multiprocessing.connection.wait([readiness, process.sentinel]):
+            # In a thread, or Ctrl-C would stop only the server, which would seem to have failed.
+            if readiness not in await asyncio.to_thread(multiprocessing.connection.wait, [readiness, process.sentinel]):
                 raise CannotStart(log.read_text("utf-8", "replace")[-_LOG_CHARACTERS:].strip())
             key = json.loads(keys.read_text())["inference"]["key"]
             yield TrialServer(socket, key, log.read_text("utf-8", "replace"))
@@ -69,7 +62,22 @@ def running(archive: Archive, config: Mapping[str, Any], properties: Path | None
             process.join()
 
 
-def _serve(handler: LoneHandler, properties: Path | None, flags: dict[str, Any], log: Path, report: Any) -> None:
+def _private(settings: ServerSettings, socket: Path, keys: Path) -> ServerSettings:
+    """It must neither collide with a deployment that uses the same settings, nor load that one's models."""
+    address = Address("unix", str(socket), 0)
+    return settings.model_copy(
+        update={
+            **dict.fromkeys(("inference_address", "management_address", "metrics_address"), address),
+            **dict.fromkeys(("grpc_inference_address", "grpc_management_address"), "127.0.0.1"),
+            **dict.fromkeys(("grpc_inference_port", "grpc_management_port"), 0),
+            **dict.fromkeys(("model_store", "servers", "ray_address", "join")),
+            **{"key_file": keys, "token_expiration_min": 10**6, "disable_token_authorization": False},
+            **{"load_models": [], "no_config_snapshots": True, "unregister_model_timeout": 1},
+        }
+    )
+
+
+def _serve(handler: LoneHandler, settings: ServerSettings, log: Path, report: Any) -> None:
     def stop_with_the_tuner() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -82,6 +90,6 @@ def _serve(handler: LoneHandler, properties: Path | None, flags: dict[str, Any],
     log_to_stderr()
     threading.Thread(target=stop_with_the_tuner, daemon=True).start()
     try:
-        serve(server_settings(properties, flags, {}), handler, report.send)
+        serve(settings, handler, report.send)
     except ServingError as error:
         sys.exit(str(error))

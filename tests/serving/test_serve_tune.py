@@ -3,7 +3,12 @@
 import asyncio
 import contextlib
 import math
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import yaml
@@ -11,10 +16,13 @@ from typer.testing import CliRunner
 
 from tests.serving.harness import HANDLERS, key, serving, torchkiln
 from torchkiln.cli.main import app
-from torchkiln.serving.config.samples import read_sample
+from torchkiln.serving.archives.manifest import loose_handler
+from torchkiln.serving.config.samples import Sample, read_sample
+from torchkiln.serving.config.server import server_settings
 from torchkiln.serving.tuner.answers import error_between
 from torchkiln.serving.tuner.candidates import Bounds, Candidate, config_for, write_config
-from torchkiln.serving.tuner.load import Client
+from torchkiln.serving.tuner.load import Client, Refused
+from torchkiln.serving.tuner.search import Search
 
 SCORER = """
 import torch
@@ -143,9 +151,66 @@ def test_no_candidate_needs_more_cores_than_there_are():
 def test_a_second_search_replaces_the_first_ones_precision_and_keeps_each_earlier_file(tmp_path):
     given = {"kiln": {"options": {"disable": ["cse"]}, "warmup": "a.json"}}
     for precision in "int8", "eager", "float32":
-        given = config_for(Candidate(64, 2, 1, precision), given, ["b.json"])
+        given = config_for(Candidate(64, 2, 1, precision), given, ["b.json"], queue_size=100)
         write_config(tmp_path / "c.yaml", given, precision)
     options = {"disable": ["cse"], "freeze": True}
     assert given["kiln"] == {"cores": 1, "options": options, "warmup": ["a.json", "b.json"]}
     assert given["jobQueueSize"] == 256
     assert [path.read_text().split()[1] for path in sorted(tmp_path.iterdir())] == ["float32", "int8", "eager"]
+
+
+@pytest.mark.parametrize(
+    ("properties", "written"),
+    [
+        ({}, 128),
+        ({"job_queue_size": 1000}, None),
+        ({"job_queue_size": 1000, "models": '{"probe": {"1.0": {"jobQueueSize": 2}}}'}, 128),
+    ],
+)
+def test_the_queue_is_lengthened_only_if_the_one_in_force_is_too_short(properties, written):
+    archive, settings = loose_handler(str(HANDLERS / "probe.py"), {}), server_settings(None, properties, {})
+    search = Search(archive, [], target=1, tolerance=0, seconds=1, settings=settings, say=print)
+    assert search.config(Candidate(32, 2, 1, "eager")).get("jobQueueSize") == written
+
+
+def test_a_server_that_has_died_misses_the_target_and_does_not_end_the_search(tmp_path):
+    async def load():
+        client = Client(tmp_path / "gone", "key", "model", [Sample("predict", "text/plain", b"x")])
+        assert await client.offer(1000, 0.01, target=1) is None
+        with pytest.raises(Refused, match="no answer"):
+            await client.saturate(2, 0.01)
+
+    asyncio.run(load())
+
+
+def test_the_trial_server_has_the_handlers_settings_in_order_and_a_linked_samples_own_type(tmp_path):
+    handler = """
+def handle(data, context):
+    assert list(context.model_yaml_config["handler"]) == ["z", "a"]
+    if data:
+        context.set_all_response_status(201)
+    return data and [row["body"][0] + 0.5 for row in data]
+"""
+    (tmp_path / "model-config.yaml").write_text("handler: {z: 1, a: 2}")
+    (tmp_path / "sample.json").symlink_to("blob")
+    done = serve_tune(tmp_path, handler, "--p99", "2s", "--trials", 1, "--max-batch-size", 1, "--precision", "eager")
+    assert done.returncode == 0, done.stderr
+    assert yaml.safe_load((tmp_path / "model-config.yaml").read_text())["kiln"]["warmup"] == ["sample.json"]
+
+
+def test_ctrl_c_while_a_server_starts_is_not_blamed_on_the_handler(tmp_path):
+    (tmp_path / "handler.py").write_text("import time\nopen('loading', 'w')\ntime.sleep(60)")
+    command = [sys.executable, "-P", "-m", "torchkiln.cli", "serve-tune", "handler.py", "handler.py", "--p99", "1s"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background job ignores it.
+    ) as tuner:
+        while not (tmp_path / "loading").exists() and tuner.poll() is None:
+            time.sleep(0.05)
+        os.killpg(tuner.pid, signal.SIGINT)
+        assert "does not start" not in tuner.communicate()[1]
+    assert tuner.returncode == 130
