@@ -74,3 +74,10 @@ def test_a_large_layout_is_narrow_runs_downwards_and_has_no_overlaps():
     for (left, row), (right, next_row) in itertools.pairwise(sorted(places.values(), key=lambda at: at[::-1])):
         assert row != next_row or right - left > 0.999
     assert max(column for column, _ in places.values()) < 2 * WIDEST_ROW
+
+
+def test_a_triton_kernel_is_not_called_cpp(tmp_path):
+    pytest.importorskip("triton")
+    explain(torch.exp, torch.randn(4), options={"target": "triton"}).save(tmp_path / "triton.html")
+    text = (tmp_path / "triton.html").read_text(encoding="utf-8")
+    assert "tl.store" in text and "C++" not in text
