@@ -194,7 +194,7 @@ def _needs_no_wrapper(module: GraphModule, inputs: Sequence[Any], graph: GraphMo
     metadata = context and context.fw_metadata
     if not metadata or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
         return False
-    [outputs], [results] = (each.graph.output_node().args for each in (module, graph))
+    [outputs], [results] = (each.graph.find_nodes(op="output")[0].args for each in (module, graph))
     return (
         len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
         and len(results) == len(outputs) == len(metadata.output_info)

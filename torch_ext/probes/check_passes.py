@@ -57,7 +57,7 @@ def _results(
     given = dict(zip(placeholders, inputs, strict=True))
     given |= {node: version.constants[node.name] for node in graph.find_nodes(op="get_attr")}
     values = evaluate([node for node in graph.nodes if node.op == "call_function"], given, trial)
-    [outputs] = graph.output_node().args
+    [outputs] = graph.find_nodes(op="output")[0].args
     nodes = {f"output {position}": node for position, node in enumerate(outputs) if isinstance(node, Node)}
     nodes |= {f"input {position}, written in place": placeholders[position] for position in written}
     return {name: (node, values[node]) for name, node in nodes.items()}
