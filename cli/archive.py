@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from .serve import errors_as_messages
+from torchkiln.serving.errors import ServingError
+
+from .messages import errors_as_messages
 
 
 def archive(
@@ -34,6 +36,6 @@ def archive(
     }
     given = {key: path for key, path in files.items() if path}
     extras = [each.strip() for each in extra_files.split(",") if each.strip()]
-    with errors_as_messages():
+    with errors_as_messages(ServingError):
         path = pack(model_name, version, handler, given, extras, export_path, Format(archive_format), force)
     typer.echo(f"Wrote {path}")

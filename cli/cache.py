@@ -1,11 +1,10 @@
 """`torchkiln cache`"""
 
-import contextlib
-from collections.abc import Iterator
-
 import typer
 
 from torchkiln.torch_ext.toolchain import SettingError, current_cache
+
+from .messages import errors_as_messages
 
 app = typer.Typer(no_args_is_help=True, help="Look at or empty the cache of built kernels.")
 
@@ -13,7 +12,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at or empty the cache of buil
 @app.command()
 def info() -> None:
     """Show where the cache is and how full."""
-    with _errors_as_messages():
+    with errors_as_messages(SettingError):
         cache = current_cache()
         usage = cache.usage()
     typer.echo(f"folder     {cache.folder}")
@@ -25,7 +24,7 @@ def info() -> None:
 @app.command()
 def clear() -> None:
     """Delete the built kernels. Other files in the folder stay."""
-    with _errors_as_messages():
+    with errors_as_messages(SettingError):
         cache = current_cache()
         removed = cache.clear()
     noun = "library" if removed.libraries == 1 else "libraries"
@@ -37,12 +36,3 @@ def format_size(size: int) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size} B"
-
-
-@contextlib.contextmanager
-def _errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except (SettingError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from error

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from .messages import fail
+
 if TYPE_CHECKING:
     from torchkiln.torch_ext import Report
 
@@ -36,9 +38,9 @@ def explain(
     """
     path, function = _split(target)
     if function and arguments:
-        _fail(f"a function takes no arguments, but got {' '.join(arguments)}. Options go before {target}.")
+        _misused(f"a function takes no arguments, but got {' '.join(arguments)}. Options go before {target}.")
     if html and (html.is_dir() or not html.parent.is_dir()):
-        _fail(f"cannot write {html}: {'it is a folder' if html.is_dir() else f'there is no folder {html.parent}'}.")
+        _misused(f"cannot write {html}: {'it is a folder' if html.is_dir() else f'there is no folder {html.parent}'}.")
     page = html and html.absolute()  # The script may change directory.
 
     # Imported late, so that the other commands start without torch.
@@ -51,7 +53,7 @@ def explain(
         try:
             report = stack.enter_context(recording(options))
         except ValueError as error:
-            _fail(str(error))
+            _misused(str(error))
         stack.enter_context(_as_program(path, arguments or []))
         try:
             if function:
@@ -66,7 +68,7 @@ def explain(
                 _show(report, page)
     if not report.graphs:
         hint = "" if function else ' The script must call torch.compile(..., backend="kiln") and run the result.'
-        _fail(f"{Report([])}{hint}", status=1)
+        fail(f"{Report([])}{hint}")
     if check:
         typer.echo("\nCheck passed: no kernel or pass differed from eager.")
 
@@ -76,7 +78,7 @@ def _split(target: str) -> tuple[Path, str | None]:
     is_function = colon and function.isidentifier() and not os.path.isfile(target)
     path = Path(file if is_function else target)
     if not path.is_file():
-        _fail(f"there is no file {path}.")
+        _misused(f"there is no file {path}.")
     return path, function if is_function else None
 
 
@@ -107,11 +109,11 @@ def _explain_factory(path: Path, function: str, options: Mapping[str, Any]) -> "
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     if not callable(factory := getattr(module, function, None)):
-        _fail(f"{path} has no function {function}.")
+        _misused(f"{path} has no function {function}.")
     try:
         inspect.signature(factory).bind()
     except TypeError:
-        _fail(f"{function} must take no arguments, and return {_FACTORY_RESULT}.")
+        _misused(f"{function} must take no arguments, and return {_FACTORY_RESULT}.")
     args: Any
     kwargs: Mapping[str, Any]
     match factory():
@@ -120,7 +122,7 @@ def _explain_factory(path: Path, function: str, options: Mapping[str, Any]) -> "
         case (model, args, Mapping() as kwargs) if callable(model):
             pass
         case other:
-            _fail(f"{function}() must return {_FACTORY_RESULT}, but returned a {type(other).__name__}.")
+            _misused(f"{function}() must return {_FACTORY_RESULT}, but returned a {type(other).__name__}.")
     if isinstance(args, Mapping):
         kwargs = {**args, **kwargs}
         args = ()
@@ -134,10 +136,9 @@ def _show(report: "Report", page: Path | None) -> None:
         try:
             report.save(page)
         except OSError as error:
-            _fail(f"cannot write {page}: {error.strerror}.", status=1)
+            fail(f"cannot write {page}: {error.strerror}.")
     typer.echo(f"{report}\n\nSaved {page}" if page else report)
 
 
-def _fail(message: str, status: int = 2) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
-    raise typer.Exit(status)
+def _misused(message: str) -> NoReturn:
+    fail(message, status=2)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,8 @@ import typer
 from typer import Option
 
 from torchkiln.serving.errors import ServingError, SettingError
+
+from .messages import errors_as_messages
 
 _ONE, _STORE, _SPEED, _IGNORED = "One handler", "A model store", "Cores", "TorchServe's flags that have no effect"
 _CLUSTER = "Several model servers"
@@ -78,7 +79,7 @@ def serve(
     log_to_stderr()
     targets, lone = handler or [], None
     files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
-    with errors_as_messages(), background.registered() if start else contextlib.nullcontext():
+    with errors_as_messages(ServingError), background.registered() if start else contextlib.nullcontext():
         if not models and len(targets) == 1 and is_lone_handler(targets[0]):
             lone = LoneHandler(loose_handler(targets.pop(), files), name, workers)
         elif name or any(files.values()):
@@ -137,12 +138,3 @@ def _pairs(items: list[str]) -> dict[str, Any]:
     if bad := [item for item in items if "=" not in item]:
         raise SettingError(f"--set takes KEY=VALUE, not {bad[0]!r}.")
     return {key.strip().lower(): value.strip() for key, _, value in (item.partition("=") for item in items)}
-
-
-@contextlib.contextmanager
-def errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except (ServingError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from error

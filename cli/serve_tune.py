@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from torchkiln.serving.errors import SettingError
+from torchkiln.serving.errors import ServingError, SettingError
 
-from .serve import errors_as_messages, is_lone_handler, properties_file
-from .tables import visible
+from .messages import errors_as_messages, visible
+from .serve import is_lone_handler, properties_file
 
 _MODEL, _SEARCH = "The model", "The search"
 
@@ -65,7 +65,7 @@ def serve_tune(
     from torchkiln.serving.tuner.candidates import PRECISIONS, Bounds, write_config
     from torchkiln.serving.tuner.search import Search, describe
 
-    with errors_as_messages():
+    with errors_as_messages(ServingError):
         if not is_lone_handler(handler):
             raise SettingError(f"{handler} is neither a .py file nor a built-in handler. Unpack an archive first.")
         precisions = [word.strip().lower() for words in precision or PRECISIONS for word in words.split(",")]

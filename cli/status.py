@@ -10,7 +10,7 @@ from typer import Option
 
 from torchkiln.serving.errors import ServingError
 
-from .serve import errors_as_messages
+from .messages import errors_as_messages
 
 _ADDRESS, _KEY_FILE = "http://127.0.0.1:8081", Path("key_file.json")
 Address = Annotated[str, Option(help="The management address.", envvar="KILN_MANAGEMENT_ADDRESS")]
@@ -25,7 +25,7 @@ def status(
     """Show a running server's model servers, instances and latencies."""
     from .status_tables import print_status
 
-    with errors_as_messages():
+    with errors_as_messages(ServingError):
         answer = _ask(address, key_file, "GET", "/status")
     if as_json:
         typer.echo(json.dumps(answer, indent=2))
@@ -41,7 +41,7 @@ def drain(
 ) -> None:
     """Move a model server's instances elsewhere, and wait until it has none."""
     path = f"/servers/{quote(server, safe='')}?drained={str(not undo).lower()}&synchronous=true"
-    with errors_as_messages():
+    with errors_as_messages(ServingError):
         typer.echo(_ask(address, key_file, "PUT", path)["status"])
 
 

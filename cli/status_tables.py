@@ -5,7 +5,8 @@ from typing import Any
 
 import typer
 
-from .tables import print_table, visible
+from .messages import visible
+from .tables import print_table
 
 Fields = dict[str, Any]
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from .messages import errors_as_messages, visible
 
 if TYPE_CHECKING:
     from torchkiln.tuning import Study
@@ -32,7 +33,7 @@ def list_studies(storage: Storage = None) -> None:
 
     from .study_tables import print_studies
 
-    with _errors_as_messages():
+    with _store_errors_as_messages():
         rows = open_store(storage or DEFAULT_STORAGE, create=False).studies()
     print_studies(rows)
 
@@ -67,8 +68,6 @@ def export(
     """Write a study's trials as CSV or JSON."""
     from torchkiln.tuning.export import to_csv, to_json
 
-    from .tables import visible
-
     study = _load(name, storage)
     is_json = format is Format.JSON if format else output is not None and output.suffix.lower() == ".json"
     text = to_json(name, study.spec, study.mirror.records) if is_json else to_csv(study.spec, study.mirror.records)
@@ -78,7 +77,7 @@ def export(
     if output is None:
         typer.echo(content, nl=False)
     else:
-        with _errors_as_messages():
+        with _store_errors_as_messages():
             output.write_bytes(content)
 
 
@@ -95,7 +94,7 @@ def serve(
     from torchkiln.tuning.service import Service
     from torchkiln.tuning.storage import DEFAULT_STORAGE
 
-    with _errors_as_messages():
+    with _store_errors_as_messages():
         service = Service(storage or DEFAULT_STORAGE, host, port, token)
     typer.echo(f"Serving the studies and their dashboard at {service.url}")
     with contextlib.suppress(KeyboardInterrupt):
@@ -105,19 +104,12 @@ def serve(
 def _load(name: str, storage: str | None) -> "Study":
     from torchkiln.tuning import Study
 
-    with _errors_as_messages():
+    with _store_errors_as_messages():
         return Study.load(name, storage, policy="random")  # It suggests nothing, and this one imports least.
 
 
-@contextlib.contextmanager
-def _errors_as_messages() -> Iterator[None]:
+def _store_errors_as_messages() -> contextlib.AbstractContextManager[None]:
     from torchkiln.tuning.storage.engine import StorageError
     from torchkiln.tuning.storage.store import UnknownStudy
 
-    from .tables import visible
-
-    try:
-        yield
-    except (StorageError, UnknownStudy, ValueError, OSError) as error:
-        typer.echo(f"Error: {visible(str(error))}", err=True)
-        raise typer.Exit(1) from error
+    return errors_as_messages(StorageError, UnknownStudy, ValueError)

@@ -12,7 +12,8 @@ from torchkiln.tuning.export import objective_values, parameter_names
 from torchkiln.tuning.records import Goal
 from torchkiln.tuning.storage.store import StudyRow
 
-from .tables import print_table, visible
+from .messages import visible
+from .tables import print_table
 
 _LONGEST_NOTE = 60
 

@@ -1,4 +1,4 @@
-"""Text for a terminal. Nothing that a user wrote is read as markup or as an escape sequence."""
+"""Tables for a terminal. Nothing that a user wrote is read as markup or as an escape sequence."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,12 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from .messages import visible
+
 _UNWRAPPED = 100_000  # Columns, for a pipe or a file.
-
-
-def visible(text: str) -> str:
-    """With control characters other than line feeds spelt out."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
