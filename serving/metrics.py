@@ -24,6 +24,10 @@ HOST_LABELS: Labels = ("Level", "Host"), ("Hostname", HOST)
 Series = tuple[str, Labels]
 
 
+def model_labels(name: str, version: str) -> Labels:
+    return ("model_name", name), ("model_version", version)
+
+
 class _Collected(Collector):
     def __init__(self, families: list[Metric]) -> None:
         self._families = families

@@ -72,10 +72,8 @@ class Roster:
 
     def _dial(self, name: str, member: Member) -> None:
         member.report = member.orders = None
-        on_report, methods = (
-            functools.partial(self._on_report, name, member),
-            {"ship": lambda _, key: self._ship(name, key)},
-        )
+        on_report = functools.partial(self._on_report, name, member)
+        methods = {"ship": lambda _, key: self._ship(name, key)}
         member.link = Link(self._secret, on_report, lambda link: self._on_news(), methods).dial(member.address)
         member.link.send(Adopt())
 

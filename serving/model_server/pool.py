@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from .. import wire
 from ..errors import NoRoom, ServingError
 from ..hardware.memory import MemoryGroups
-from ..metrics import HOST_LABELS, MetricStore
+from ..metrics import HOST_LABELS, MetricStore, model_labels
 from .crew import Crew
 from .deployment import Deployment
 from .instance import Instance, State
@@ -33,7 +33,7 @@ class Pool:
         self.crew = Crew(self, gpus, groups)
         self.usage = Usage()
         self._metrics = metrics
-        self._labels = tuple(zip(("model_name", "model_version"), deployment.key))
+        self._labels = model_labels(*deployment.key)
         self._scaler = Scaler()
         self.target = deployment.settings.min_workers
         self._batch_seconds = _AHEAD_SECONDS  # Rises at once and sinks slowly.
@@ -144,9 +144,8 @@ class Pool:
         if progress.is_ready:
             name, version = self.deployment.key
             labels = ("WorkerName", f"W-{instance.number % 1000 + 9000}-{name}_{version}"), *HOST_LABELS
-            self._metrics.gauges["WorkerLoadTime", labels] = (
-                datetime.now(UTC) - instance.started
-            ).total_seconds() * 1000
+            seconds = (datetime.now(UTC) - instance.started).total_seconds()
+            self._metrics.gauges["WorkerLoadTime", labels] = seconds * 1000
             self.crew.forgive()
             self.reconcile()
 

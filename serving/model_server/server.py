@@ -13,7 +13,7 @@ from ..errors import InvalidModel
 from ..hardware.memory import MemoryGroups
 from ..hardware.shares import divide, share_out
 from ..hardware.topology import Topology, pin
-from ..metrics import MetricStore, Series
+from ..metrics import MetricStore, Series, model_labels
 from .deployment import Deployment, Key
 from .job import Job
 from .pool import Pool
@@ -126,8 +126,8 @@ class ModelServer:
             pool.reconcile()
 
     def _gauges(self) -> Iterator[tuple[Series, float]]:
-        for (name, version), pool in self.pools.items():
-            labels = ("model_name", name), ("model_version", version)
+        for key, pool in self.pools.items():
+            labels = model_labels(*key)
             yield ("kiln_workers_ready", labels), len(pool.crew.ready)
             yield ("kiln_queue_length", labels), pool.waiting
             yield ("kiln_worker_memory_bytes", labels), sum(each.process.resident_bytes for each in pool.crew.instances)

@@ -34,17 +34,11 @@ class Mover:
             if self._placer.is_overfull(spot) and self._move(plan, spot, Wish(needs), "it is short of memory"):
                 return
             if report.foreign_load > _BUSY:
-                quiet = Wish(
-                    needs, allows=self._apart_from(report), crowding_below=(machine, server + 1), wants_quiet=True
-                )
+                quiet = Wish(needs, allows=_apart_from(report), crowding_below=(machine, server + 1), wants_quiet=True)
                 if self._move(plan, spot, quiet, "other programs keep its cores busy"):
                     return
         if spots and company(spots[0]) > (0, 0):
             self._move(plan, spots[0], Wish(needs, crowding_below=company(spots[0])), "the instances can spread out")
-
-    def _apart_from(self, source: Report) -> Callable[[Spot, Report], bool]:
-        """On the same machine, the router would count as another program, and push the instances around."""
-        return lambda spot, report: report.machine != source.machine
 
     def _move(self, plan: Plan, source: Spot, wish: Wish, reason: str) -> bool:
         def allows(spot: Spot, report: Report) -> bool:
@@ -58,3 +52,8 @@ class Mover:
         plan.moving[source] += 1
         self._relieved.add(source.server)
         return True
+
+
+def _apart_from(source: Report) -> Callable[[Spot, Report], bool]:
+    """On the same machine, the router would count as another program, and push the instances around."""
+    return lambda spot, report: report.machine != source.machine

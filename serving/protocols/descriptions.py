@@ -8,6 +8,7 @@ from ..master.view import ModelView, ServerView, Survey, Verdict
 from ..metrics import MetricStore
 from ..model_server.deployment import Key
 from ..model_server.status import Status, WorkerStatus
+from ..routing.backups import backup_counters
 
 Fields = dict[str, Any]
 
@@ -69,13 +70,12 @@ def _server(name: str, server: ServerView, statuses: dict[Key, Status] | None) -
 
 
 def _placement(key: Key, model: ModelView, metrics: MetricStore) -> Fields:
-    labels, events = tuple(zip(("model_name", "model_version"), key)), ("sent", "won", "cancelled", "denied")
     return {
         "modelName": key[0],
         "modelVersion": key[1],
         "wantedWorkers": model.wanted,
         "readyWorkers": sum(model.ready.values()),
-        "backups": {event: int(metrics.counters.get((f"kiln_backups_{event}_total", labels), 0)) for event in events},
+        "backups": {event: int(metrics.counters.get(series, 0)) for event, series in backup_counters(key).items()},
         "validation": [_validation(kind, verdict) for kind, verdict in model.verdicts],
         **_troubles(model),
     }

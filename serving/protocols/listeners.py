@@ -45,9 +45,9 @@ class Listeners:
         self._check_certificate()
         _allow_many_connections()
         wanted = {"inference": settings.inference_address, "management": settings.management_address}
-        for api, address in (
-            wanted | ({"metrics": settings.metrics_address} if settings.enable_metrics_api else {})
-        ).items():
+        if settings.enable_metrics_api:
+            wanted["metrics"] = settings.metrics_address
+        for api, address in wanted.items():
             if str(address) not in self._sockets:
                 listener = _listen(api, address)
                 address = address if address.scheme == "unix" else address._replace(port=listener.getsockname()[1])

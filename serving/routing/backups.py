@@ -3,6 +3,8 @@
 from collections import deque
 
 from ..config.model import BackupSettings
+from ..metrics import Series, model_labels
+from ..model_server.deployment import Key
 from ..model_server.status import percentiles
 
 _WINDOW = 1000
@@ -14,6 +16,12 @@ _MOST_SAVED = 50  # Backups.
 _REFUND = 0.75  # For a backup that led to no second execution. It has still cost messages and a place in a queue.
 
 
+def backup_counters(key: Key) -> dict[str, Series]:
+    """By what has become of a backup."""
+    events = "sent", "won", "cancelled", "denied"
+    return {event: (f"kiln_backups_{event}_total", model_labels(*key)) for event in events}
+
+
 class Backups:
     def __init__(self, settings: BackupSettings) -> None:
         self.settings = settings
@@ -23,14 +31,14 @@ class Backups:
         self.usual_run: float | None = None
         self.long_latency = 0.0
         self._runs: deque[float] = deque(maxlen=_WINDOW)  # Latencies without the wait in a queue.
-        self.latencies: deque[float] = deque(maxlen=_WINDOW)
+        self._latencies: deque[float] = deque(maxlen=_WINDOW)
         self._answers = 0
         self._saved = _MOST_SAVED * settings.budget
 
     def note_answer(self, seconds: float, waited: float) -> None:
         """Only answers earn backups, so a cluster that falls behind gets fewer of them."""
         after = self.settings.after
-        self.latencies.append(seconds)
+        self._latencies.append(seconds)
         self._runs.append(seconds - waited)
         self._answers += 1
         self._saved = min(self._saved + self.settings.budget, _MOST_SAVED)
@@ -38,7 +46,7 @@ class Backups:
             self.delay = after.seconds
         if self._answers % _REFRESH == 0:
             self.usual_run, long_run = percentiles(self._runs, 50, 95)
-            self.long_latency, chosen = percentiles(self.latencies, 95, (after and after.percentile) or 0)
+            self.long_latency, chosen = percentiles(self._latencies, 95, (after and after.percentile) or 0)
             if after and after.percentile:
                 self.delay = max(chosen, _LEAST_DELAY)
             self.rescue_delay = max(_STUCK * long_run, after.seconds if after else 0, _LEAST_RESCUE_DELAY)

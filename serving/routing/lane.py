@@ -10,7 +10,7 @@ from ..master.view import ModelView
 from ..metrics import MetricStore
 from ..model_server.deployment import Deployment
 from ..network.link import Address, Link
-from .backups import Backups
+from .backups import Backups, backup_counters
 
 if TYPE_CHECKING:
     from .flight import Flight
@@ -72,9 +72,9 @@ class Lane:
         self.backups = Backups(deployment.settings.kiln.backup)
         self.has_streamed = False
         self._known: dict[Connection, Replica] = {}
-        self._metrics, self._labels = metrics, tuple(zip(("model_name", "model_version"), deployment.key))
+        self._metrics, self._counters = metrics, backup_counters(deployment.key)
         self._served_at = -float("inf")
-        for event in "sent", "won", "cancelled", "denied":
+        for event in self._counters:
             self.count(event, 0)
 
     def update(self, deployment: Deployment, view: ModelView, connections: dict[str, Connection]) -> None:
@@ -116,7 +116,7 @@ class Lane:
         return self._least_loaded(self.replicas, now, passed_over)
 
     def count(self, event: str, number: int = 1) -> None:
-        self._metrics.counters[f"kiln_backups_{event}_total", self._labels] += number
+        self._metrics.counters[self._counters[event]] += number
 
     def _least_loaded(self, replicas: list[Replica], now: float, passed_over: Collection[Replica]) -> Replica | None:
         best, least, usual_run = None, float("inf"), self.backups.usual_run

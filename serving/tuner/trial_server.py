@@ -51,7 +51,8 @@ async def running(archive: Archive, config: Mapping[str, Any], settings: ServerS
         process.start()
         try:
             # In a thread, or Ctrl-C would stop only the server, which would seem to have failed.
-            if readiness not in await asyncio.to_thread(multiprocessing.connection.wait, [readiness, process.sentinel]):
+            heard = await asyncio.to_thread(lambda: multiprocessing.connection.wait([readiness, process.sentinel]))
+            if readiness not in heard:
                 raise CannotStart(log.read_text("utf-8", "replace")[-_LOG_CHARACTERS:].strip())
             key = json.loads(keys.read_text())["inference"]["key"]
             yield TrialServer(socket, key, log.read_text("utf-8", "replace"))
