@@ -28,7 +28,7 @@ def warn_if_unsharded(loader: Any) -> None:
     """These frameworks shard a DataLoader by themselves, but not one that is wrapped."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     reads_all = type(batch_sampler) is BatchSampler and type(batch_sampler.sampler) in _UNSHARDED
-    is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    is_shared = rank() is not None and dist.get_world_size() > 1
     if reads_all and is_shared and any(name in sys.modules for name in _SHARDING_FRAMEWORKS):
         warnings.warn(
             "Every rank reads the whole dataset, since no framework shards a loader inside an EchoLoader. Give it a "

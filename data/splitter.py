@@ -11,9 +11,8 @@ from .stats import Stats
 class Splitter:
     def __init__(self, settings: Settings, stats: Stats, paths: tuple[str, ...] | None = None) -> None:
         self._settings, self._stats = settings, stats
-        self.paths = (
-            paths  # Of the first batch's fields; empty if it could be read in two ways. Later ones may be short.
-        )
+        # Of the first batch's fields, since later ones may be short. Empty if it could be read in two ways.
+        self.paths = paths
 
     def is_needed(self, factor: float) -> bool:
         return self._settings.mixes(factor) or self._settings.transforms_examples

@@ -53,7 +53,7 @@ class Stream:
         self._straggler: threading.Thread | None = None
         self._pass_number = epoch
         self._bookmark: dict[str, Any] | None = None  # Of a pass that is under way but not open.
-        self.between_passes: dict[str, Any] | None = None  # Where the source stands, once a pass has ended.
+        self._between_passes: dict[str, Any] | None = None  # Where the source stands, once a pass has ended.
         self._is_drained = False
         self.window = Window()
 
@@ -164,7 +164,7 @@ class Stream:
             raise ValueError("The source gave no batch in a new pass. To keep its length, it must be able to restart.")
         self._pass.close()
         self._pass, self._is_drained, self._pass_number = None, not self._is_endless, self._pass_number + 1
-        self.between_passes = source.position_between_passes(self._loader)
+        self._between_passes = source.position_between_passes(self._loader)
         return None
 
     def _open_pass(self) -> Pass:
@@ -173,7 +173,7 @@ class Stream:
         if self._sets_epochs:
             source.announce_epoch(self._loader, self._pass_number)
         opened = Pass(self._loader, self._settings.prefetch, self._splitter.prepare, self._bookmark)
-        self._bookmark = self.between_passes = None
+        self._bookmark = self._between_passes = None
         self.window.seconds -= time.perf_counter() - started  # Starting workers says nothing about their pace.
         return opened
 
@@ -208,7 +208,7 @@ class Stream:
             "served": self._served,
             "pass_number": self._pass_number,
             "bookmark": dict(self._pass.bookmark) if self._pass else self._bookmark,
-            "between_passes": self.between_passes,
+            "between_passes": self._between_passes,
             "is_drained": self._is_drained,
         }
 
@@ -229,6 +229,6 @@ class Stream:
         self._ahead = deque((Order(Form.from_plain(*form), *rest), None) for form, *rest in state["ahead"])
         self._factor, self._changes, self._served = state["factor"], list(state["changes"]), state["served"]
         self._pass_number, self._bookmark = state["pass_number"], state["bookmark"]
-        self.between_passes, self._is_drained = state["between_passes"], state["is_drained"]
-        if self.between_passes:
-            source.go_between_passes(self._loader, self.between_passes)
+        self._between_passes, self._is_drained = state["between_passes"], state["is_drained"]
+        if self._between_passes:
+            source.go_between_passes(self._loader, self._between_passes)
