@@ -1,5 +1,6 @@
 """Runs a policy in a process of its own, for workers that know nothing of it."""
 
+import math
 import threading
 import time
 
@@ -16,7 +17,8 @@ def play(study: Study, policy: Policy, seconds: float | None = None, until: thre
 
     Workers go back to their own policy when this returns, or half a minute after its process has died.
     """
-    end, until, renewed = time.monotonic() + (seconds or float("inf")), until or threading.Event(), -float("inf")
+    end = math.inf if seconds is None else time.monotonic() + seconds
+    until, renewed = until or threading.Event(), -math.inf
     try:
         while not until.is_set() and time.monotonic() < end:
             if time.monotonic() > renewed + _LEASE_SECONDS / 10:

@@ -37,8 +37,9 @@ class Space(Mapping[str, Parameter]):
             self._add(name, parameters)
 
     def _add(self, name: str, parameters: Mapping[str, Parameter]) -> None:
-        for parent in parameters[name].conditions.keys() - self._parameters.keys():
-            self._add(parent, parameters)
+        for parent in parameters[name].conditions:
+            if parent not in self._parameters:
+                self._add(parent, parameters)
         self._parameters[name] = parameters[name]
 
     def __getitem__(self, name: str) -> Parameter:

@@ -122,7 +122,7 @@ class Trial:
         self._end(State.INFEASIBLE, why)
 
     def fail(self, why: str = "") -> None:
-        """For a fault that says nothing about the parameters."""
+        """For an error in the run. The default policy avoids its region, as it does an infeasible trial's."""
         self._end(State.FAILED, why)
 
     def abandon(self, why: str = "") -> None:

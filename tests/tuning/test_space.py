@@ -40,6 +40,12 @@ def test_bounds_are_as_likely_as_their_neighbours_and_log_scales_are_even():
     assert np.median([params["lr"] for params in sample]) == pytest.approx(1e-3, rel=0.3)
 
 
+def test_parents_come_first_and_in_the_order_of_the_conditions():
+    """A seed would not repeat a study if the order followed the names' hashes."""
+    parents = {name: Int(0, 1) for name in "abcdefgh"}
+    assert list(Space({"child": Float(0, 1).when(**dict.fromkeys(parents, 1)), **parents})) == [*parents, "child"]
+
+
 def test_a_space_survives_json():
     assert Space.from_json(json.loads(json.dumps(SPACE.to_json()))) == SPACE
 

@@ -171,6 +171,14 @@ def test_a_users_policy_suggests_and_stops(join):
         study.suggest()
 
 
+def test_a_playground_with_no_time_left_returns(join):
+    class NeverAsked(Policy):
+        def stop(self, spec, trials):
+            raise AssertionError
+
+    play(join(), NeverAsked(), seconds=0)
+
+
 def test_a_playground_steers_workers_that_know_nothing_of_it(join):
     worker, host, done = join(), join(), threading.Event()
     revision = worker.store.changes("s", 0).revision
