@@ -28,7 +28,7 @@ def serve(
     ] = None,
     name: Annotated[str | None, _flag("The model's name. Default: the file's.", panel=_ONE)] = None,
     workers: Annotated[int | None, _flag("Default: 1.", panel=_ONE, min=1)] = None,
-    serialized_file: Annotated[Path | None, _flag("Default: model.pt beside it.", panel=_ONE, exists=True)] = None,
+    serialized_file: Annotated[Path | None, _flag("Default: model.pt or model.kiln.", panel=_ONE, exists=True)] = None,
     model_file: Annotated[Path | None, _flag("The class for a state dict.", panel=_ONE, exists=True)] = None,
     config_file: Annotated[Path | None, _flag("Default: model-config.yaml beside it.", panel=_ONE, exists=True)] = None,
     model_store: Annotated[Path | None, _flag("The folder of archives.", panel=_STORE)] = None,

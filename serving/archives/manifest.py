@@ -12,6 +12,7 @@ from ..errors import InvalidModel, SettingError
 MANIFEST = "MAR-INF/MANIFEST.json"
 BUILT_IN_HANDLERS = "base_handler", "image_classifier", "image_segmenter", "object_detector", "text_classifier"
 FILE_KEYS = "serializedFile", "modelFile", "requirementsFile", "configFile"
+_USUAL_FILES = {"model-config.yaml": "configFile", "model.pt": "serializedFile", "model.kiln": "serializedFile"}
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ def loose_handler(handler: str, files: dict[str, Path | None]) -> Archive:
     else:
         raise InvalidModel(f"There is no file {file}. The built-in handlers are {', '.join(BUILT_IN_HANDLERS)}.")
     model = {"modelName": re.sub(r"[^A-Za-z0-9_-]", "_", path.stem), "modelVersion": "1.0", "handler": handler}
-    for key, usual in {"configFile": "model-config.yaml", "serializedFile": "model.pt"}.items():
+    for usual, key in _USUAL_FILES.items():
         if (folder / usual).is_file():
-            model[key] = usual
+            model.setdefault(key, usual)
     model |= {key: str(given.absolute()) for key, given in files.items() if given}
     return Archive(folder, {"runtime": "python", "model": model})

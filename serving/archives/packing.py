@@ -15,7 +15,7 @@ from pathlib import Path
 from ..config.files import read_yaml
 from ..config.model import model_settings
 from ..errors import InvalidModel
-from .manifest import BUILT_IN_HANDLERS, MANIFEST, check_name
+from .manifest import BUILT_IN_HANDLERS, MANIFEST, check_name, is_inside
 
 _ARCHIVER_VERSION = "0.12.0"  # Of the format: TorchServe refuses a manifest without one.
 
@@ -53,7 +53,8 @@ def pack(
     if "configFile" in files:
         settings = model_settings(read_yaml(files["configFile"]), default_workers=1)
         if missing := [file for file in settings.kiln.warmup if Path(file).as_posix() not in members]:
-            raise InvalidModel(f"The warm-up file {missing[0]} is not in the archive. Add it to --extra-files.")
+            rename = "" if is_inside(missing[0]) else f", and call it {Path(missing[0]).name} in {files['configFile']}"
+            raise InvalidModel(f"The warm-up file {missing[0]} is not in the archive. Add it to --extra-files{rename}.")
     model = {"modelName": name, "modelVersion": version, "handler": Path(handler).name}
     manifest = {
         "createdOn": datetime.now().strftime("%d/%m/%Y %H:%M:%S"),

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from tests.serving.harness import PROBE, archive, serving_store
 from torchkiln.cli.main import app
-from torchkiln.serving.archives.manifest import MANIFEST, open_folder
+from torchkiln.serving.archives.manifest import MANIFEST, loose_handler, open_folder
 from torchkiln.serving.archives.unpacking import unpack
 from torchkiln.serving.errors import InvalidModel
 
@@ -53,17 +53,26 @@ def test_the_archiver_names_what_is_wrong_and_loses_nothing(tmp_path):
     (tmp_path / "probe").mkdir()
     (tmp_path / "probe/probe.py").write_text("mine")
     (tmp_path / "config.yaml").write_text("kiln: {warmup: sample.json}")
+    (tmp_path / "outside.yaml").write_text("kiln: {warmup: ../sample.json}")
     for arguments, cause in [
         (["--extra-files", tmp_path / "*.json"], "does not exist"),
         (["--extra-files", tmp_path / "probe"], "would both be probe.py"),
         (["--serialized-file", tmp_path / "none.pt"], "no file"),
         (["-c", tmp_path / "config.yaml"], "sample.json is not in the archive"),
+        (["-c", tmp_path / "outside.yaml"], "and call it sample.json in"),
         (["--model-name", "../up"], "name"),
         (["--archive-format", "no-archive", "-f"], "holds no model"),
     ]:
         result = run_archiver("--export-path", tmp_path, *arguments)
         assert result.exit_code == 1 and cause in result.output
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["config.yaml", "probe", "probe.py"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["config.yaml", "outside.yaml", "probe", "probe.py"]
+
+
+def test_a_lone_handler_takes_the_model_beside_it(tmp_path):
+    (handler := tmp_path / "handler.py").touch()
+    for name in "model.kiln", "model.pt":  # The second wins.
+        (tmp_path / name).touch()
+        assert loose_handler(str(handler), {}).entry("serializedFile") == name
 
 
 @pytest.mark.parametrize("name", ["../out", "a/../../out", "..\\out", "/out", "C:\\out"])
