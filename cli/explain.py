@@ -44,7 +44,7 @@ def explain(
     page = html and html.absolute()  # The script may change directory.
 
     # Imported late, so that the other commands start without torch.
-    from torchkiln.torch_ext import CheckError, Report, recording
+    from torchkiln.torch_ext import CheckError, recording
 
     options: dict[str, Any] = {"check": True} if check else {}
     if disable:
@@ -64,11 +64,12 @@ def explain(
             typer.echo(f"Check failed. {error}", err=True)
             raise typer.Exit(1) from error
         finally:  # What was compiled before a script failed is still worth seeing.
+            stack.close()  # Completes the report.
             if report.graphs:
                 _show(report, page)
     if not report.graphs:
-        hint = "" if function else ' The script must call torch.compile(..., backend="kiln") and run the result.'
-        fail(f"{Report([])}{hint}")
+        hint = ' The script must call torch.compile(..., backend="kiln") and run the result.'
+        fail(f"{report}{'' if function or report.breaks else hint}")
     if check:
         typer.echo("\nCheck passed: no kernel or pass differed from eager.")
 

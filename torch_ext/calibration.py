@@ -26,6 +26,7 @@ from .quantization.sites import Site, fingerprints_of, names_of, sites_of
 from .torch_compat import (
     capture,
     disable_current_modes,
+    graph_breaks,
     is_plain_tensor,
     private_compilation,
     tensors_in,
@@ -58,7 +59,7 @@ def calibrate(
         raise ValueError(f"The tolerance is a relative error, from 0 up, not {tolerance!r}.")
     if isinstance(batches, Tensor | Mapping):
         raise TypeError("calibrate takes an iterable of batches. For one batch, pass [batch].")
-    simulation, kept = _Simulation(), list[Any]()
+    simulation, kept, earlier_breaks = _Simulation(), list[Any](), graph_breaks()
     with private_compilation(model, simulation.backend, adapts_to_shapes=True) as simulated:
         for batch in batches:
             if len(kept) < _GUARD_BATCHES:
@@ -67,7 +68,8 @@ def calibrate(
         if not kept:
             raise ValueError("calibrate needs at least one batch.")
         if not simulation.seen:
-            warnings.warn(_NOTHING_FOUND, RuntimeWarning, 3)
+            breaks = (f"Left to eager by Dynamo: {reason}" for reason in graph_breaks() - earlier_breaks)
+            warnings.warn("\n".join([_NOTHING_FOUND, *breaks]), RuntimeWarning, 3)
         recipes = {
             name: each.recipe(method) if each else Recipe("int8-weights") for name, each in simulation.seen.items()
         }
@@ -92,15 +94,13 @@ def _copied_tensor(value: Any) -> Any:
 
 def _call(model: Callable[..., Any], batch: Any) -> list[Tensor]:
     """Its floating-point results."""
-    if isinstance(batch, Mapping):
-        result = model(**batch)
-    elif not isinstance(batch, tuple | list):
+    if not isinstance(batch, Mapping | tuple | list):
         result = model(batch)
     else:
         try:
-            result = model(*batch)
+            result = model(**batch) if isinstance(batch, Mapping) else model(*batch)
         except TypeError as error:
-            error.add_note("Each item of a batch is an argument. To leave labels out, pass (x for x, y in loader).")
+            error.add_note("Each item of a batch is an argument. Leave labels out, as in (x for x, y in loader).")
             raise
     return [each for each in tensors_in(result) if each.is_floating_point()]
 

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import sys
 import types
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -15,6 +16,7 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, reset_code
+from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -150,6 +152,20 @@ def private_compilation(
     finally:
         for code in frames:
             reset_code(code)
+
+
+def has_traced_a_graph() -> bool:
+    return counters["stats"]["unique_graphs"] > 0
+
+
+def graph_breaks() -> Counter[str]:
+    """Why Dynamo has left code to eager in this process, and how often: each explanation, with its first hint."""
+    reasons = Counter[str]()
+    for message, count in (counters["unimplemented"] + counters["graph_break"]).items():
+        lines = [line.strip().partition(": ") for line in message.splitlines()]
+        parts = (next((text for label, _, text in lines if label == wanted), "") for wanted in ("Explanation", "Hint"))
+        reasons[" ".join(parts).strip() or message.partition("\n")[0]] += count
+    return reasons
 
 
 def capture(

@@ -51,6 +51,14 @@ def load_handler(recipe: Recipe, context: Context) -> Entry:
     return entry
 
 
+def warn_if_left_to_eager() -> None:
+    """After a warm-up. Dynamo says nothing when it skips a model, as it does one with an RNN."""
+    from torchkiln.torch_ext.torch_compat import graph_breaks, has_traced_a_graph
+
+    if not has_traced_a_graph() and (reasons := graph_breaks()):
+        log.warning("%s %s", NOT_COMPILED, " ".join(reasons))
+
+
 def _import(name: str, folder: Path) -> ModuleType:
     path = folder / f"{name}.py"
     if not path.is_file():

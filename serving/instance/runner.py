@@ -16,7 +16,7 @@ from ..handlers.rows import TensorRow
 from ..wire import Chunks, Recipe, Reply, Request, Results, error_reply
 from . import bodies
 from .envelopes import wrap
-from .loading import load_handler
+from .loading import load_handler, warn_if_left_to_eager
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -49,6 +49,8 @@ class Runner:
             for rehearse in samples:
                 rehearse(size)
                 yield
+        if samples and self._recipe.compile_options is not None:
+            warn_if_left_to_eager()
 
     def samples(self) -> list[Callable[..., None]]:
         """For each warm-up file, a function that runs it in a batch of some size."""

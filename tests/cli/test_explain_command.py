@@ -57,6 +57,13 @@ def test_a_failing_script_keeps_its_status_and_is_still_reported():
     assert "Graph 1 (forward)" in explain("train.py 7 3", status=3)
 
 
+def test_a_script_that_dynamo_skips_gets_the_reason(tmp_path):
+    (tmp_path / "rnn.py").write_text(
+        "import torch\ntorch.compile(torch.nn.Sequential(torch.nn.GRU(2, 2)), backend='kiln')(torch.ones(3, 2))"
+    )
+    assert "allow_rnn" in (output := explain("rnn.py", status=1)) and "must call" not in output
+
+
 def test_a_function_with_a_pass_left_out():
     output = explain("--disable cse,dce train.py:model")
     assert "sin x2" in output and "float32[5]" in output

@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..graph.editor import Formula
 from ..probes.precision import LayerSummary
-from ..torch_compat import private_compilation, replacing_backend
+from ..torch_compat import graph_breaks, private_compilation, replacing_backend
 from .gradients import run_backward
 from .page import render_page
 from .recorder import Recorder
@@ -22,6 +22,7 @@ class Report:
     """One entry in `graphs` for each graph that was compiled, in the order of their first calls."""
 
     graphs: list[GraphSummary]
+    breaks: list[str] = field(default_factory=list)  # Dynamo's reasons for leaving code to eager.
 
     @property
     def kernels(self) -> list[KernelSummary]:
@@ -45,10 +46,10 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page that needs no other file and no network."""
-        Path(path).write_text(render_page(self.graphs), encoding="utf-8", errors="backslashreplace")
+        Path(path).write_text(render_page(self.graphs, self.breaks), encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return format_report(self.graphs)
+        return format_report(self.graphs, self.breaks)
 
 
 def explain(
@@ -62,9 +63,9 @@ def explain(
     If the outputs require gradients, the backward graphs are covered too. The effects are those of one forward call.
     """
     recorder = Recorder(options)
-    with private_compilation(model, recorder.backend) as compiled:
+    with _reporting(recorder) as report, private_compilation(model, recorder.backend) as compiled:
         run_backward(compiled(*args, **(kwargs or {})), (args, kwargs))
-    return Report(recorder.graphs)
+    return report
 
 
 @contextlib.contextmanager
@@ -74,5 +75,14 @@ def recording(options: Mapping[str, Any] | None = None) -> Iterator[Report]:
     `options` win over those given to `torch.compile`.
     """
     recorder = Recorder(options)
-    with replacing_backend("kiln", recorder.backend):
-        yield Report(recorder.graphs)
+    with _reporting(recorder) as report, replacing_backend("kiln", recorder.backend):
+        yield report
+
+
+@contextlib.contextmanager
+def _reporting(recorder: Recorder) -> Iterator[Report]:
+    report, earlier = Report(recorder.graphs), graph_breaks()
+    try:
+        yield report
+    finally:
+        report.breaks.extend(graph_breaks() - earlier)

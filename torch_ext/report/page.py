@@ -35,7 +35,7 @@ class _Section:
     after: Drawing
 
 
-def render_page(graphs: Sequence[GraphSummary]) -> str:
+def render_page(graphs: Sequence[GraphSummary], breaks: Sequence[str]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -55,6 +55,7 @@ def render_page(graphs: Sequence[GraphSummary]) -> str:
         box_width=BOX_WIDTH,
         box_height=BOX_HEIGHT,
         no_graph=NO_GRAPH,
+        breaks=breaks,
         savings=savings,
     )
 

@@ -11,10 +11,11 @@ NO_GRAPH = "No graph was compiled: no tensor operation that Dynamo can trace rea
 _WIDEST = 110
 
 
-def format_report(graphs: Sequence[GraphSummary]) -> str:
-    if not graphs:
-        return NO_GRAPH
-    return "\n\n".join("\n".join(_graph_lines(graph, number)) for number, graph in enumerate(graphs, 1))
+def format_report(graphs: Sequence[GraphSummary], breaks: Sequence[str]) -> str:
+    sections = ["\n".join(_graph_lines(graph, number)) for number, graph in enumerate(graphs, 1)] or [NO_GRAPH]
+    if breaks:
+        sections.append("\n  ".join(["Left to eager by Dynamo", *breaks]))
+    return "\n\n".join(sections)
 
 
 def duration(seconds: float | None) -> str:

@@ -174,13 +174,19 @@ def test_a_calibrated_program_with_a_tied_table_exports(tmp_path):
         ({"batches": torch.ones(2, 70)}, r"pass \[batch\]"),
         ({"batches": [torch.full((2, 70), torch.nan)]}, "NaN or infinity"),
         ({"batches": [], "method": "entropy"}, "'entropy'. Known: 'minmax', 'percentile', 'mse'"),
-        ({"batches": [[torch.ones(2, 70), torch.ones(2)]]}, "leave labels out"),
+        ({"batches": [[torch.ones(2, 70), torch.ones(2)]]}, "Leave labels out"),
+        ({"batches": [{"input": torch.ones(2, 70), "labels": torch.ones(2)}]}, "Leave labels out"),
         ({"batches": [], "tolerance": -1}, "from 0 up"),
     ],
 )
 def test_bad_arguments_are_named(settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         calibrate(perceptron(), **settings)
+
+
+def test_a_model_that_dynamo_skips_is_a_warning_with_the_reason():
+    with pytest.warns(RuntimeWarning, match="allow_rnn"):
+        assert not calibrate(nn.Sequential(nn.GRU(8, 8)), [torch.randn(3, 2, 8)]).recipes
 
 
 def fixed_model():

@@ -72,6 +72,14 @@ def test_a_graph_that_prints_runs_once(capfd):
     assert capfd.readouterr().out.count("said once") == 1
 
 
+def test_what_dynamo_leaves_to_eager_is_reported_with_the_reason(tmp_path):
+    recurrent = nn.GRU(4, 4)
+    report = explain(lambda x: recurrent(x.sin())[0], torch.randn(3, 2, 4))
+    report.save(tmp_path / "page.html")
+    assert "allow_rnn" in str(report) and "allow_rnn" in (tmp_path / "page.html").read_text()
+    assert explain(torch.sin, torch.randn(3)).breaks == []
+
+
 def test_recording_ends_with_its_block():
     with recording({"disable": ["cse"]}) as report:
         torch.compile(lambda x: x.exp() + x.exp(), backend="kiln")(torch.ones(3))
