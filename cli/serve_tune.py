@@ -1,6 +1,8 @@
 """`torchkiln serve-tune`."""
 
 import os
+import shlex
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +33,7 @@ def serve_tune(
     p99: Annotated[float, Option("--p99", help="The latency target, such as 50ms.", parser=_seconds, metavar="TIME")],
     output: Annotated[Path | None, Option(help="Default: the configuration that was read.", dir_okay=False)] = None,
     serialized_file: Annotated[
-        Path | None, Option(help="Default: model.pt beside it.", exists=True, rich_help_panel=_MODEL)
+        Path | None, Option(help="Default: model.pt or model.kiln.", exists=True, rich_help_panel=_MODEL)
     ] = None,
     model_file: Annotated[
         Path | None, Option(help="The class for a state dict.", exists=True, rich_help_panel=_MODEL)
@@ -67,12 +69,16 @@ def serve_tune(
 
     with errors_as_messages(ServingError):
         if not is_lone_handler(handler):
-            raise SettingError(f"{handler} is neither a .py file nor a built-in handler. Unpack an archive first.")
+            is_swapped = any(is_lone_handler(str(each)) for each in samples)
+            advice = "The handler comes before the samples." if is_swapped else "Unpack an archive first."
+            raise SettingError(f"{handler} is neither a .py file nor a built-in handler. {advice}")
         precisions = [word.strip().lower() for words in precision or PRECISIONS for word in words.split(",")]
         if unknown := [word for word in precisions if word not in PRECISIONS]:
             raise SettingError(f"Unknown precision {unknown[0]!r}. Known: {', '.join(PRECISIONS)}.")
         files = {"serializedFile": serialized_file, "modelFile": model_file, "configFile": config_file}
         archive, settings = loose_handler(handler, files), server_settings(properties_file(ts_config), {}, os.environ)
+        named = {"--serialized-file": serialized_file, "--model-file": model_file, "--ts-config": ts_config}
+        named["--config-file"] = output or config_file
         output = output or archive.folder / (archive.entry("configFile") or "model-config.yaml")
         if not os.access(output if output.exists() else output.parent, os.W_OK):
             raise SettingError(f"{output} cannot be written. Choose another place with --output.")
@@ -80,8 +86,17 @@ def serve_tune(
         bounds = Bounds(cores, min(max_workers or cores, MOST_WORKERS), max_batch_size)
 
         search = Search(archive, samples, p99, tolerance, seconds, settings, lambda line: typer.echo(visible(line)))
-        candidate, run = uvloop.run(search.best(bounds, list(dict.fromkeys(precisions)), trials))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the trial's server and folder go too.
+        try:
+            candidate, run = uvloop.run(search.best(bounds, list(dict.fromkeys(precisions)), trials))
+        except KeyboardInterrupt:
+            best = max(search.results, key=lambda each: each.run.rate, default=None)
+            so_far = f" Best so far: {describe(best.candidate)}." if best else ""
+            typer.echo(f"\nStopped, and nothing was written.{so_far}", err=True)
+            raise
         finding = f"{run.rate:,.0f} requests/s at a p99 of {run.p99 * 1000:.1f} ms, on {cores} cores of {cpu_name()}"
         backup = write_config(output, search.config(candidate), f"From `torchkiln serve-tune`: {finding}.")
     typer.echo(f"\nBest: {describe(candidate)}. {finding}.")
     typer.echo(f"Wrote {output}." + (f" The earlier file is now {backup.name}." if backup else ""))
+    flags = (word for flag, path in named.items() if path for word in (flag, str(path)))
+    typer.echo(visible(f"Serve it with: {shlex.join(['torchkiln', 'serve', handler, *flags])}"))

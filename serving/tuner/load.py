@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import random
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ _MOST_OPEN = 512  # Connections, within the usual limit on open files.
 _MOST_ANSWERS = 64  # That differ, kept for each sample.
 _LEAST_REQUESTS = 200  # Fewer say little about a 99th percentile.
 _LONGEST_RUN = 10  # In units of the seconds asked for, where those would give too few requests.
+_LONE_REQUESTS = 5
 _TICK_SECONDS = 0.001  # The event loop spins on a shorter sleep.
 
 
@@ -99,6 +101,15 @@ class Client:
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+    async def lone_latency(self) -> float:
+        """In seconds: the median, with nothing else to do."""
+        latencies = []
+        for _ in range(_LONE_REQUESTS):
+            started = time.perf_counter()
+            await self.ask()
+            latencies.append(time.perf_counter() - started)
+        return statistics.median(latencies)
 
     async def saturate(self, connections: int, seconds: float) -> float:
         """Requests a second, when each connection sends its next as soon as it is answered."""

@@ -1,6 +1,8 @@
 """Screens the precisions, lets the tuner choose candidates, and measures the best again."""
 
 import contextlib
+import functools
+import json
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +34,10 @@ class Unfit(ServingError):
     """A candidate cannot be used."""
 
 
+class NotCompiled(Unfit):
+    """The model keeps its own precision, whichever is asked for."""
+
+
 class Result(NamedTuple):
     candidate: Candidate
     run: Run
@@ -46,6 +52,7 @@ class Search:
     seconds: float  # Of each run.
     settings: ServerSettings
     say: Callable[[str], None]
+    results: list[Result] = field(default_factory=list, init=False)  # Of the search so far.
     _references: list[bytes] | None = field(default=None, init=False)
 
     def config(self, candidate: Candidate) -> dict[str, Any]:
@@ -60,10 +67,10 @@ class Search:
     async def best(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> Result:
         await self._take_references(bounds.cores)
         precisions = await self._screen(precisions, bounds.cores)
-        results = await self._explore(bounds, precisions, min(trials, bounds.count(precisions)))
+        await self._explore(bounds, precisions, min(trials, bounds.count(precisions)))
         # The best of many short runs was probably lucky.
         confirmed: list[Result] = []
-        for result in sorted(results, key=lambda each: -each.run.rate)[:_FINALISTS]:
+        for result in sorted(self.results, key=lambda each: -each.run.rate)[:_FINALISTS]:
             may_win = all(each.run.rate < result.run.rate for each in confirmed)
             if may_win and (again := await self._measure("Again", result.candidate, result.run.rate)):
                 confirmed.append(again)
@@ -73,6 +80,12 @@ class Search:
 
     async def _take_references(self, cores: int) -> None:
         self.say("Asking the handler, uncompiled, for the right answers.")
+        for path in self.samples:
+            if (sample := read_sample(path)).media_type == "application/json":
+                try:
+                    json.loads(sample.body)
+                except ValueError as error:
+                    self.say(f"{path} is not valid JSON, so the handler gets it as bytes: {error}")
         try:
             async with self._serving(Candidate(1, 1, cores, EAGER)) as client:
                 for _ in range(3 * len(self.samples)):
@@ -86,26 +99,31 @@ class Search:
             self.say("Its answers to one request vary, so they cannot be checked, and no narrow precision is tried.")
 
     async def _screen(self, precisions: Sequence[str], cores: int) -> list[str]:
-        usable = []
-        for precision in precisions:
-            if precision == EAGER:
+        usable = [each for each in precisions if each == EAGER]
+        compiled = [each for each in precisions if each == FLOAT32 or (each != EAGER and self._references)]
+        if compiled:
+            self.say(f"Compiling the model for {', '.join(compiled)}, to check its answers.")
+        for precision in compiled:
+            try:
+                async with self._serving(Candidate(1, 1, cores, precision)) as client:
+                    for _ in self.samples:
+                        await client.ask()
+                error = self._checked_error(client)
+            except NotCompiled as reason:
+                self.say(str(reason))
+                break
+            except (CannotStart, Refused, Unfit) as reason:
+                self.say(f"{precision} is left out. {_cause(reason)}")
+            else:
+                self.say(f"{precision} can be used{'' if error is None else f', with an error of {error:.2g}'}.")
                 usable.append(precision)
-            elif self._references or precision == FLOAT32:
-                try:
-                    async with self._serving(Candidate(1, 1, cores, precision)) as client:
-                        for _ in self.samples:
-                            await client.ask()
-                    error = self._checked_error(client)
-                except (CannotStart, Refused, Unfit) as reason:
-                    self.say(f"{precision} is left out. {_cause(reason)}")
-                else:
-                    self.say(f"{precision} can be used{'' if error is None else f', with an error of {error:.2g}'}.")
-                    usable.append(precision)
         if not usable:
             raise ServingError("None of the precisions can be used.")
         return usable
 
-    async def _explore(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> list[Result]:
+    async def _explore(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> None:
+        load = (1 + _HALVINGS) * self.seconds
+        self.say(f"Settings to measure: {trials}. Each takes a server's start and about {math.ceil(load)} s of load.")
         space = bounds.space(precisions)
         study = Study("serve-tune", space, "maximize", "sqlite://", seed=0, heartbeat=None)
         tried: dict[Candidate, Result | None] = {}
@@ -114,13 +132,13 @@ class Search:
             trial = study.suggest()
             if (candidate := bounds.candidate(**trial.params)) not in tried:
                 tried[candidate] = await self._measure(f"{len(tried) + 1} of {trials}", candidate)
+                self.results = list(filter(None, tried.values()))
             if result := tried[candidate]:
                 trial.complete(result.run.rate)
             else:
                 trial.infeasible()
             if len(tried) == trials:
                 break
-        return list(filter(None, tried.values()))
 
     async def _measure(self, label: str, candidate: Candidate, claimed_rate: float | None = None) -> Result | None:
         """None if it is unfit."""
@@ -129,7 +147,8 @@ class Search:
                 ceiling = await client.saturate(candidate.capacity, self.seconds)
                 run = await (self._confirm(client, claimed_rate) if claimed_rate else self._bisect(client, ceiling))
                 if run is None:
-                    raise Unfit("It misses the target at every rate.")
+                    lone = await client.lone_latency()
+                    raise Unfit(f"It misses the target at each rate tried. A lone request takes {lone * 1000:.1f} ms.")
             self._checked_error(client)
         except (CannotStart, Refused, Unfit) as reason:
             self.say(f"{label}: {describe(candidate)}. {_cause(reason)}")
@@ -140,7 +159,8 @@ class Search:
     async def _bisect(self, client: Client, ceiling: float) -> Run | None:
         held, low, high = None, 0.0, ceiling
         for _ in range(_HALVINGS):
-            if run := await client.offer(rate := (low + high) / 2, self.seconds, self.target):
+            offer = functools.partial(client.offer, rate := (low + high) / 2, self.seconds, self.target)
+            if run := await offer() or await offer():  # One stall of the machine must not rule out every higher rate.
                 held, low = run, rate
             else:
                 high = rate
@@ -156,7 +176,7 @@ class Search:
     async def _serving(self, candidate: Candidate) -> AsyncIterator[Client]:
         async with running(self.archive, self.config(candidate), self.settings) as server:
             if NOT_COMPILED in server.log:
-                raise Unfit(NOT_COMPILED + server.log.partition(NOT_COMPILED)[2].splitlines()[0])
+                raise NotCompiled(NOT_COMPILED + server.log.partition(NOT_COMPILED)[2].splitlines()[0])
             name, samples = self.archive.entry("modelName"), list(map(read_sample, self.samples))
             with contextlib.closing(Client(server.socket, server.key, str(name), samples)) as client:
                 yield client

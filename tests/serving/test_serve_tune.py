@@ -21,7 +21,7 @@ from torchkiln.serving.config.samples import Sample, read_sample
 from torchkiln.serving.config.server import server_settings
 from torchkiln.serving.tuner.answers import error_between
 from torchkiln.serving.tuner.candidates import Bounds, Candidate, config_for, write_config
-from torchkiln.serving.tuner.load import Client, Refused
+from torchkiln.serving.tuner.load import Client, Refused, Run
 from torchkiln.serving.tuner.search import Search
 
 SCORER = """
@@ -32,6 +32,26 @@ class Scorer(BaseHandler):
     def initialize(self, context):
         torch.manual_seed(0)
         self.model = torch.nn.Linear(256, 256)
+        super().initialize(context)
+"""
+RECURRENT = """
+import torch
+from torchkiln.serving import BaseHandler
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = torch.nn.GRU(2, 2)
+
+    def forward(self, x):
+        for cell in self.children():
+            x = cell(x)[0]
+        return x
+
+class Scorer(BaseHandler):
+    def initialize(self, context):
+        torch.manual_seed(0)
+        self.model = Model()
         super().initialize(context)
 """
 # A call takes as long for any number of requests, so only batches can pass 20 requests a second.
@@ -59,6 +79,7 @@ def test_it_keeps_other_settings_refuses_an_inexact_precision_and_writes_a_file_
     written = yaml.safe_load(config.read_text())
     assert written["handler"] == {"mine": 1} and written["batchSize"] == 1 and "BatchSize" not in written
     assert (tmp_path / "model-config.yaml.1.bak").read_text() == before
+    assert done.stdout.endswith("Serve it with: torchkiln serve handler.py\n")
     with serving(tmp_path, "handler.py") as client:
         answer = client.inference.post("/predictions/handler", json=[0.3] * 256, headers=key(tmp_path, "inference"))
         assert len(answer.json()) == 256
@@ -66,9 +87,17 @@ def test_it_keeps_other_settings_refuses_an_inexact_precision_and_writes_a_file_
 
 def test_it_finds_that_batches_pay(tmp_path):
     arguments = "--p99", "1s", "--max-batch-size", 4, "--max-workers", 1, "--precision", "eager"
-    done = serve_tune(tmp_path, SLEEPER, *arguments, "--trials", 3)
+    done = serve_tune(tmp_path, SLEEPER, *arguments, "--trials", 3, "--output", "my config.yaml", sample="[1.5")
     assert done.returncode == 0, done.stderr
-    assert yaml.safe_load((tmp_path / "model-config.yaml").read_text())["batchSize"] > 1
+    assert yaml.safe_load((tmp_path / "my config.yaml").read_text())["batchSize"] > 1
+    assert "sample.json is not valid JSON" in done.stdout and "--config-file 'my config.yaml'" in done.stdout
+
+
+def test_a_model_that_dynamo_skips_is_not_credited_with_a_precision(tmp_path):
+    arguments = "--p99", "2s", "--precision", "float32,int8"
+    done = serve_tune(tmp_path, RECURRENT, *arguments, sample="[1.5, 2.5]")
+    assert done.returncode == 1 and "None of the precisions" in done.stderr
+    assert done.stdout.count("kiln does not compile the model") == 1 and "allow_rnn" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -79,6 +108,7 @@ def test_nothing_is_written_without_a_result(tmp_path, handler, message):
     done = serve_tune(tmp_path, handler, "--p99", "10 MS", "--trials", 1, "--precision", "eager")
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr.splitlines()[0]
     assert not (tmp_path / "model-config.yaml").exists()
+    assert ("A lone request takes" in done.stdout) == (handler == SLEEPER)
 
 
 @pytest.mark.parametrize(
@@ -87,13 +117,15 @@ def test_nothing_is_written_without_a_result(tmp_path, handler, message):
         ("probe.py probe.py --p99 50", "unit"),
         ("probe.py probe.py --p99 0ms", "unit"),
         ("probe.py probe.py --p99 1s --precision int4", "Unknown precision 'int4'"),
-        ("probe.mar probe.py --p99 1s", "Unpack an archive"),
+        ("probe.mar sample.txt --p99 1s", "Unpack an archive"),
+        ("sample.txt probe.py --p99 1s", "The handler comes before"),
         ("probe.py probe.py --p99 1s --output absent/config.yaml", "cannot be written"),
     ],
 )
 def test_bad_arguments_are_named(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     shutil.copy(HANDLERS / "probe.py", tmp_path)
+    (tmp_path / "sample.txt").touch()
     result = CliRunner().invoke(app, ["serve-tune", *arguments.split()])
     assert result.exit_code != 0 and message in result.output
 
@@ -198,12 +230,16 @@ def handle(data, context):
     assert yaml.safe_load((tmp_path / "model-config.yaml").read_text())["kiln"]["warmup"] == ["sample.json"]
 
 
-def test_ctrl_c_while_a_server_starts_is_not_blamed_on_the_handler(tmp_path):
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_a_stop_while_a_server_starts_leaves_nothing_and_is_not_blamed_on_the_handler(
+    tmp_path, tmp_path_factory, send, number
+):
     (tmp_path / "handler.py").write_text("import time\nopen('loading', 'w')\ntime.sleep(60)")
     command = [sys.executable, "-P", "-m", "torchkiln.cli", "serve-tune", "handler.py", "handler.py", "--p99", "1s"]
     with subprocess.Popen(
         command,
         cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch := tmp_path_factory.mktemp("t"))},
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -211,6 +247,18 @@ def test_ctrl_c_while_a_server_starts_is_not_blamed_on_the_handler(tmp_path):
     ) as tuner:
         while not (tmp_path / "loading").exists() and tuner.poll() is None:
             time.sleep(0.05)
-        os.killpg(tuner.pid, signal.SIGINT)
-        assert "does not start" not in tuner.communicate()[1]
-    assert tuner.returncode == 130
+        send(tuner.pid, number)
+        assert tuner.communicate()[1].strip() == "Stopped, and nothing was written."
+    assert tuner.returncode == 130 and not list(scratch.glob("kiln-tune-*"))
+
+
+def test_one_stall_does_not_halve_a_candidates_rate():
+    class Stalling:
+        has_stalled = False
+
+        async def offer(self, rate, seconds, target):
+            holds, self.has_stalled = self.has_stalled and rate <= 900, True
+            return Run(rate, 0) if holds else None
+
+    search = Search(None, [], target=1, tolerance=0, seconds=1, settings=None, say=print)
+    assert 850 < asyncio.run(search._bisect(Stalling(), 1000)).rate <= 900
