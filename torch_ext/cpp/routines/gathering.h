@@ -45,13 +45,11 @@ struct Prefetcher {
 
   int64_t ahead_of(int64_t entry) const { return lesser(entry + 8, last); }
 
-  template <int Vectors>
-  void fetch(const void* row) const {
+  template <class T>
+  void fetch(const T* row, int64_t width) const {
     __builtin_prefetch(row);
     if (!is_in_memory) return;
-    KILN_UNROLL for (int byte = 64; byte <= Vectors * lane_count * 4; byte += 64) {
-      __builtin_prefetch(static_cast<const char*>(row) + byte);
-    }
+    for (int64_t k = width - 1; k > 0; k -= 64 / sizeof(T)) __builtin_prefetch(row + k);
   }
 };
 

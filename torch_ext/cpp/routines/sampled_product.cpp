@@ -5,6 +5,8 @@ namespace kiln {
 namespace {
 
 constexpr int64_t tile_entries = 256;
+constexpr int group = 4;               // Entries in step, so that their rows arrive at the same time.
+constexpr int64_t block_vectors = 32;  // Summed apart, for accuracy.
 
 template <class T>
 struct Side {
@@ -13,42 +15,36 @@ struct Side {
   const int32_t* indices;
 
   const T* row(int64_t entry) const { return data + indices[entry] * stride; }
-
-  int repeats(Range entries) const {
-    int count = 0;
-    for (int64_t entry = entries.begin + 1; entry < entries.end; ++entry) count += indices[entry] == indices[entry - 1];
-    return count;
-  }
 };
 
-// The steady side's row stays in registers while its entries last. `width` fills all but the last of the vectors.
-template <class T, int Vectors>
-void add_products(const Side<T> steady, const Side<T> moving, Range entries, int width, Prefetcher prefetcher, T* tile) {
+// Adds the products of `width` columns to whole groups of `tile`. Past the end, the last entry is repeated.
+template <class T>
+void add_products(const Side<T> left, const Side<T> right, Range entries, int64_t width, Prefetcher prefetcher, T* tile) {
   constexpr int lanes = lanes_of<T>;
-  const int rest = width - (Vectors - 1) * lanes;
-  const auto part = [rest](const T* row, int v) __attribute__((always_inline)) {
-    return v + 1 < Vectors ? load<lanes>(row + v * lanes) : load<lanes>(row + v * lanes, rest);
-  };
-  for (int64_t entry = entries.begin; entry < entries.end;) {
-    const int32_t index = steady.indices[entry];
-    Vec<T, lanes> own[Vectors];
-    KILN_UNROLL for (int v = 0; v < Vectors; ++v) own[v] = part(steady.row(entry), v);
-    do {
-      prefetcher.fetch<Vectors>(moving.row(prefetcher.ahead_of(entry)));
-      const T* const other = moving.row(entry);
-      Vec<T, lanes> sums[2] = {};
-      KILN_UNROLL for (int v = 0; v < Vectors; ++v) sums[v % 2] = fma(own[v], part(other, v), sums[v % 2]);
-      *tile++ += reduce_sum(sums[0] + sums[1]);
-    } while (++entry < entries.end && steady.indices[entry] == index);
+  const int64_t whole = (width - 1) / lanes * lanes;
+  const int rest = width - whole;
+  for (int64_t first = entries.begin; first < entries.end; first += group, tile += group) {
+    const T *lefts[group], *rights[group];
+    Vec<T, lanes> sums[group] = {};
+    KILN_UNROLL for (int e = 0; e < group; ++e) {
+      const int64_t entry = lesser(first + e, entries.end - 1), ahead = prefetcher.ahead_of(entry);
+      lefts[e] = left.row(entry), rights[e] = right.row(entry);
+      prefetcher.fetch(left.row(ahead), width), prefetcher.fetch(right.row(ahead), width);
+    }
+    for (int64_t k = 0; k < whole; k += lanes) {
+      KILN_UNROLL for (int e = 0; e < group; ++e) {
+        sums[e] = fma(load<lanes>(lefts[e] + k), load<lanes>(rights[e] + k), sums[e]);
+      }
+    }
+    KILN_UNROLL for (int e = 0; e < group; ++e) {
+      tile[e] += reduce_sum(fma(load<lanes>(lefts[e] + whole, rest), load<lanes>(rights[e] + whole, rest), sums[e]));
+    }
   }
 }
 
 template <class T>
 void multiply(const Team& team, const SampledProduct& problem, const Epilogue& epilogue) {
-  constexpr int64_t lanes = lanes_of<T>, widest = most_vectors * lanes;
-  constexpr decltype(&add_products<T, 1>) by_vectors[most_vectors] = {
-      add_products<T, 1>, add_products<T, 2>, add_products<T, 3>, add_products<T, 4>,
-      add_products<T, 5>, add_products<T, 6>, add_products<T, 7>, add_products<T, 8>};
+  constexpr int64_t widest = block_vectors * lanes_of<T>;
   const Side<T> sides[2] = {
       {data_of<T>(problem.left, epilogue), problem.left.row_stride, data_of<int32_t>(problem.rows, epilogue)},
       {data_of<T>(problem.right, epilogue), problem.right.row_stride, data_of<int32_t>(problem.columns, epilogue)}};
@@ -57,12 +53,10 @@ void multiply(const Team& team, const SampledProduct& problem, const Epilogue& e
 
   for (int64_t first = share.begin * tile_entries; first < share.end * tile_entries; first += tile_entries) {
     const Range entries = {first, lesser(first + tile_entries, problem.entries)};
-    const bool by_columns = sides[1].repeats(entries) > sides[0].repeats(entries);  // As in a transposed matrix.
-    Side<T> steady = sides[by_columns], moving = sides[!by_columns];
+    Side<T> left = sides[0], right = sides[1];
     alignas(64) T tile[tile_entries + 16] = {};
-    for (int64_t k = 0; k < problem.depth; k += widest, steady.data += widest, moving.data += widest) {
-      const int64_t width = lesser(widest, problem.depth - k);
-      by_vectors[(width - 1) / lanes](steady, moving, entries, width, prefetcher, tile);
+    for (int64_t k = 0; k < problem.depth; k += widest, left.data += widest, right.data += widest) {
+      add_products(left, right, entries, lesser(widest, problem.depth - k), prefetcher, tile);
     }
     const Tile result = {reinterpret_cast<const float*>(tile), tile_entries, 0, 0, 1, first, length(entries)};
     epilogue.apply(team, epilogue.arguments, result);

@@ -26,7 +26,7 @@ void multiply_rows(const Operands<T> x, Range rows, int64_t column, int64_t widt
       const bool is_first = entry == x.starts[row];
       Vec<T, lanes> sums[Vectors] = {};
       for (const int64_t end = lesser(entry + block_entries, x.starts[row + 1]); entry < end; ++entry) {
-        x.prefetcher.template fetch<Vectors>(x.dense + x.columns[x.prefetcher.ahead_of(entry)] * x.stride + column);
+        x.prefetcher.fetch(x.dense + x.columns[x.prefetcher.ahead_of(entry)] * x.stride + column, Vectors * lanes);
         const T* const source = x.dense + x.columns[entry] * x.stride + column;
         const auto value = splat<lanes>(x.values[entry]);
         KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
