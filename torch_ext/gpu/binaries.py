@@ -1,6 +1,9 @@
 """From a function's source to a cubin. It needs no GPU, and Triton keeps what it builds in a cache of its own."""
 
-from collections.abc import Sequence
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from ..toolchain import usable_cores
 from . import prelude
 from .device import python_function
 from .records import Function, Variant
@@ -31,6 +35,8 @@ _OPTIONS = {
     "debug": True,  # Or assertions are left out.
     "sanitize_overflow": False,  # Integers wrap.
 }
+# Triton parses Python, which older interpreters cannot do in two threads at once (CPython's issue 106905).
+_CAN_BUILD_IN_THREADS = sys.version_info >= (3, 11, 8)
 
 
 def argument_types(function: Function, variant: Variant) -> list[str]:
@@ -56,3 +62,20 @@ def build(function: Function, variant: Variant, capability: int) -> CompiledKern
     )
     options = {**_OPTIONS, "num_warps": variant.shape.warps, "num_stages": variant.shape.stages}
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+
+class Builder:
+    """Builds each variant once, in the background where Python allows it."""
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+        self._pool = ThreadPoolExecutor(usable_cores(), thread_name_prefix="kiln-triton")
+        self._builds: dict[tuple[str, Variant], Callable[[], CompiledKernel]] = {}
+
+    def start(self, function: Function, variant: Variant) -> Callable[[], CompiledKernel]:
+        """What waits for the kernel."""
+        key = function.name, variant
+        if key not in self._builds:
+            job = functools.partial(build, function, variant, self._capability)
+            self._builds[key] = self._pool.submit(job).result if _CAN_BUILD_IN_THREADS else functools.cache(job)
+        return self._builds[key]

@@ -7,15 +7,12 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import torch
 import triton
 import triton.testing
-from triton.compiler import CompiledKernel
 
-from ..toolchain import usable_cores
 from ..torch_compat import (
     clear_cublas_workspaces,
     empty_strided_cuda,
@@ -23,7 +20,7 @@ from ..torch_compat import (
     leave_cuda_device,
     raw_cuda_stream,
 )
-from .binaries import build, settings_of
+from .binaries import Builder, settings_of
 from .device import Start
 from .records import Function, Variant
 
@@ -78,8 +75,7 @@ class Cuda:
         self.index, self.processors = index, properties.multi_processor_count
         self.capability = 10 * properties.major + properties.minor
         self.identity = f"{properties.name}, {self.processors} processors, Triton {triton.__version__}"
-        self._builds: dict[tuple[str, Variant], Future[CompiledKernel]] = {}  # Each is loaded on this device alone.
-        self._builders = ThreadPoolExecutor(usable_cores(), thread_name_prefix="kiln-triton")
+        self._builder = Builder(self.capability)  # Its kernels are loaded on this device alone.
         self._of_thread = threading.local()  # A stream that one thread captures must get no work from another.
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._last_replay: torch.cuda.Stream | None = None
@@ -95,13 +91,11 @@ class Cuda:
         return streams[name]
 
     def prepare(self, function: Function, variant: Variant) -> None:
-        if (function.name, variant) not in self._builds:
-            self._builds[function.name, variant] = self._builders.submit(build, function, variant, self.capability)
+        self._builder.start(function, variant)
 
     def load(self, function: Function, variant: Variant, programs: int) -> Start:
         """Triton's launcher is called directly: its usual way in costs more than most of our kernels take."""
-        self.prepare(function, variant)
-        kernel = self._builds[function.name, variant].result()
+        kernel = self._builder.start(function, variant)()
         launch, settings = kernel.run, settings_of(function, variant)  # `run` loads it on the current device.
         entry, metadata = kernel.function, kernel.packed_metadata
 

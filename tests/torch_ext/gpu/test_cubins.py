@@ -1,9 +1,11 @@
 """Kernels compiled for real GPUs, which takes none."""
 
+import ast
 import functools
+import gc
 import re
+import time
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,9 +38,9 @@ def functions_of(compiled):
     return list(found.values())
 
 
-def built(function, capability=90):
+def started(function, builder):
     [variant] = Binding(function, H100, function.hints).variants(every=False)
-    return binaries.build(function, variant, capability).asm
+    return builder.start(function, variant)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
@@ -50,19 +52,38 @@ def test_every_kernel_of_a_workload_becomes_a_cubin(name):
         result = compiled(*(sparse(x) if x.is_sparse_csr else x for x in args))
     if name in workloads.TRAINING:
         result.backward()
-    jobs = [(function, capability) for function in functions_of(compiled) for capability in (80, 90)]
-    assert len(jobs) >= 6
+    functions = functions_of(compiled)
+    assert len(functions) >= 3
     assert set(compiled.fallbacks) <= compiled.left_to_gpu_libraries
-    with ThreadPoolExecutor(2) as pool:
-        for (_, capability), forms in zip(jobs, pool.map(lambda job: built(*job), jobs)):
-            assert forms["cubin"].startswith(b"\x7fELF")
-            assert f".target sm_{capability}" in forms["ptx"]
+    for capability in 80, 90:
+        builder = binaries.Builder(capability)
+        for kernel in [started(function, builder) for function in functions]:
+            assert kernel().asm["cubin"].startswith(b"\x7fELF")
+            assert f".target sm_{capability}" in kernel().asm["ptx"]
+
+
+def test_a_build_does_not_disturb_a_parse_in_the_callers_thread(request):
+    compiled = Compiled(lambda x: x.softmax(0))
+    compiled(torch.empty(64, 64))
+    functions, builder, kernels = functions_of(compiled), binaries.Builder(90), []
+
+    def collected(*_):  # Any finalizer can let other threads run in the middle of a parse.
+        if functions:
+            kernels.append(started(functions.pop(), builder))
+            time.sleep(1)
+
+    source = "x = [y + 1]\n" * gc.get_threshold()[0]
+    gc.collect()
+    gc.callbacks.append(collected)
+    request.addfinalizer(lambda: gc.callbacks.remove(collected))
+    assert ast.parse(source).body
+    assert kernels and all(kernel().asm["cubin"] for kernel in kernels)
 
 
 def ptx_of(function, *args, **settings):
     compiled = Compiled(function, **settings)
     compiled(*args)
-    return built(functions_of(compiled)[-1])["ptx"]
+    return started(functions_of(compiled)[-1], binaries.Builder(90))().asm["ptx"]
 
 
 def test_memory_is_moved_in_vectors_with_narrow_indices_and_denormals_are_kept():
