@@ -1,6 +1,7 @@
 """What an exported program accepts. Nothing else guards it, so a call is checked against all that tracing assumed."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,11 @@ class SymbolSource:
     offset: int
     least: int
     most: int | None
+
+    def worded(self, path: str) -> str:
+        text = f"{path}.shape[{self.dim}]"
+        text = f"({text} - {self.offset})" if self.offset else text
+        return text if self.scale == 1 else f"({text} // {self.scale})"
 
 
 @dataclass(frozen=True)
@@ -64,15 +70,18 @@ class Signature:
                 )
         for (path, tensor), wanted in zip(given, self.tensors):
             if list(tensor.shape) != (shape := [evaluate(size, sizes) for size in wanted.shape]):
-                raise ValueError(f"{path} has shape {list(tensor.shape)}, but must have {shape}{self._legend(given)}.")
+                rule = ", ".join(self._worded(size, given) for size in wanted.shape)
+                why = f"it was exported as [{rule}]" if self.symbols else "no dimension was exported as dynamic"
+                raise ValueError(f"{path} has shape {list(tensor.shape)}, but must have {shape} ({why}).")
         for condition in self.conditions:
             if not evaluate(condition, sizes):
-                raise ValueError(f"These shapes break the condition {condition} of the export{self._legend(given)}.")
+                raise ValueError(f"These shapes break the condition {self._worded(condition, given)} of the export.")
         return sizes
 
-    def _legend(self, given: Sequence[Found]) -> str:
-        sources = (f"{each.name} follows {given[each.tensor].path}.shape[{each.dim}]" for each in self.symbols)
-        return f" ({', '.join(sources) or 'no dimension was exported as dynamic'})"
+    def _worded(self, size: Size, given: Sequence[Found]) -> str:
+        """In terms of the caller's shapes, since the symbols' names mean nothing to them."""
+        words = {each.name: each.worded(given[each.tensor].path) for each in self.symbols}
+        return re.sub(r"\w+", lambda word: words.get(word[0], word[0]), str(size))
 
 
 def _require_kind(path: str, tensor: Any, wanted: TensorInput) -> None:

@@ -45,7 +45,9 @@ def test_a_transformer_at_any_batch_and_length(reloaded):
     assert "packed_matmul" in program.graph
     with pytest.raises(ValueError, match=r"input_ids has shape \[1, 600\], but its dimension 1 must be from 1 to 512"):
         program(**dict.fromkeys(example, torch.ones(1, 600, dtype=torch.long)))
-    with pytest.raises(ValueError, match=r"attention_mask has shape \[2, 8\], but must have \[2, 9\]"):
+    with pytest.raises(
+        ValueError, match=r"attention_mask has shape \[2, 8\], but must have \[2, 9\] .*input_ids.shape\[1\]"
+    ):
         program(**example | {"attention_mask": example["attention_mask"][:, 1:]})
     with pytest.raises(IndexError, match="index out of range"):
         program(**example | {"input_ids": example["input_ids"] + 90})
@@ -122,7 +124,7 @@ def test_what_tracing_assumed_is_checked(reloaded):
         program(torch.ones(10))
 
     program = reloaded(lambda x: x * 2 if x.shape[0] % 3 else -x, (torch.ones(20),), dynamic_shapes=({0: Dim.AUTO},))
-    with pytest.raises(ValueError, match="condition"):
+    with pytest.raises(ValueError, match=r"condition .*x.shape\[0\] % 3"):
         program(torch.ones(9))
 
     program = reloaded(lambda x: x[1] + x, (torch.ones(5, 3),), dynamic_shapes=({0: Dim.AUTO},))
@@ -135,7 +137,7 @@ def test_what_tracing_assumed_is_checked(reloaded):
 
     program = reloaded(lambda x: x.view(-1, 2).sum(1), (torch.ones(8),), dynamic_shapes=({0: 2 * Dim("pairs")},))
     assert program(torch.ones(6)).tolist() == [2, 2, 2]
-    with pytest.raises(ValueError, match=r"must have \[6\]"):
+    with pytest.raises(ValueError, match=r"must have \[6\] .*2\*\(x.shape\[0\] // 2\)"):
         program(torch.ones(7))
 
 
