@@ -18,7 +18,7 @@ from .workloads import NAMES
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME", help=", ".join(NAMES))
-    parser.add_argument("--rounds", type=int, default=20, help="paired ratios a workload (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, help="paired ratios a workload (default: 20, or 1 in a rehearsal)")
     parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
     parser.add_argument("--rehearse", action="store_true", help="try this command on a CPU; the times mean nothing")
     return parser.parse_args()
@@ -38,7 +38,8 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
     tests = None if options.no_tests else subprocess.Popen(pytest, cwd=ROOT, stdout=sys.stderr)
     failures: list[str] = []
     place = "cpu" if options.rehearse else "cuda"
-    print_markdown(race(options.only, place, options.rounds, tests.wait if tests else lambda: None, failures))
+    rounds = options.rounds or (1 if options.rehearse else 20)
+    print_markdown(race(options.only, place, rounds, tests.wait if tests else lambda: None, failures))
     failures += ["The tests failed."] if tests and tests.wait() else []
     device = "Triton's interpreter" if options.rehearse else torch.cuda.get_device_name()
     print(f"\n{device}, torch {torch.__version__}, {time.perf_counter() - started:.0f} s in all", *failures, sep="\n")
