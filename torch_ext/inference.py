@@ -22,4 +22,5 @@ def inference_passes(options: Options, weights: Mapping[int, Tensor], on_gpu: bo
         return quantizing
     *choosing, packing = FOR_INFERENCE
     quantizing += [form_regions, cse] if quantizing else []
-    return [*choosing, *quantizing, *([autotuner(options)] if options.mode == "max-autotune" else []), packing]
+    tuning = [autotuner(options)] if options.mode == "max-autotune" else []
+    return [*choosing, *quantizing, *tuning, packing, cse]  # A weight that several layers use is packed once.

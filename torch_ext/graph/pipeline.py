@@ -27,6 +27,8 @@ from .passes.simplify_algebra import simplify_algebra
 from .passes.sink import sink
 from .passes.stream_rows import stream_rows
 from .passes.sum_product import sum_product
+from .passes.unroll_lstms import unroll_lstms
+from .passes.untranspose import untranspose
 from .passes.upload_scalars import upload_scalars
 from .passes.winograd import winograd
 from .verify import Verifier
@@ -58,7 +60,16 @@ PASSES: list[Pass] = [
 AFTER_ALGEBRA: list[Pass] = [eliminate_noops, cse]
 _ALGEBRA = {run.__name__ for run in (restrict_to_entries, sum_product, follow_columns, stream_rows)}
 # For inference in C++. Auto-tuning comes before the last, and may overrule the tactics that the others chose.
-FOR_INFERENCE: list[Pass] = [pool_bags, fold_scales, merge_siblings, assign_layouts, winograd, pack_weights]
+FOR_INFERENCE: list[Pass] = [
+    pool_bags,
+    unroll_lstms,
+    untranspose,
+    fold_scales,
+    merge_siblings,
+    assign_layouts,
+    winograd,
+    pack_weights,
+]
 PASS_NAMES: tuple[str, ...] = tuple(dict.fromkeys(run.__name__ for run in (*PASSES, *FOR_INFERENCE)))
 
 

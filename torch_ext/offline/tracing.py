@@ -1,6 +1,7 @@
 """From a model and example arguments to the functional graph that `torch.compile` would give the backend."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +47,8 @@ class _Function(nn.Module):
 def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Trace:
     model = model if isinstance(model, nn.Module) else _Function(model)
     args, kwargs = tree_map_tensors(_example, (tuple(args), dict(kwargs)))
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")  # Of torch's own recurrent layers.
         exported = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     for check in exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         exported.graph.erase_node(check)  # The signature fixes every type, and each check would be a call to ATen.

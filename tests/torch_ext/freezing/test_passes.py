@@ -1,5 +1,7 @@
 """The passes for inference, through the whole compiler."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -115,6 +117,41 @@ def test_one_dimensional_convolutions():
     model = nn.Sequential(nn.Conv1d(32, 64, 5, 2, 2), nn.GELU(), nn.Conv1d(64, 64, 7, groups=64), nn.Conv1d(64, 48, 1))
     found = routines(check(model, torch.randn(2, 32, 50), freeze=True))
     assert (found.count("packed_convolution"), found.count("packed_depthwise")) == (2, 1)
+
+
+def random_transposed(choose, rank):
+    """With the sides of an image for it."""
+    kernel, stride, padding, sides = (
+        [choose.randint(*span) for _ in range(rank)] for span in ((1, 5), (1, 3), (0, 2), (5, 7))
+    )
+    extra = [choose.randrange(each) for each in stride]
+    kind = nn.ConvTranspose1d if rank == 1 else nn.ConvTranspose2d
+    return kind(16, choose.randint(5, 20), kernel, stride, padding, extra, bias=choose.random() < 0.5), sides
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_transposed_convolutions_become_packed_layers(dynamic):
+    choose = random.Random(dynamic)
+    layers, sides = zip(*(random_transposed(choose, rank) for rank in (1, 2, 2, 2)))
+    model = Using(lambda *given: [layer(x).relu() for x, layer in zip(given[:4], given[4:])], *layers)
+    compiled = Compiled(model, freeze=True, dynamic=dynamic)
+    for growth in range(1 + dynamic):
+        compiled.check(*(torch.randn(2 + growth, 16, *(side + growth for side in each)) for each in sides))
+    assert rewrites(compiled, "untranspose") == 4 and not compiled.fallbacks
+
+
+def test_a_transposed_convolution_of_stride_one_is_an_ordinary_one():
+    model = nn.Sequential(nn.ConvTranspose2d(24, 32, 3, padding=1), norm(nn.BatchNorm2d, 32), nn.ReLU())
+    assert routines(check(model, channels_last(2, 24, 20, 18), freeze=True)) == ["winograd"]
+
+
+@pytest.mark.parametrize("settings", [{"bidirectional": True, "batch_first": True}, {"num_layers": 2, "bias": False}])
+def test_an_lstm_is_unrolled_and_packs_each_weight_once(settings):
+    model = Using(lambda x, hidden, cell, lstm: lstm(x, (hidden, cell)), nn.LSTM(10, 8, **settings))
+    with torch._dynamo.config.patch(allow_rnn=True):
+        compiled = check(model, torch.randn(3, 3, 10), torch.randn(2, 3, 8), torch.randn(2, 3, 8), freeze=True)
+    [compilation] = compiled.compilations
+    assert sum(node.meta["val"].ndim == 3 for node in compilation.prologue.results) == 4
 
 
 def test_a_network_converts_its_layout_only_at_its_ends():
