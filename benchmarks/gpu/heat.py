@@ -40,7 +40,7 @@ def prepare(name: str, place: str) -> dict[str, float]:
             compile_: Callable[..., Any] = functools.partial(contestants.prepare, backend=backend, **settings)
             forward = compile_(model)
             step = _steps[f"{backend} {mode}"] = _step(forward, model, given)
-            for _ in range(_WARM_UP):
+            for _ in range(_WARM_UP if place == "cuda" else 0):
                 step()
             errors[f"{backend} {mode}"] = _error(forward, compile_, model, given, dense)
     return errors

@@ -37,12 +37,17 @@ NAMES = [*MODELS, *ALGEBRA]
 
 
 def build(name: str, device: torch.device) -> Case:
-    """On a CPU, where Triton is interpreted, a model gets a batch of two."""
+    """On a CPU, where Triton is interpreted, a model gets a batch of two and a formula the corners of its operands."""
     torch.manual_seed(0)
     if name in ALGEBRA:
         function, args = ALGEBRA[name]()
-        return function, tuple(each.to(device) for each in args)
+        return function, tuple(each.to(device) if device.type == "cuda" else _corner(each) for each in args)
     make, batch = MODELS[name]
     model, args = make()
     rows = torch.arange(batch if device.type == "cuda" else 2)
     return model.to(device), tuple(each[rows % len(each)].to(device) for each in args)
+
+
+def _corner(tensor: torch.Tensor) -> torch.Tensor:
+    corner = tensor.to_dense()[(slice(500),) * tensor.ndim].contiguous()
+    return corner.to_sparse_csr() if tensor.is_sparse_csr else corner
