@@ -145,6 +145,17 @@ def test_a_transposed_convolution_of_stride_one_is_an_ordinary_one():
     assert routines(check(model, channels_last(2, 24, 20, 18), freeze=True)) == ["winograd"]
 
 
+def test_convolutions_whose_settings_are_symbolic():
+    def function(x, up, weight):
+        rest = x.shape[2] % 2
+        return up(x, output_size=[2 * x.shape[2] - rest, 2 * x.shape[3]]), F.conv2d(x, weight, padding=rest)
+
+    model = Using(function, nn.ConvTranspose2d(16, 8, 3, 2, 1), torch.randn(16, 16, 3, 3))
+    compiled = Compiled(model, freeze=True, dynamic=True)
+    for sides in (5, 6), (8, 4):
+        compiled.check(torch.randn(2, 16, *sides))
+
+
 @pytest.mark.parametrize("settings", [{"bidirectional": True, "batch_first": True}, {"num_layers": 2, "bias": False}])
 def test_an_lstm_is_unrolled_and_packs_each_weight_once(settings):
     model = Using(lambda x, hidden, cell, lstm: lstm(x, (hidden, cell)), nn.LSTM(10, 8, **settings))
@@ -152,6 +163,11 @@ def test_an_lstm_is_unrolled_and_packs_each_weight_once(settings):
         compiled = check(model, torch.randn(3, 3, 10), torch.randn(2, 3, 8), torch.randn(2, 3, 8), freeze=True)
     [compilation] = compiled.compilations
     assert sum(node.meta["val"].ndim == 3 for node in compilation.prologue.results) == 4
+
+
+def test_an_lstm_takes_an_empty_batch():
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert Compiled(nn.LSTM(3, 4).eval(), freeze=True)(torch.randn(2, 0, 3))[0].shape == (2, 0, 4)
 
 
 def test_a_network_converts_its_layout_only_at_its_ends():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ...torch_compat import hint_of
 from ..editor import Editor
 from ..frozen import Frozen
 from ..nodes import argument
@@ -56,7 +57,8 @@ def _suits(layer: Node, frozen: Frozen) -> bool:
         and all(argument(layer, name) in frozen for name in ("weight0", "weight1"))
         and x.dtype == torch.float32
         and isinstance(x.shape[0], int)
-        and 0 < x.shape[0] <= _MOST_STEPS
+        and x.shape[0] <= _MOST_STEPS
+        and all(map(hint_of, x.shape))
         and all(user.target is operator.getitem and user.args[1] in (0, 1, 2) for user in layer.users)
     )
 

@@ -101,6 +101,8 @@ def _respelled(frozen: Frozen, editor: Editor, node: Node) -> Node | None:
     is_usual = result.is_cpu and result.dtype == torch.float32 and len(axes) <= 2 and argument(node, "groups") == 1
     if not (is_usual and weight in frozen and is_static(value_of(weight).shape) and all(map(hint_of, result.shape))):
         return None
+    if not {*node.all_input_nodes} <= {x, weight, bias}:  # A setting is symbolic.
+        return None
     if (method := _method(value_of(x), value_of(weight), axes)) is None:
         return None
 
