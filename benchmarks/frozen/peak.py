@@ -43,6 +43,7 @@ def peak_flops() -> float:
 
 def flops_of(model: nn.Module, args: tuple[Tensor, ...]) -> int:
     """Of products, attention and direct convolutions."""
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    # Under any function mode, torch's own transformer layers leave their fused operator, which is not counted.
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.device("cpu"):
         model(*args)
     return counter.get_total_flops()

@@ -20,16 +20,9 @@ from ..accuracy import TOLERANCE, relative_error
 from ..machine import describe_machine
 from ..tables import Rows, print_markdown
 from ..timing import paired_speedup, take_turns_apart
+from .narrowing import AVX2_SETTINGS, hide_avx512
 from .peak import flops_of, peak_flops
 from .peers import CONTESTANTS, OURS
-
-# ONNX Runtime has no such setting, and keeps the widest vectors that the CPU has.
-_AVX2 = {
-    "KILN_ISA": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 
 class Heat(NamedTuple):
@@ -39,6 +32,8 @@ class Heat(NamedTuple):
 
 
 def run_heat(name: str, contestants: Sequence[str], rounds: int, keep: Path | None) -> Heat:
+    if AVX2_SETTINGS.items() <= os.environ.items():
+        hide_avx512()
     torch.set_grad_enabled(False)
     model, args = workloads.build(name)
     expected, steps, errors = model(*args), {}, {}
@@ -89,12 +84,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--against", nargs="+", choices=list(CONTESTANTS)[1:], default=usual[1:], help="beside loaded")
     parser.add_argument("--rounds", type=int, default=20, help="paired ratios a workload (default: %(default)s)")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--avx2", action="store_true", help="cap the instruction set of all that allow it")
+    parser.add_argument("--avx2", action="store_true", help="hold every contestant to AVX2")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the ONNX files there, for later runs")
     options = parser.parse_args(arguments)
     if set(options.against) <= set(OURS):
         parser.error("--against needs a peer")
-    os.environ.update(_AVX2 if options.avx2 else {}, OMP_NUM_THREADS=str(options.threads))
+    os.environ.update(AVX2_SETTINGS if options.avx2 else {}, OMP_NUM_THREADS=str(options.threads))
     torch.set_num_threads(options.threads)
     peak = peak_flops()
     print_markdown(race(options.only, ["loaded", *options.against], options.rounds, options.keep, peak))
