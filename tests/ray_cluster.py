@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -84,6 +85,7 @@ def ray_cluster():
 
 
 def _keep():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a cluster that a script starts in the background.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     from ray.cluster_utils import Cluster

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import secrets
+import signal
 import threading
 from collections.abc import Iterator, Mapping
 from numbers import Real
@@ -104,6 +105,8 @@ def _next_to_end(running: list[Any], task: Task) -> Any:
 
 
 def _begin_and_call(work: bytes) -> Iterator[None]:
+    # Ray cancels by this signal, which a node that was started in the background ignores.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     yield  # Tells the driver that it has found a node.
     unpickle_and_call(work)
 
