@@ -1,6 +1,10 @@
-"""Each contestant's sweep. All have the example's model, ranges, optimizer and data, and load with one worker."""
+"""Each contestant's sweep. All have the example's model, ranges, optimizer and data, and load with one worker.
+
+Where the example uses each image some number of times by echoing it, its peers run that many epochs.
+"""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from examples import tune_to_serve as example
 from examples.fashion_mnist import accuracy, read_split
-from torchkiln.tuning import Float, Tunable
+from torchkiln.tuning import Discrete, Float, Tunable
 
 from ..echoing.experiments import SLOWNESS
 from ..echoing.task import BATCH, Batch, Storage
@@ -61,29 +65,36 @@ def _with_optuna(
     import optuna
 
     ranges = {name: each for name, each in example.train.space.items() if isinstance(each, Float)}
+    [uses] = (each.values for each in example.train.space.values() if isinstance(each, Discrete))
 
     def objective(trial: optuna.Trial) -> float:
         params = {name: trial.suggest_float(name, each.low, each.high, log=each.log) for name, each in ranges.items()}
+        epochs = uses[trial.suggest_int("uses", 0, len(uses) - 1)]
         if is_compiled:
             torch.compiler.reset()  # Or it would run in eager from the ninth trial on.
-        return record(accuracy(_train(loader, is_compiled, **params), *held_out))
+        return record(accuracy(_train(loader, epochs, is_compiled, **params), *held_out))
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed)).optimize(objective, trials)
 
 
 def _train(
-    loader: "DataLoader[Batch] | list[Batch]", is_compiled: bool, lr: float, dropout: float, weight_decay: float
+    loader: "DataLoader[Batch] | list[Batch]",
+    epochs: int,
+    is_compiled: bool,
+    lr: float,
+    dropout: float,
+    weight_decay: float,
 ) -> torch.nn.Module:
     model = example.make_model(dropout)
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=weight_decay, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(loader))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, epochs * len(loader))
 
     def loss(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(model(images), labels)
 
     step = torch.compile(loss) if is_compiled else loss
-    for images, labels in loader:
+    for images, labels in itertools.chain.from_iterable([loader] * epochs):
         optimizer.zero_grad()
         step(images, labels).backward()
         optimizer.step()
@@ -96,7 +107,7 @@ def slow_storage_delay() -> float:
     batches, seconds = [(torch.rand(BATCH, 1, 28, 28), torch.randint(10, (BATCH,)))] * 50, []
     for _ in range(5):
         started = time.perf_counter()
-        _train(batches, False, lr=1e-3, dropout=0.2, weight_decay=1e-2)
+        _train(batches, 1, False, lr=1e-3, dropout=0.2, weight_decay=1e-2)
         seconds.append((time.perf_counter() - started) / len(batches))
     return SLOWNESS * statistics.median(seconds)
 
