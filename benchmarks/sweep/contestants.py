@@ -3,6 +3,7 @@
 Where the example uses each image some number of times by echoing it, its peers run that many epochs.
 """
 
+import contextlib
 import functools
 import itertools
 import statistics
@@ -33,8 +34,14 @@ class Finish(NamedTuple):
 Record = Callable[[float], float]
 
 
-def sweep(contestant: str, folder: Path, images: int, delay: float, trials: int, seed: int) -> list[Finish]:
-    """Needs a process, a working folder and caches of its own."""
+class _Reached(Exception):
+    """Ends a peer's sweep early."""
+
+
+def sweep(
+    contestant: str, folder: Path, images: int, delay: float, trials: int, seed: int, goal: float
+) -> list[Finish]:
+    """Ends early at an accuracy of `goal`. Needs a process, a working folder and caches of its own."""
     x, y = read_split(folder, "train")
     loader = Storage(x[:images], y[:images], delay, is_augmented=False).loader(workers=1)
     held_out = x[-example.HELD_OUT :], y[-example.HELD_OUT :]
@@ -44,11 +51,14 @@ def sweep(contestant: str, folder: Path, images: int, delay: float, trials: int,
 
     def record(value: float) -> float:
         finishes.append(Finish(time.perf_counter() - started, value))
+        if value >= goal:
+            raise _Reached
         return value
 
-    SWEEPS[contestant](loader, held_out, trials, seed, record)
-    if len(finishes) != trials:
-        raise RuntimeError(f"Only {len(finishes)} of {contestant}'s {trials} trials finished.")
+    with contextlib.suppress(_Reached):
+        SWEEPS[contestant](loader, held_out, trials, seed, record)
+        if len(finishes) != trials:
+            raise RuntimeError(f"Only {len(finishes)} of {contestant}'s {trials} trials finished.")
     return finishes
 
 
@@ -74,7 +84,7 @@ def _with_optuna(
             torch.compiler.reset()  # Or it would run in eager from the ninth trial on.
         return record(accuracy(_train(loader, epochs, is_compiled, **params), *held_out))
 
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed)).optimize(objective, trials)
 
 

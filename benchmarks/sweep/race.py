@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import multiprocessing
 import os
 import statistics
@@ -20,6 +21,7 @@ from ..tables import Rows, print_markdown
 from .contestants import SWEEPS, Finish, slow_storage_delay, sweep
 
 Sweeps = Mapping[str, Sequence[Finish]]  # Of one seed, by contestant.
+_MARGINS = {"the target": 0, "a point below": 0.01, "two below": 0.02}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -38,7 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for seed in range(options.seeds):
             delay = slow_storage_delay() if storage == "slow" else 0
             settings = options.fashion_mnist.absolute(), example.IMAGES, delay, options.trials, seed
-            seeds.append({name: _from_cold(name, *settings) for name in SWEEPS})
+            ours = _from_cold("kiln", *settings, math.inf)
+            goal = _best(ours) if delay else math.inf  # On slow storage the peers' later trials would take an hour.
+            seeds.append({name: ours if name == "kiln" else _from_cold(name, *settings, goal) for name in SWEEPS})
             for name, finishes in seeds[-1].items():
                 trials = ", ".join(f"{accuracy:.2%} at {seconds:.1f} s" for seconds, accuracy in finishes)
                 print(f"seed {seed}, delay {delay * 1000:.0f} ms, {name}: {trials}", file=sys.stderr)
@@ -48,11 +52,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def summary(seeds: Sequence[Sweeps]) -> Rows:
     """Means over the seeds, and geometric means of their ratios."""
-    yield ["", "sweep s", "best %", "to the target s", "over kiln's", "to a point below s", "over kiln's"]
+    yield ["", "ran s", "best %", *(each for goal in _MARGINS for each in (f"to {goal} s", "over kiln's"))]
     for name in seeds[0]:
         row: list[str | float] = [name, statistics.mean(each[name][-1].seconds for each in seeds)]
         row.append(100 * statistics.mean(_best(each[name]) for each in seeds))
-        for margin in 0, 0.01:
+        for margin in _MARGINS.values():
             times = [seconds_to_target(each, margin) for each in seeds]
             row.append(statistics.mean(each[name] for each in times))
             row.append(statistics.geometric_mean(each[name] / each["kiln"] for each in times))
