@@ -20,6 +20,7 @@ from .runner import Runner
 from .validation import measure
 
 _EXIT_SECONDS = 3  # For the handler's own clean-up, once the server has hung up.
+_OBJECTS_BETWEEN_COLLECTIONS = 49_999  # While loading. At Python's 700, collecting is a fifth of importing torch.
 
 
 def main(channel: Channel) -> None:
@@ -28,6 +29,8 @@ def main(channel: Channel) -> None:
     pin(os.getpid(), launch.cpus)  # Before the model is loaded, so that its memory lies on these cores' NUMA node.
     name = f"{launch.recipe.name} {launch.recipe.version} [{os.getpid()}]"
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s %(levelname)s {name} %(message)s")
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         runner = Runner(launch.recipe, launch.gpu, channel.send)
         channel.send(wire.Loading(False, runner.context.metrics.take_updates()))
@@ -37,6 +40,8 @@ def main(channel: Channel) -> None:
     except (Exception, SystemExit):  # Whatever the handler raises is reported as the reason.
         channel.send(wire.LoadFailure(traceback.format_exc()))
         return
+    if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:  # Otherwise the handler has chosen for itself.
+        gc.set_threshold(*thresholds)
     gc.collect()
     gc.freeze()  # A full collection over torch's objects would stall a request for a tenth of a second.
     channel.send(wire.Loading(True, [], measurement))

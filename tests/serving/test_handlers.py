@@ -4,6 +4,7 @@ import importlib.util
 import io
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -55,6 +56,14 @@ def test_a_warmed_up_model_compiles_nothing_later(client, deploy, tmp_path):
         )
         last = predict(client, "net", json=x.tolist())
         assert last["graphs"] == 2 and last["threads"] <= answers[0]["threads"]
+
+
+@pytest.mark.parametrize(("choice", "threshold"), [("", None), ("gc.set_threshold(1234)", 1234)])
+def test_requests_run_with_pythons_collector_or_the_handlers(choice, threshold, client, deploy, tmp_path):
+    (tmp_path / "own.py").write_text(f"import gc\n{choice}\ndef handle(*_): return [list(gc.get_threshold()[:1])]")
+    deploy("net", handler=tmp_path / "own.py")
+    default = subprocess.check_output([sys.executable, "-c", "import gc; print(gc.get_threshold()[0])"])
+    assert predict(client, "net", json=0) == [threshold or int(default)]
 
 
 def test_pt2_compile_is_honoured(client, deploy):
