@@ -75,3 +75,4 @@ TASKS: dict[str, Callable[..., object]] = {"first_call": first_call, "race": rac
 if __name__ == "__main__":
     task, arguments, output = sys.argv[1:]
     Path(output).write_text(json.dumps(TASKS[task](**json.loads(arguments))))
+    gc.freeze()  # Saves the second that Python's last collection takes.

@@ -1,5 +1,6 @@
 """What every test may rely on: a kernel cache of this run's own, fixed seeds, and no graphs left by other tests."""
 
+import gc
 import random
 import tempfile
 
@@ -9,6 +10,7 @@ import torch
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000)
     if hasattr(config, "workerinput"):
         return  # An xdist worker inherits the folder, so a kernel is built once a run.
     folder = tempfile.TemporaryDirectory(prefix="kiln-test-cache-")
@@ -17,6 +19,10 @@ def pytest_configure(config):
     environment.setenv("KILN_CACHE_DIR", folder.name)
     environment.delenv("KILN_CACHE_SIZE", raising=False)
     config.add_cleanup(environment.undo)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that the tests import.
 
 
 @pytest.fixture(autouse=True)

@@ -191,7 +191,9 @@ def test_a_sources_exception_reaches_the_caller(factor, workers):
     before = background()
     with pytest.raises(KeyError, match="example 21 is broken"):
         list(EchoLoader(DataLoader(Numbered(40, broken=21), 4, num_workers=workers), factor))
-    assert not {each for each in background() - before if isinstance(each, threading.Thread)}
+    for each in background() - before:
+        assert not isinstance(each, threading.Thread)
+        each.terminate()  # A failed DataLoader ends in a later collection, which would wait 5 s for each worker.
 
 
 def test_a_transforms_exception_reaches_the_caller():
