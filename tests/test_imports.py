@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from torchkiln import torch_ext, tuning
+
 ROOT = Path(__file__).resolve().parent.parent
 COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
@@ -35,12 +37,12 @@ STAGES = [
         "compiler",
         "autotuning",
     ),
-    *("inference", "probes", "backend", "calibration", "offline", "report", "__init__"),
+    *("inference", "probes", "backend", "calibration", "offline", "report", "hosting", "__init__"),
 ]
 SERVER_LAYERS = [
-    *("errors", "logs", "wire", "metrics", "config", "archives", "hardware"),
+    *("errors", "logs", "background", "wire", "metrics", "config", "archives", "hardware"),
     *("model_server", "master", "network", "placement", "routing", "cluster", "protocols", "handlers", "instance"),
-    *("server", "tuner"),
+    *("backends", "greeting", "server", "tuner", "__init__"),
 ]
 
 
@@ -80,13 +82,25 @@ def test_echoing_imports_no_other_part_and_a_framework_only_in_its_adapter():
 
 
 def test_the_servers_imports_run_one_way_and_only_instances_import_torch():
-    for path in (ROOT / "serving").glob("*/**/*.py"):
-        layer = path.relative_to(ROOT).parts[1]
+    for path in (ROOT / "serving").rglob("*.py"):
+        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
         may_use_torch = layer in ("handlers", "instance") or path.name == "self_test.py"  # Processes of their own.
         for top, second, *_ in ((*name.split("."), "") for name in imports(path)):
             assert top != "ts" and (top != "torch" or may_use_torch), path
             assert top != "torchkiln" or second == ("torch_ext" if may_use_torch else "tuning"), path
             assert top != "serving" or SERVER_LAYERS.index(second) <= SERVER_LAYERS.index(layer), path
+
+
+def test_the_server_uses_only_the_public_names_of_other_parts():
+    public = {part.__name__ for part in (torch_ext, tuning)}
+    public |= {f"{part.__name__}.{name}" for part in (torch_ext, tuning) for name in part.__all__}
+    for path in (ROOT / "serving").rglob("*.py"):
+        assert {name for name in imports(path) if name.startswith("torchkiln")} <= public, path
+
+
+def test_the_command_line_has_no_use_for_echoing():
+    for path in (ROOT / "cli").rglob("*.py"):
+        assert not any(name.startswith("torchkiln.data") for name in imports(path)), path
 
 
 def test_relative_imports_stay_inside_their_part():

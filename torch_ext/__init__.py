@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .calibration import calibrate
     from .freezing.snapshots import refresh
+    from .hosting import check_options, why_not_compiled
     from .offline.exporting import export
     from .offline.loading import load
     from .offline.program import Program
@@ -20,12 +21,14 @@ __all__ = [
     "Program",
     "Report",
     "calibrate",
+    "check_options",
     "explain",
     "export",
     "load",
     "recording",
     "refresh",
     "sparse",
+    "why_not_compiled",
 ]
 _HOMES = {
     "sparse": ".sparsity.conversion",
@@ -36,6 +39,7 @@ _HOMES = {
     "load": ".offline.loading",
     "Program": ".offline.program",
     "CheckError": ".probes.comparison",
+    **dict.fromkeys(("check_options", "why_not_compiled"), ".hosting"),
     **dict.fromkeys(("Report", "explain", "recording"), ".report.explain"),
 }
 

@@ -53,9 +53,9 @@ def load_handler(recipe: Recipe, context: Context) -> Entry:
 
 def warn_if_left_to_eager() -> None:
     """After a warm-up. Dynamo says nothing when it skips a model, as it does one with an RNN."""
-    from torchkiln.torch_ext.torch_compat import graph_breaks, has_traced_a_graph
+    from torchkiln.torch_ext import why_not_compiled
 
-    if not has_traced_a_graph() and (reasons := graph_breaks()):
+    if reasons := why_not_compiled():
         log.warning("%s %s", NOT_COMPILED, " ".join(reasons))
 
 
@@ -95,10 +95,9 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     """In place, so that every reference to the model, and its `generate`, gets the compiled code."""
     import torch
 
-    from torchkiln.torch_ext import Program
-    from torchkiln.torch_ext.options import parse_options
+    from torchkiln.torch_ext import Program, check_options
 
-    parse_options(options)  # Without a warm-up, a wrong option would otherwise fail each request of a ready worker.
+    check_options(options)  # Without a warm-up, a wrong option would otherwise fail each request of a ready worker.
 
     def models_in(holder: Any) -> list[torch.nn.Module]:
         if isinstance(model := getattr(holder, "model", None), torch.nn.Module):
