@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from examples.fashion_mnist import FOLDER
+
 
 def add_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fashion-mnist",
         type=Path,
-        default=Path("/usr/share/datasets/fashion-mnist"),
+        default=FOLDER,
         metavar="FOLDER",
         help="its idx files (default: where Debian's dataset-fashion-mnist puts them)",
     )
