@@ -19,6 +19,11 @@ help:
 	@echo "Each of those sets up $(VENV) first if need be."
 	@echo "make gpu     the GPU's tests and benchmark, with the packages that $(PYTHON) has"
 
+# Compiling every installed module takes most of a set-up, so these leave each to its first import. That bytecode must be
+# stored, or every process that the tests start would compile its imports again.
+demo test lint: export PIP_COMPILE = 0
+unexport PYTHONDONTWRITEBYTECODE
+
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
