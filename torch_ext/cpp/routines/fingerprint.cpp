@@ -1,14 +1,15 @@
 // Compares weights with what they held when they were frozen. freezing/fingerprints.py writes the tables.
 #include <time.h>
 
-#include "team.h"
+#include "builtin.h"
 
 namespace kiln {
 namespace {
 
+// 32 bytes. Reading them costs one cache miss, as a single element would.
 struct Probe {
   const char* address;
-  uint64_t value;
+  uint64_t hash;
 };
 
 struct Block {
@@ -43,11 +44,14 @@ inline Lanes mixed(Lanes state, const char* data) {
 uint64_t hash_of(const Block& block) {
   constexpr int chains = 4, step = chains * sizeof(Lanes);
   Lanes states[chains] = {};
-  const int64_t whole = block.bytes / step * step;
-  for (int64_t at = 0; at < whole; at += step)
+  for (int64_t at = 0; at + step < block.bytes; at += step)
     for (int i = 0; i < chains; ++i) states[i] = mixed(states[i], block.address + at + i * sizeof(Lanes));
-  char tail[step] = {};
-  __builtin_memcpy(tail, block.address + whole, block.bytes - whole);
+  char padded[step];
+  const char* tail = block.address + block.bytes - step;  // It may overlap what has been read.
+  if (block.bytes < step) {
+    __builtin_memset(padded, 0, step);
+    tail = static_cast<char*>(__builtin_memcpy(padded, block.address, block.bytes));
+  }
   Lanes total = {};
   for (int i = 0; i < chains; ++i) {
     const Lanes state = mixed(states[i], tail + i * sizeof(Lanes));
@@ -58,19 +62,18 @@ uint64_t hash_of(const Block& block) {
   return hash;
 }
 
-inline uint64_t difference(const Block& block) { return hash_of(block) ^ block.hash; }
-
-inline uint64_t difference(const Probe& probe) {
-  uint64_t value;
-  __builtin_memcpy(&value, probe.address, sizeof value);
-  return value ^ probe.value;
+inline uint64_t hash_of(const Probe& probe) {
+  uint64_t words[4], hash = 0;
+  __builtin_memcpy(words, probe.address, sizeof words);
+  for (const uint64_t word : words) hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15u;
+  return hash;
 }
 
 // No early exit, so that the cache misses overlap.
 template <class Item>
 bool any_differs(const Item* items, int64_t count) {
   uint64_t found = 0;
-  for (int64_t i = 0; i < count; ++i) found |= difference(items[i]);
+  for (int64_t i = 0; i < count; ++i) found |= hash_of(items[i]) ^ items[i].hash;
   return found;
 }
 
@@ -102,9 +105,17 @@ KILN_EXPORT void kiln_hash_blocks(Block* blocks, int64_t count) {
   for (int64_t i = 0; i < count; ++i) blocks[i].hash = hash_of(blocks[i]);
 }
 
-// Each rotation may spend `nanoseconds`.
-KILN_EXPORT bool kiln_has_changed(Watch* watch, int64_t nanoseconds) {
-  return has_changed(watch->probes, 256, nanoseconds) || has_changed(watch->blocks, 1, nanoseconds);
+KILN_EXPORT void kiln_hash_probes(Probe* probes, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) probes[i].hash = hash_of(probes[i]);
+}
+
+// `self` is the watch's address. Takes the weights, and the nanoseconds that each rotation may spend.
+KILN_BUILTIN(kiln_has_changed) {
+  Watch& watch = *reinterpret_cast<Watch*>(python.to_integer(self));
+  // The probes' cache misses pass while the small weights are hashed.
+  for (int64_t i = 0; i < watch.probes.always && i < 64; ++i) __builtin_prefetch(watch.probes.items[i].address);
+  const int64_t nanoseconds = python.to_integer(arguments[1]);
+  return python.from_integer(has_changed(watch.blocks, 1, nanoseconds) || has_changed(watch.probes, 256, nanoseconds));
 }
 
 }  // namespace kiln

@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "team.h"
+#include "builtin.h"
 
 namespace kiln {
 namespace {
@@ -98,6 +98,16 @@ KILN_EXPORT int64_t kiln_run(const Table* table, const int64_t* slots, int threa
     work(*table, slots, 0, 1, &first_fault);
   }
   return first_fault == no_fault ? 0 : first_fault;
+}
+
+KILN_BUILTIN(kiln_run_builtin) {
+  const auto* table = reinterpret_cast<const Table*>(python.to_bytes(arguments[0]));
+  const auto* slots = reinterpret_cast<const int64_t*>(python.to_bytes(arguments[1]));
+  const int threads = python.to_integer(arguments[2]);
+  void* state = python.release_gil();
+  const int64_t fault = kiln_run(table, slots, threads);
+  python.acquire_gil(state);
+  return python.from_integer(fault);
 }
 
 }  // namespace kiln

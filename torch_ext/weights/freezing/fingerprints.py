@@ -7,24 +7,25 @@ miss, and spends a small share of its time on the rest, in rotation.
 import ctypes
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...runtime.arena import span_of
+from ...runtime.builtin import builtin
 
 ROUTINE = "fingerprint"
-TIME_SHARE = 400  # Each of the two rotations gets this fraction of a call's time.
+TIME_SHARE = 600  # Each of the two rotations gets this fraction of a call's time.
 _MAX_VECTOR = 1 << 15  # Elements. Vectors up to this long are hashed whole on every call: batch norm's statistics.
-_MAX_DIAGONALS = 1024  # Probes. So few are all compared on every call.
-_SPREAD_PROBES, _SEARCHED, _DEVICE_SAMPLES = 16, 1 << 14, 256
-_WORD, _BLOCK = 8, 1 << 14  # Bytes.
+_MAX_DIAGONALS = 128  # Probes. So few are all compared on every call.
+_SPREAD_PROBES, _SEARCHED, _DEVICE_SAMPLES = 4, 1 << 14, 256
+_PROBE, _MAX_SMALL, _BLOCK = 32, 1 << 10, 1 << 14  # Bytes.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly and have no period, so they follow no pattern in a weight.
 
 # It takes the weights, and the nanoseconds that it may spend beyond its fixed sample.
-HasChanged: TypeAlias = Callable[[Sequence[Tensor], int], bool]
+HasChanged: TypeAlias = Callable[[Sequence[Tensor], int], int]
 
 
 class Fingerprinter(Hashable, Protocol):
@@ -41,16 +42,12 @@ def _memory_of(weight: Tensor) -> Tensor:
     return weight.detach().as_strided([span_of(weight)], [1])
 
 
-class _HostFingerprint:
-    """Rows of fingerprint.cpp's tables: a probe is an address and a value, and a block also has a size."""
+class _HostFingerprint(NamedTuple):
+    """Rows of fingerprint.cpp's tables: a probe is an address and a hash, and a block also has a size."""
 
-    def __init__(self, weight: Tensor, blocks: np.ndarray) -> None:
-        memory = _memory_of(weight)
-        self.blocks = blocks
-        self.is_small = memory.nbytes <= 8 * _WORD * _SPREAD_PROBES or (weight.ndim == 1 and len(memory) <= _MAX_VECTOR)
-        self.sample = self.diagonal = np.empty((0, 2), np.int64)
-        if not self.is_small:
-            self.sample, self.diagonal = (_probes(memory, each) for each in (_sample(memory), _diagonal(weight)))
+    blocks: np.ndarray
+    sample: np.ndarray = np.empty((0, 2), np.int64)  # A small weight has no probes. All its blocks are compared.
+    diagonal: np.ndarray = np.empty((0, 2), np.int64)
 
 
 def _sample(memory: Tensor) -> np.ndarray:
@@ -61,41 +58,47 @@ def _sample(memory: Tensor) -> np.ndarray:
     searched = memory[::step]
     sizes = (searched if searched.is_complex() else searched.float()).abs()
     extremes = [int(sizes.argmax()) * step, int(sizes.where(sizes > 0, torch.inf).argmin()) * step]
-    spread = (np.arange(_SPREAD_PROBES - 1) * _GOLDEN % 1 * len(memory)).astype(np.int64)
-    return np.array([*spread, len(memory) - 1, *extremes]) * memory.itemsize
+    parts = np.arange(_SPREAD_PROBES)  # One probe lies near the middle of each.
+    spread = ((parts + 0.4 + (parts + 1) * _GOLDEN % 1 / 5) * len(memory) / _SPREAD_PROBES).astype(np.int64)
+    return np.array([*spread, *extremes]) * memory.itemsize // _PROBE * _PROBE
 
 
 def _diagonal(weight: Tensor) -> np.ndarray:
     """Byte offsets that meet every row and every column."""
     stride, rows = max((stride, size) for stride, size in zip(weight.stride(), weight.shape) if size > 1)
     row_bytes = stride * weight.itemsize
-    words = -(-row_bytes // _WORD)
-    steps = np.arange(max(rows, words))
-    return steps * rows // len(steps) * row_bytes + steps % words * _WORD
+    across = -(-row_bytes // _PROBE)
+    steps = np.arange(max(rows, across))
+    return steps * rows // len(steps) * row_bytes + steps % across * _PROBE
 
 
-def _probes(memory: Tensor, offsets: np.ndarray) -> np.ndarray:
-    offsets = offsets.clip(max=memory.nbytes - _WORD)
-    content = np.asarray((ctypes.c_uint8 * memory.nbytes).from_address(memory.data_ptr()))
-    values = content[offsets[:, None] + np.arange(_WORD)].view(np.int64)[:, 0]
-    return np.stack([offsets + memory.data_ptr(), values], 1)
+class _Address(int):
+    tables: tuple[np.ndarray, ...]  # What it leads to, which must live as long.
 
 
 class HostFingerprinter:
     def __init__(self, library: ctypes.CDLL) -> None:
-        # These hold the GIL, which guards a watch's place in its rotation.
-        self._hash = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(("kiln_hash_blocks", library))
-        self._check = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_int64)(("kiln_has_changed", library))
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+        self._hash_blocks, self._hash_probes = (prototype((f"kiln_hash_{x}", library)) for x in ("blocks", "probes"))
+        self._library = library
+
+    def _probes(self, memory: Tensor, offsets: np.ndarray) -> np.ndarray:
+        probes = np.stack([offsets.clip(max=memory.nbytes - _PROBE) + memory.data_ptr(), offsets], 1)
+        self._hash_probes(probes.ctypes.data, len(probes))
+        return probes
 
     def _blocks(self, weight: Tensor) -> np.ndarray:
         size = span_of(weight) * weight.itemsize
         starts = np.arange(0, size, _BLOCK)
         blocks = np.stack([starts + weight.data_ptr(), (size - starts).clip(max=_BLOCK), starts], 1)
-        self._hash(blocks.ctypes.data, len(blocks))
+        self._hash_blocks(blocks.ctypes.data, len(blocks))
         return blocks
 
     def take(self, weight: Tensor) -> _HostFingerprint:
-        return _HostFingerprint(weight, self._blocks(weight))
+        memory, blocks = _memory_of(weight), self._blocks(weight)
+        if memory.nbytes <= _MAX_SMALL or (weight.ndim == 1 and len(memory) <= _MAX_VECTOR):
+            return _HostFingerprint(blocks)
+        return _HostFingerprint(blocks, self._probes(memory, _sample(memory)), self._probes(memory, _diagonal(weight)))
 
     def matches(self, fingerprint: _HostFingerprint, weight: Tensor) -> bool:
         return np.array_equal(fingerprint.blocks, self._blocks(weight))
@@ -103,12 +106,14 @@ class HostFingerprinter:
     def watch(self, fingerprints: Sequence[_HostFingerprint]) -> HasChanged:
         samples, diagonals = [each.sample for each in fingerprints], [each.diagonal for each in fingerprints]
         probes = np.concatenate(samples + diagonals)
-        blocks = np.concatenate([each.blocks for each in sorted(fingerprints, key=lambda each: not each.is_small)])
+        blocks = np.concatenate([each.blocks for each in sorted(fingerprints, key=lambda each: len(each.sample))])
         always = len(probes) if sum(map(len, diagonals)) <= _MAX_DIAGONALS else sum(map(len, samples))
-        small = sum(len(each.blocks) for each in fingerprints if each.is_small)
+        small = sum(len(each.blocks) for each in fingerprints if not len(each.sample))
         rotas = [[probes.ctypes.data, len(probes), always, 0, 0], [blocks.ctypes.data, len(blocks), small, 0, 0]]
-        check, watch = self._check, ctypes.create_string_buffer(np.array(rotas, np.int64).tobytes())
-        return lambda weights, nanoseconds, tables=(probes, blocks): check(watch, nanoseconds)  # type: ignore[misc]
+        watch = np.array(rotas, np.int64)
+        address = _Address(watch.ctypes.data)
+        address.tables = watch, probes, blocks
+        return builtin(self._library, "kiln_has_changed", address)  # It holds the GIL, which guards the rotations.
 
 
 class DeviceFingerprinter:
