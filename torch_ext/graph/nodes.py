@@ -19,6 +19,7 @@ _UNDECLARED_VIEWS = frozenset(
     {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 )
 # In training these update their running statistics although their schemas do not say so.
+_CASTS = frozenset({"aten._to_copy.default", "kiln.as_half.default"})
 _UNDECLARED_WRITERS = frozenset(
     {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 )
@@ -172,7 +173,7 @@ def _is_seeded(target: Any) -> bool:
 
 @cache
 def _is_pointwise(target: Any) -> bool:
-    return isinstance(target, OpOverload) and (torch.Tag.pointwise in target.tags or target is aten._to_copy.default)
+    return isinstance(target, OpOverload) and (torch.Tag.pointwise in target.tags or str(target) in _CASTS)
 
 
 @cache

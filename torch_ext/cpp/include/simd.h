@@ -124,7 +124,15 @@ template <class S> KILN_INLINE auto load(const S* p) {
 }
 
 template <int N, class S> KILN_INLINE auto load(const S* p) {
-  return detail::Storage<S>::decode(detail::read<Vec<detail::Raw<S>, N>>(p));
+#if defined(KILN_AVX)
+  // From memory, the conversion runs beside multiply-adds. From a register, it takes their place on AMD's cores.
+  if constexpr (detail::same<S, Half> && detail::fills_register<Vec<float, N>>) {
+    Vec<float, N> result;
+    asm("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(const char(*)[2 * N])p));
+    return result;
+  } else
+#endif
+    return detail::Storage<S>::decode(detail::read<Vec<detail::Raw<S>, N>>(p));
 }
 
 template <class S, class V> KILN_INLINE void store(S* p, V x) { detail::write(p, detail::Storage<S>::encode(x)); }

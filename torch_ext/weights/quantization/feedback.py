@@ -4,6 +4,12 @@ The weights are rounded one input channel at a time. Each rounding error is then
 still to come, as far as the inputs' correlations allow.
 """
 
+import math
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,20 +29,35 @@ _BLOCK = 4 * GROUP  # Errors reach later blocks in one product.
 
 
 class FeedbackObserver:
-    """Sums the products of a linear layer's input channels. They are symmetric, so strips of one triangle are kept."""
+    """Sums the products of a linear layer's input channels. They are symmetric, so strips of one triangle are kept.
+
+    Those of all layers are as large as the model, so between batches they wait in a temporary file.
+    """
 
     def __init__(self, layer: Layer, weight: Tensor) -> None:
         self.rows, self.starts = weight.t(), range(0, layer.depth, _BLOCK)
-        self.strips = [torch.zeros(min(_BLOCK, layer.depth - start), layer.depth - start) for start in self.starts]
+        self.shapes = [(min(_BLOCK, layer.depth - start), layer.depth - start) for start in self.starts]
+        folder = tempfile.TemporaryDirectory(prefix="kiln-calibration-")
+        self.path = Path(folder.name, "products")
+        weakref.finalize(self, folder.cleanup)
+        np.zeros(sum(map(math.prod, self.shapes)), np.float32).tofile(self.path)
+
+    def _read(self) -> tuple[np.ndarray, list[Tensor]]:
+        """All the sums, and the strips that are views of them."""
+        sums = np.fromfile(self.path, np.float32)
+        parts = torch.from_numpy(sums).split([*map(math.prod, self.shapes)])
+        return sums, [part.view(shape) for part, shape in zip(parts, self.shapes)]
 
     def observe(self, x: Tensor) -> None:
-        x = require_finite(x.float())
-        for start, strip in zip(self.starts, self.strips):
+        x, (sums, strips) = require_finite(x.float()), self._read()
+        for start, strip in zip(self.starts, strips):
             strip.addmm_(x[:, start : start + _BLOCK].T, x[:, start:])
+        with self.path.open("r+b") as file:
+            file.write(sums.data)
 
     def recipe(self, method: str) -> Recipe:
         """`method` is for ranges of activations, which int4 finds at run time."""
-        upper = torch.cat([F.pad(strip, (start, 0)) for start, strip in zip(self.starts, self.strips)]).triu_()
+        upper = torch.cat([F.pad(strip, (start, 0)) for start, strip in zip(self.starts, self._read()[1])]).triu_()
         products, powers = upper + upper.triu(1).T, upper.diagonal()
         if not 0 < powers.mean() < torch.inf:
             return Recipe("int4", reason="calibration saw only zeros")

@@ -15,6 +15,7 @@ from ..packing import as_pixels, as_result, cast_rows, filter_rows, float_format
 
 UNCHANGED = "float32"  # The kind of a layer that keeps its own type, whatever that is. Profiles store this name.
 TENSORS = ("centre", "smoothing", "stored", "scales")
+_WIDENED_FILTERS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +68,8 @@ def compute(
     bias: Tensor | None,
     ends: Tensor | None = None,
 ) -> Tensor:
-    if recipe.kind == UNCHANGED:  # In float32, since ATen may be very slow in 16 bits.
-        wide = torch.promote_types(x.dtype, torch.float32)
-        return layer.applied(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide), ends).to(x.dtype)
+    if recipe.kind == UNCHANGED:
+        return _in_float32(layer, x, weight, bias, ends)
     format, given = recipe.format_on(target), x
     if recipe.centre is not None:
         x, shift = x.float() - recipe.centre, (recipe.centre.to(weight.dtype) @ weight).float()
@@ -96,6 +96,18 @@ def compute(
     # The row's scale comes last: it may be as large or as small as float32 allows.
     y = gemm(layer, format, pixels, stored, zero=zero).float() * (scales / _half_range(layer, zero)) * radius
     return as_result(layer, y + low * totals, bias, given)
+
+
+def _in_float32(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+    """ATen may be very slow in 16 bits. A large weight, such as a language model's last, is widened in pieces."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if not layer.is_linear or x.dtype == wide:
+        return layer.applied(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide), ends).to(x.dtype)
+    y, x = x.new_empty(len(x), weight.shape[1]), x.to(wide)
+    for first in range(0, weight.shape[1], _WIDENED_FILTERS):
+        some = slice(first, first + _WIDENED_FILTERS)
+        y[:, some] = layer.applied(x, weight[:, some].to(wide), None if bias is None else bias[..., some].to(wide))
+    return y
 
 
 def _half_range(layer: Layer, zero: int) -> float:

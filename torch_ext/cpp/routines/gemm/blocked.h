@@ -158,9 +158,12 @@ class BlockedProduct {
     if (strays.rows > 0) multiply_strays(rows, strays, {sums.data + panels.columns, sums.stride, sums.accumulate});
   }
 
-  // The microkernel broadcasts floats, so rows of 16 bits are widened first, a few at a time.
+  // Rows of 16 bits that meet many panels are widened first, a few at a time. For one or two, the microkernel does it.
   template <class T>
   void multiply_band(const View<T>& rows, const Panels<float>& panels, const View<float>& strays, const Sums& sums) {
+    if (rows.column_stride == 1 && panels.columns <= 2 * panel_columns && strays.rows == 0) {
+      return multiply(rows, 0, panels, sums, upcoming);
+    }
     const int64_t stride = odd_lines(round_up(rows.columns, lane_count));
     const int64_t height = rows.column_stride == 1 ? 2 * strip_rows : widened_rows;
     for (Range some = {0, 0}; some.end < rows.rows;) {

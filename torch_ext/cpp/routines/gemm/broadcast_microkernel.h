@@ -13,13 +13,18 @@ struct InFloat32 {
   static constexpr int weight_copies = 1;     // The registers that a vector of weights takes,
   static constexpr int other_registers = 1;   // and those beside weights and sums.
   static constexpr bool has_offset = false;   // Each sum is off by what a row of zeros would give.
-  static constexpr bool widens_once = false;  // For many rows, decoding a panel once beats decoding it in each tile.
+  static constexpr int widened_rows = 0;      // From so many, decoding a panel once beats decoding it in each tile.
 
   // The weights that meet one word of a K group.
   static KILN_INLINE Words weights(const char* group, int) { return load<lane_count>((const int32_t*)group); }
 
   static KILN_INLINE Floats multiply_add(Floats sum, Words left, Words right) {
+#if defined(KILN_AVX)  // In this form a sum stays in its register. GCC picks others, and then spills.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+    return sum;
+#else
     return fma((Floats)left, (Floats)right, sum);
+#endif
   }
 };
 
@@ -90,13 +95,14 @@ struct Broadcast {
   }
 
   static constexpr decltype(Microkernel::prepare) prepare = nullptr;
-  static constexpr decltype(Microkernel::widen) widen = Arithmetic::widens_once ? widen_panel : nullptr;
+  static constexpr int widened_rows = Arithmetic::widened_rows;
+  static constexpr decltype(Microkernel::widen) widen = widened_rows ? widen_panel : nullptr;
 };
 
 // A K group is two rows of 16 numbers. Winograd's method has these weights too.
 struct InFloat16 : InFloat32 {
   static constexpr int words = 2, column_bytes = 2;
-  static constexpr bool widens_once = true;
+  static constexpr int widened_rows = 128;
 
   static KILN_INLINE Words weights(const char* group, int word) {
     return (Words)load<lane_count>((const Half*)group + word * panel_width);

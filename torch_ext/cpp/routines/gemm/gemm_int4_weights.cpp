@@ -6,7 +6,7 @@ namespace kiln {
 // A K group is 32 weights. Each column has a float for their scale, one for their offset, and four words of nibbles.
 struct WithNibbleWeights : InFloat32 {
   static constexpr int words = 32, group_bytes = 6 * line_bytes, other_registers = 4;
-  static constexpr bool widens_once = true;
+  static constexpr int widened_rows = 16;
 
   static KILN_INLINE Words weights(const char* group, int word) {
     const auto row = [&](int number) { return load<lane_count>((const int32_t*)group + number * panel_width); };

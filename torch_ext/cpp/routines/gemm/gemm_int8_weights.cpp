@@ -6,7 +6,7 @@ namespace kiln {
 // A K group is four rows of 16 bytes. They are scaled down, so that the sums overflow no sooner than the result does.
 struct WithByteWeights : InFloat32 {
   static constexpr int words = 4, column_bytes = 1, other_registers = 2;
-  static constexpr bool widens_once = true;
+  static constexpr int widened_rows = 16;
 
   static KILN_INLINE Words weights(const char* group, int word) {
     return (Words)(cast<float>(load<lane_count>((const int8_t*)group + word * panel_width)) * 0x1p-10f);

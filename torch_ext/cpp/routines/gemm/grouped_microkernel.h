@@ -93,7 +93,7 @@ template <int Bits, class Dots>
 struct Grouped {
   static constexpr bool splits_bytes = Bits == 8 && !Dots::takes_bytes;
   static constexpr int sums_a_row = 1 + splits_bytes;
-  static constexpr int input_words = 2 * group_size, left_words = 2 * prepared_words, groups_a_step = 1;
+  static constexpr int input_words = 2 * group_size, left_words = 2 * prepared_words, groups_a_step = 1, widened_rows = 0;
   static constexpr int group_bytes = (1 + 2 * Bits) * line_bytes, column_bytes = 4;
   static constexpr int widest = splits_bytes && register_count == 16 ? 1 : panel_vectors;
   static constexpr decltype(Microkernel::prepare) prepare = quantize_groups<Bits>;

@@ -54,16 +54,34 @@ KILN_INLINE void keep_in_register(T& value) {
   asm("" : "+r"(value));
 }
 
+// Widens up to `step_depth` elements of each row, from `first` on.
+template <int Rows, class T>
+KILN_INLINE void widen_step(const T* (&rows)[Rows], int64_t first, int64_t count, float* out) {
+  if (__builtin_expect(count >= step_depth, true)) {
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+      KILN_UNROLL for (int k = 0; k < step_depth; k += lane_count) {
+        store(out + r * step_depth + k, load<lane_count>(rows[r] + first + k));
+      }
+    }
+    return;
+  }
+  for (int64_t k = 0; k < count; ++k) {
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) out[r * step_depth + k] = load(rows[r] + first + k);
+  }
+}
+
 // Multiplies the strip `left` by `count` panels of `Vectors` vectors, starting at `column`.
+// Rows of 16 bits must be contiguous. They are widened one step ahead, in the shadow of the multiply-adds.
 template <int Rows, int Vectors, class Left, class Right>
 KILN_NOINLINE KILN_ALIGN_LOOPS void multiply_tiles(const View<Left>& left, const Panels<Right>& right, int64_t column,
                                                    int64_t count, const Sums& sums, Upcoming& upcoming) {
+  constexpr bool is_half = sizeof(Left) == 2;
   const Left* rows[Rows];
   KILN_UNROLL for (int r = 0; r < Rows; ++r) {
     rows[r] = left.data + lesser(r, left.rows - 1) * left.row_stride;
     keep_in_register(rows[r]);
   }
-  const int64_t left_stride = left.column_stride, right_stride = right.depth_stride;
+  const int64_t left_stride = is_half ? 1 : left.column_stride, right_stride = right.depth_stride;
   const Right* first_row = right.data + right.offset(column);
 
   for (float* out = sums.data + column; count > 0; --count, first_row += right.panel_stride, out += panel_columns) {
@@ -73,15 +91,22 @@ KILN_NOINLINE KILN_ALIGN_LOOPS void multiply_tiles(const View<Left>& left, const
     }
     const Right* panel = first_row;
     int64_t offset = 0, remaining = left.columns;
+    alignas(line_bytes) float widened[is_half ? 2 * Rows * step_depth : 1];
+    [[maybe_unused]] int64_t first = 0, ahead = 0;  // The latest widened step: its place in the rows, and in that buffer.
+    if constexpr (is_half) widen_step(rows, 0, remaining, widened);
     do {
       upcoming.rows.step();
       upcoming.panels.step();
       int64_t steps = lesser(remaining, step_depth);
+      if constexpr (is_half) {
+        offset = ahead, ahead ^= Rows * step_depth;
+        widen_step(rows, first += step_depth, remaining - step_depth, widened + ahead);
+      }
       do {
         Floats vectors[Vectors];
         KILN_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load<lane_count>(panel + v * lane_count);
         KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Floats element = splat<lane_count>(load(rows[r] + offset));
+          const Floats element = splat<lane_count>(is_half ? widened[r * step_depth + offset] : load(rows[r] + offset));
           KILN_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][v] = fma(element, vectors[v], tile[r][v]);
         }
         keep_in_register(panel += right_stride);

@@ -11,7 +11,6 @@ constexpr int64_t weights_budget = 128 * 1024;  // Bytes.
 constexpr int64_t pixels_budget = (lane_count >= 16 ? 384 : 256) * 1024 / sizeof(float);
 constexpr int64_t band_rows = 24, widest_block = 256;
 constexpr int64_t min_block_rows = 192;  // Each block of rows reads the weights again.
-constexpr int64_t min_widened_rows = 16;  // From here on, a block of weights is decoded once for all its rows.
 
 // These two may write up to a vector past the end.
 KILN_INLINE float* append(float* to, const float* from, int64_t count) {
@@ -70,11 +69,11 @@ class PackedGemmRunner {
 
   // Chooses the blocks for one thread's rows and columns.
   bool reserve(int64_t rows, int64_t columns) {
-    widens = kernel.widen && rows >= min_widened_rows;
+    widens = kernel.widen && rows >= kernel.widened_rows;
     const int64_t group_bytes = widens ? kernel.input_words * line_bytes : kernel.group_bytes;
     chain = even_piece(depth, longest_chain * line_bytes / group_bytes, 1);
     // A few rows go down each panel to its end, so that the weights are read in the order that they lie.
-    block_depth = rows <= tallest_strip ? depth : chain;
+    block_depth = rows <= streaming_rows ? depth : chain;
     const int64_t run = greater((rows == 1 ? gemv_vectors : widest_tile(problem)) * lane_count, panel_width);
     const int64_t fitting = weights_budget * panel_width / (chain * group_bytes);
     block_columns = even_piece(columns, clamped(fitting, run, widest_block) / run * run, run);
@@ -101,7 +100,7 @@ class PackedGemmRunner {
       for (Range piece = depth_from(0); length(piece) > 0; piece = depth_from(piece.end)) {
         const bool is_last = piece.end == depth;
         const Range next = !is_last ? some : columns_from(some.end == columns.end && more_rows ? columns.begin : some.end);
-        const bool fetches = !is_warm && left.rows > tallest_strip;  // The tiles of fewer rows fetch for themselves.
+        const bool fetches = !is_warm && left.rows > streaming_rows;  // The tiles of fewer rows fetch for themselves.
         multiply_block({&problem, rows.begin, group * filters + some.begin}, left, weights, piece, some,
                        fetches ? weights.memory(depth_from(is_last ? 0 : piece.end), next) : View<char>{});
       }

@@ -32,6 +32,7 @@ struct Microkernel {
   int group_bytes;    // Of one panel.
   int column_bytes;   // From one column to the next, in a K group.
   int groups_a_step;  // Of the Prefetcher.
+  int widened_rows;   // From so many on, a block of weights goes through `widen`.
   void (*prepare)(const float* input, int64_t groups, float* left);  // Quantizes one row. It may be null.
   void (*widen)(const char* panel, int64_t groups, float* out);      // Decodes one to float32's layout. So may this.
 };
@@ -48,6 +49,7 @@ constexpr Microkernel describe(Microkernel table = {}) {
   table.widest = Kernel::widest, table.input_words = Kernel::input_words, table.left_words = Kernel::left_words;
   table.group_bytes = Kernel::group_bytes, table.column_bytes = Kernel::column_bytes;
   table.groups_a_step = Kernel::groups_a_step, table.prepare = Kernel::prepare, table.widen = Kernel::widen;
+  table.widened_rows = Kernel::widened_rows;
   return table;
 }
 
@@ -162,6 +164,8 @@ class Tiling {
 
  private:
   static int64_t run_vectors(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest) {
+    // Quantized panels are short, and only a single stream can be prefetched across their ends.
+    if (rows == 1 && kernel.prepare) return greater(panel_width / lane_count, 1);
     if (rows == 1 && columns % (gemv_vectors * lane_count) == 0) return gemv_vectors;
     return rows <= kernel.heights[widest] ? widest : lesser(widest, kernel.widest);
   }
