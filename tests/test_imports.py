@@ -14,7 +14,7 @@ STAGES = [
     *("torch_compat", "units", "targets", "library", "storage", "toolchain", "runtime"),
     *("sparsity", "graph", "weights", "ir", "lowering", "planning", "loops", "cpp", "gpu", "scheduling"),
     *("capture", "options", "devices", "compiler", "autotuning", "inference", "probes", "backend"),
-    *("calibration", "aot", "report", "hosting", "__init__"),
+    *("calibration", "aot", "generation", "report", "hosting", "__init__"),
 ]
 SERVER_LAYERS = [
     *("errors", "logs", "background", "wire", "metrics", "config", "archives", "hardware"),

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from .aot.loading import load
     from .aot.program import Program
     from .calibration import calibrate
+    from .generation.engine import Engine
+    from .generation.streams import Completion, Stream, Token
     from .hosting import check_options, why_not_compiled
     from .probes.comparison import CheckError
     from .report.explain import Report, explain, recording
@@ -17,9 +19,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckError",
+    "Completion",
+    "Engine",
     "Profile",
     "Program",
     "Report",
+    "Stream",
+    "Token",
     "calibrate",
     "check_options",
     "explain",
@@ -38,6 +44,8 @@ _HOMES = {
     "export": ".aot.exporting",
     "load": ".aot.loading",
     "Program": ".aot.program",
+    "Engine": ".generation.engine",
+    **dict.fromkeys(("Completion", "Stream", "Token"), ".generation.streams"),
     "CheckError": ".probes.comparison",
     **dict.fromkeys(("check_options", "why_not_compiled"), ".hosting"),
     **dict.fromkeys(("Report", "explain", "recording"), ".report.explain"),

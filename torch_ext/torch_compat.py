@@ -32,8 +32,10 @@ try:
     from torch._dynamo.convert_frame import graph_break_log as skipped_frame_log
     from torch._dynamo.convert_frame import input_codes
     from torch._dynamo.eval_frame import OptimizedModule, _debug_get_cache_entry_list, innermost_fn, reset_code
+    from torch._dynamo.source import ConstantSource
     from torch._dynamo.symbolic_convert import graph_break_log
     from torch._dynamo.utils import counters
+    from torch._export.utils import _compiling_state_context as as_if_compiling
     from torch._functorch import config as aot_config
     from torch._functorch._aot_autograd.descriptors import (
         InputMutationAOTOutput,
@@ -51,6 +53,8 @@ try:
     from torch._ops import OpOverload, OpOverloadPacket
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
     from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -79,6 +83,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "as_if_compiling",
     "disable_current_modes",
     "empty_strided_cpu",
     "empty_strided_cuda",
@@ -398,6 +403,27 @@ def capture_fakes(
         aot_module_simplified(GraphModule({}, graph), fakes, keep, **settings)  # type: ignore[arg-type]
     [module] = captured
     return module
+
+
+def capture_quickly(
+    function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+) -> GraphModule | None:
+    """As `capture_fakes`, in a third of the time. None if the function writes to a tensor."""
+    with torch.no_grad(), enable_python_dispatcher(), detect_fake_mode(fakes):  # type: ignore[union-attr]
+        module: GraphModule = make_fx(function, dict(decompositions))(*fakes)
+    if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes):
+        return None
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def fake_mode_with_symbols(*hints: int) -> tuple[FakeTensorMode, list[torch.SymInt]]:
+    environment, symbols = ShapeEnv(duck_shape=False), list[Any]()
+    for number, hint in enumerate(hints):
+        source = ConstantSource(f"size{number}")
+        symbol = environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        symbols.append(environment.create_symintnode(symbol, hint=hint, source=source))
+    return FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True), symbols
 
 
 def symbolic_size(tensors: Iterable[Any], name: str) -> torch.SymInt:

@@ -17,7 +17,7 @@ from ..cpp.libraries import Library, build_all, libraries_for
 from ..runtime.native import NativeCode, link
 from ..runtime.plan import LaunchPlan
 from ..runtime.serialization import from_json
-from ..storage import Archive
+from ..storage import Contents
 from ..toolchain import ISAS, Toolchain, current_isa, current_toolchain, missing_compiler_message, supported_isas
 from ..toolchain.flags import source_files
 
@@ -44,38 +44,38 @@ def pack_native(toolchain: Toolchain, plan: LaunchPlan) -> tuple[dict[str, Any],
     return {"system": _system(), "isa": toolchain.isa.name, "symbols": [each.symbols for each in libraries]}, parts
 
 
-def load_native(archive: Archive) -> tuple[LaunchPlan, NativeCode | None]:
+def load_native(contents: Contents) -> tuple[LaunchPlan, NativeCode | None]:
     """The stored code if it is the best for this CPU, or runs here and there is no compiler. Else a rebuild."""
-    built, best = archive.manifest["native"], current_isa()
+    built, best = contents.manifest["native"], current_isa()
     allowed = supported_isas()[supported_isas().index(best) :]
     runs = built["system"] == _system() and ISAS[built["isa"]] in allowed
     why = f"it was built for {built['isa']} on {built['system']}, and this is {best.name} on {_system()}"
     if not built["symbols"]:
-        return _plan(archive, best.vector_bytes), None
+        return _plan(contents, best.vector_bytes), None
     if runs and (built["isa"] == best.name or current_toolchain() is None):
         try:
-            return _plan(archive, ISAS[built["isa"]].vector_bytes), _load_built(archive)
+            return _plan(contents, ISAS[built["isa"]].vector_bytes), _load_built(contents)
         except OSError as error:  # Such as an older C library.
             why = f"its code does not load here ({error})"
     if (toolchain := current_toolchain()) is None:
-        raise RuntimeError(f"{archive.path} has to be rebuilt: {why}. {missing_compiler_message()}")
-    logger.info("Rebuilding %s: %s", archive.path, why)
-    plan, sources = _plan(archive, best.vector_bytes), json.loads(archive.part("sources"))
+        raise RuntimeError(f"{contents.path} has to be rebuilt: {why}. {missing_compiler_message()}")
+    logger.info("Rebuilding %s: %s", contents.path, why)
+    plan, sources = _plan(contents, best.vector_bytes), json.loads(contents.part("sources"))
     libraries = libraries_for(plan.kernels, plan.routines, lambda name: sources[f"{name}.cpp"])
     return plan, build_all(
         toolchain, [Library(_inlined(each.source, dict(sources)), each.symbols) for each in libraries]
     )
 
 
-def _plan(archive: Archive, vector_bytes: int) -> LaunchPlan:
-    return from_json(archive.part(plan_part(vector_bytes)).decode())
+def _plan(contents: Contents, vector_bytes: int) -> LaunchPlan:
+    return from_json(contents.part(plan_part(vector_bytes)).decode())
 
 
-def _load_built(archive: Archive) -> NativeCode:
+def _load_built(contents: Contents) -> NativeCode:
     loaded: list[tuple[ctypes.CDLL, Mapping[str, str]]] = []
     with tempfile.TemporaryDirectory(prefix="kiln-load-") as folder:
-        for number, symbols in enumerate(archive.manifest["native"]["symbols"]):
-            (path := Path(folder, f"{number}.so")).write_bytes(archive.part(f"libraries/{number}"))
+        for number, symbols in enumerate(contents.manifest["native"]["symbols"]):
+            (path := Path(folder, f"{number}.so")).write_bytes(contents.part(f"libraries/{number}"))
             loaded.append((ctypes.CDLL(str(path)), symbols))
     return link(loaded)
 

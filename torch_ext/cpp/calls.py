@@ -3,12 +3,16 @@
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from ..ir.contraction import (
     Attention,
     AttentionGradient,
     Convolution,
     Matmul,
     PackedGemm,
+    PagedAttention,
+    Sampling,
     Sddmm,
     Sort,
     Spmm,
@@ -23,6 +27,7 @@ from ..loops.ir import Kernel, Routine, accesses_in
 from ..units import CACHE_BYTES
 from .names import Names
 from .statements import indented
+from .syntax import constant
 from .values import Values
 
 PROLOGUE = "_entries"
@@ -126,6 +131,16 @@ class _Fields:
             case WeightGradient():
                 convolution = _braced(*self.convolution(problem, problem.images), "nullptr", "0")
                 return [convolution, self.planes("gradient"), self.sizes(problem.batches)]
+            case PagedAttention():
+                cache = self.operands["cache"].buffer
+                shape = problem.batches, problem.key_heads, problem.features, problem.value_features, problem.distances
+                return [
+                    self.sizes(*shape, cache.shape[1], int(cache.dtype.itemsize == 2)),
+                    *map(self.matrices, ("query", "key", "value", "cache", "table", "place", "sinks", "bias")),
+                    *(constant(each, torch.float32) for each in (problem.scale, problem.softcap)),
+                ]
+            case Sampling():
+                return [self.sizes(problem.rows, problem.vocabulary), *map(self.matrices, ("logits", "table"))]
             case AttentionGradient():
                 return [
                     _braced(*self.attention(problem), "nullptr"),

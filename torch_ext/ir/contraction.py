@@ -13,6 +13,7 @@ from .tensor import Buffer, Stage
 
 _GATHERED = 4  # The cost of a multiply-add whose operand comes from anywhere in memory.
 _COMPARING = 200  # The cost of sorting, for each key.
+_CONTEXT_WORK = 4096  # Of paged attention for each feature of a row. Only the call knows how long the context is.
 
 
 class TileElement(Scalar):
@@ -225,3 +226,32 @@ class AttentionGradient(Attention):
     @property
     def depth(self) -> Index:
         return self.keys * 5
+
+
+@dataclass(eq=False)
+class PagedAttention(Contraction):
+    """The operands of graph/paging.py, each as a batch of matrices. A batch of the result is a query head."""
+
+    routine = "paged_attention"
+    key_heads: Index
+    features: Index
+    value_features: Index
+    scale: float = 1
+    softcap: float = 0
+    distances: Index = 0  # Those of the operand `bias`.
+
+    @property
+    def work(self) -> Index:
+        return self.rows * self.key_heads * self.features * _CONTEXT_WORK
+
+
+@dataclass(eq=False)
+class Sampling(Contraction):
+    """Operands `logits` [1, row, token] and `table`, as in graph/sampling.py."""
+
+    routine = "sampling"
+    vocabulary: Index
+
+    @property
+    def work(self) -> Index:
+        return self.rows * self.vocabulary * 4

@@ -11,6 +11,7 @@ from . import (
     bags,
     convolution,
     creation,
+    generation,
     indexing,
     losses,
     matmul,
@@ -31,7 +32,7 @@ from .registry import Lowering
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
     *(losses, matmul, normalization, padding, pooling, prims, reductions, scatter, searching, special, views),
-    *(bags, packed, sparse),
+    *(bags, generation, packed, sparse),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

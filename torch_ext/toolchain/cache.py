@@ -24,9 +24,10 @@ from .errors import SettingError
 
 FORMAT_VERSION = 1
 DEFAULT_LIMIT = 1 << 30
+ENGINES_LIMIT = 32 << 30  # They hold weights, so they have a limit of their own.
 
 # The folder may be one that holds other things. Nothing is ever deleted unless its name has this form.
-_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|choice|lock|[0-9a-f]{16}\.tmp)")
+_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|choice|engine|lock|[0-9a-f]{16}\.tmp)")
 _SEAL_BYTES = hashlib.sha256().digest_size
 _ABANDONED_AFTER_SECONDS = 3600
 _LONGEST_WAIT_SECONDS = 60  # For another process's build. It may have been suspended.
@@ -98,6 +99,18 @@ class Cache:
     def keep_source(self, key: str, source: str) -> Path | None:
         return self._write(self._path(key, ".cpp"), source.encode())
 
+    def engine_path(self, key: str) -> Path:
+        return self._path(key, ".engine")
+
+    def evict_engines(self, keeping: Path) -> None:
+        """The least recently used go first. A process that has mapped one keeps it."""
+        engines = sorted(file for file in self._files() if file.path.suffix == ".engine")
+        excess = _total(engines).bytes - ENGINES_LIMIT
+        for file in engines:
+            if excess > 0 and file.path != keeping:
+                file.path.unlink(missing_ok=True)
+                excess -= file.size
+
     def usage(self) -> CacheUsage:
         return _total(self._files())
 
@@ -142,7 +155,7 @@ class Cache:
             self._room -= size
             if self._room >= 0:
                 return
-            files = self._files()
+            files = [file for file in self._files() if file.path.suffix != ".engine"]
             self._room = self.limit // 16
             excess = _total(files).bytes + size + self._room - self.limit
             for file in sorted(files):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from torchkiln.torch_ext import export, load
-from torchkiln.torch_ext.storage import write_archive
+from torchkiln.torch_ext.storage import Contents, write_archive
 from torchkiln.torch_ext.toolchain import current_isa
 
 from ..harness import assert_close
@@ -93,7 +93,7 @@ def test_any_damage_is_noticed_or_harmless(exported, tmp_path):
 
 
 def test_a_newer_file_another_kind_of_file_and_no_file(tmp_path):
-    write_archive(tmp_path / "newer.kiln", "torchkiln program", 2, {}, {}, {})
+    write_archive(tmp_path / "newer.kiln", "torchkiln program", 2, Contents({}, {}))
     with pytest.raises(ValueError, match=r"format version 2, and this release reads version 1.*newer torchkiln"):
         load(tmp_path / "newer.kiln")
     safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "weights.safetensors")

@@ -128,6 +128,20 @@ struct AttentionGradient {
   float *key_gradient, *value_gradient;  // Dense [batch / heads, key, batch % heads, depth], or null.
 };
 
+// result[head] (rows x value_depth), over a paged cache. graph/paging.py defines the operands, which have a column
+// stride of 1. One that is left out has a null `locate`. With no query, it only stores, and the result is one zero.
+struct PagedAttention {
+  int64_t heads, key_heads, depth, value_depth, distances, page_elements, is_half;
+  Matrices query, key, value, cache, table, place, sinks, bias;
+  float scale, softcap;
+};
+
+// result[row, :] = the token that is chosen from logits[row, :], as graph/sampling.py defines it.
+struct Sampling {
+  int64_t rows, vocabulary;
+  Matrices logits, table;
+};
+
 template <class Problem>
 using Routine = void (*)(const Team&, const Problem&, const Epilogue&);
 

@@ -20,6 +20,7 @@ struct Team {
   void (*wait)(const Team&);
   void* (*reserve)(const Team&, size_t bytes);
   void (*report)(const Team&, int fault);
+  void** posts;  // A slot for each rank, in which it can show the others something between two barriers.
 
   void barrier() const {
     if (size > 1) wait(*this);

@@ -68,9 +68,9 @@ void* reserve(const Team& team, size_t bytes) {
   return scratch + 1;
 }
 
-void work(const Table& table, const int64_t* slots, int rank, int size, int64_t* first_fault) {
+void work(const Table& table, const int64_t* slots, int rank, int size, int64_t* first_fault, void** posts) {
   Worker worker{first_fault, 0};
-  const Team everyone{rank, size, &worker, wait, reserve, report}, alone{0, 1, &worker, wait, reserve, report};
+  const Team everyone{rank, size, &worker, wait, reserve, report, posts}, alone{0, 1, &worker, wait, reserve, report};
   auto* values = static_cast<int64_t*>(__builtin_alloca(table.max_arguments * sizeof(int64_t)));
   for (const Launch* launch = table.first(); worker.launch < table.launches; ++worker.launch, launch = launch->next()) {
     if (launch->barrier_before) {
@@ -92,10 +92,11 @@ void work(const Table& table, const int64_t* slots, int rank, int size, int64_t*
 KILN_EXPORT int64_t kiln_run(const Table* table, const int64_t* slots, int threads) {
   int64_t first_fault = no_fault;
   if (table->is_parallel && threads > 1) {
+    void** posts = static_cast<void**>(__builtin_alloca(threads * sizeof(void*)));
 #pragma omp parallel num_threads(threads)
-    work(*table, slots, omp_get_thread_num(), omp_get_num_threads(), &first_fault);
+    work(*table, slots, omp_get_thread_num(), omp_get_num_threads(), &first_fault, posts);
   } else {
-    work(*table, slots, 0, 1, &first_fault);
+    work(*table, slots, 0, 1, &first_fault, nullptr);
   }
   return first_fault == no_fault ? 0 : first_fault;
 }

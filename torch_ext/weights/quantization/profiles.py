@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...library import define
-from ...storage import Archive, write_archive
+from ...storage import Contents, read_archive, write_archive
 from .recipes import TENSORS, UNCHANGED, Recipe
 
 FORMAT, VERSION = "torchkiln profile", 2
@@ -71,14 +71,14 @@ class Profile:
             recipes.append({"name": name, **{key: x for key, x in vars(recipe).items() if key not in TENSORS}})
             tensors |= {f"{number}/{key}": x.clone() for key in TENSORS if (x := getattr(recipe, key)) is not None}
         manifest = {"recipes": recipes, "weights": sorted(self.weights), "error": self.error, "quantize": self.quantize}
-        write_archive(Path(path), FORMAT, VERSION, manifest, {}, tensors)
+        write_archive(Path(path), FORMAT, VERSION, Contents(manifest, tensors))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        archive, recipes = Archive(path, FORMAT, VERSION), dict[str, Recipe]()
+        (archive, version), recipes = read_archive(path, FORMAT, VERSION), dict[str, Recipe]()
         for number, fields in enumerate(archive.manifest["recipes"]):
             tensors = {key: x.clone() for key in TENSORS if (x := archive.tensors.get(f"{number}/{key}")) is not None}
             name = fields.pop("name")
             recipes[name] = recipes[fields["same_as"]] if "same_as" in fields else Recipe(**fields | tensors)
-        quantize = archive.manifest["quantize"] if archive.version > 1 else "int8"
+        quantize = archive.manifest["quantize"] if version > 1 else "int8"
         return cls(recipes, frozenset(archive.manifest["weights"]), archive.manifest["error"], quantize)

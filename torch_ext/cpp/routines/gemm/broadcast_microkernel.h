@@ -45,7 +45,8 @@ struct Broadcast {
                                                   Prefetcher& upcoming) {
     constexpr int words = Arithmetic::words, all_rows = Rows + Arithmetic::has_offset;
     // A few sums would wait for each other's latency, so a group's words then go to several sets of them.
-    constexpr int sets = lesser(words, greater(8 / (all_rows * Vectors), 1));
+    // Floats keep to one set, so that a row's result does not depend on how many rows there are.
+    constexpr int sets = words <= 2 ? 1 : lesser(words, greater(8 / (all_rows * Vectors), 1));
     const int32_t* rows[Rows];
     const char* weights[Vectors];
     Sum totals[sets][all_rows][Vectors] = {};

@@ -71,7 +71,7 @@ class PackedGemmRunner {
   bool reserve(int64_t rows, int64_t columns) {
     widens = kernel.widen && rows >= kernel.widened_rows;
     const int64_t group_bytes = widens ? kernel.input_words * line_bytes : kernel.group_bytes;
-    chain = even_piece(depth, longest_chain * line_bytes / group_bytes, 1);
+    chain = even_piece(depth, kernel.widen ? longest_chain / kernel.input_words : longest_chain * line_bytes / group_bytes, 1);
     // A few rows go down each panel to its end, so that the weights are read in the order that they lie.
     block_depth = rows <= streaming_rows ? depth : chain;
     const int64_t run = greater((rows == 1 ? gemv_vectors : widest_tile(problem)) * lane_count, panel_width);

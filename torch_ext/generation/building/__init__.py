@@ -1,0 +1,1 @@
+"""From a transformers model to an engine's programs. A loaded engine imports none of this."""

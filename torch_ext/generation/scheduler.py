@@ -1,0 +1,206 @@
+"""Continuous batching: one thread runs the steps of all sequences, for as long as there are any.
+
+Callers only submit and cancel, so an interrupt in one of them cannot leave a step half done.
+"""
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from ..graph.sampling import NO_TOKEN
+from .pages import PagePool
+from .sequences import Sequence, Span
+from .steps import Stepper, mask_words
+
+MAX_RUNNING = 64
+_CHUNK_BESIDE_STREAMS = 64  # A prompt's tokens in a step that others are waiting for.
+_MAX_LOGITS_ROWS = 64
+_MAX_GUESSING_ROWS = 8  # A larger step is bound by arithmetic, and then guesses are not free.
+
+
+class Scheduler:
+    def __init__(self, stepper: Stepper, pool: PagePool) -> None:
+        self.stepper, self.pool, self.description = stepper, pool, stepper.programs.description
+        self._start_afresh()
+        _SCHEDULERS.add(self)
+
+    def _start_afresh(self) -> None:
+        self.lock = threading.Lock()
+        self.running: list[Sequence] = []  # They have pages. The oldest is first.
+        self.waiting: deque[Sequence] = deque()
+        self._abandoned: deque[Sequence] = deque()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("allowed_tokens cannot call the engine, which is waiting for it.")
+        with self.lock:
+            self.waiting += sequences
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="kiln-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def cancel(self, sequence: Sequence) -> None:
+        """A step that is under way may still write to its pages, but only a later one can give them to another."""
+        with self.lock:
+            self._finish(sequence, "cancelled")
+
+    def abandon(self, sequence: Sequence) -> None:
+        """For a finalizer, which may run inside the lock."""
+        if not sequence.ended.is_set():
+            self._abandoned.append(sequence)
+
+    def _serve(self) -> None:
+        with torch.no_grad():
+            while True:
+                with self.lock:
+                    spans, admitted = self._plan()
+                    if not spans:
+                        self._thread = None
+                        return
+                try:
+                    for sequence in admitted:
+                        self.stepper.encode(sequence, next(x.source_pages for x in spans if x.sequence is sequence))
+                    results, logits = self.stepper.step([self._masked(span) for span in spans])
+                    with self.lock:
+                        self._advance(spans, results.tolist(), logits)
+                except Exception as error:  # The callers raise it.
+                    with self.lock:
+                        for sequence in self.running[:]:
+                            self._finish(sequence, "error", error)
+                        self.pool.forget()
+
+    def _masked(self, span: Span) -> Span:
+        sequence, vocabulary = span.sequence, self.description.vocabulary
+        if not span.sampled or not (sequence.choices or sequence.settings.allowed_tokens):
+            return span
+        try:
+            if sequence.choices or not (hook := sequence.settings.allowed_tokens):
+                return span._replace(mask=mask_words(sequence.choices[0], vocabulary))
+            return span._replace(mask=mask_words(hook(sequence.tokens[sequence.prompt_length :].tolist()), vocabulary))
+        except BaseException as error:  # The user's function ends its own sequence alone, whose caller raises this.
+            with self.lock:
+                self._finish(sequence, "error", error)
+            return span
+
+    def _plan(self) -> tuple[list[Span], list[Sequence]]:
+        """The next step, and the sequences whose sources are to be encoded first."""
+        while self._abandoned:
+            self._finish(self._abandoned.pop(), "cancelled")
+        for sequence in self.running:  # It loses only those that are still to come.
+            while not self.pool.grow(sequence, len(sequence.tokens)):
+                if self._preempt_youngest() is sequence:
+                    break
+        decoding = [each for each in self.running if len(each.tokens) - each.computed == 1]
+        spans = [self._span(each, 1, _MAX_GUESSING_ROWS // len(decoding) - 1) for each in decoding]
+        room = self.description.max_rows - sum(len(span.tokens) for span in spans)
+        room, admitted = min(room, _CHUNK_BESIDE_STREAMS) if spans else room, []
+        prompts = deque(each for each in self.running if len(each.tokens) - each.computed > 1)
+        while room > 0 and (sequence := prompts.popleft() if prompts else self._admit(admitted)):
+            spans.append(self._span(sequence, room if sequence.logits is None else min(room, _MAX_LOGITS_ROWS), 0))
+            room -= len(spans[-1].tokens)
+        return spans, admitted
+
+    def _preempt_youngest(self) -> Sequence:
+        """It will be computed again, from whatever of its pages is still there."""
+        self.waiting.appendleft(sequence := self.running.pop())
+        self.pool.release(sequence)
+        return sequence
+
+    def _admit(self, to_encode: list[Sequence]) -> Sequence | None:
+        while self.waiting and self.waiting[0].ended.is_set():
+            self.waiting.popleft()
+        has_place = len(self.running) < min(MAX_RUNNING, self.description.max_rows // 2)
+        # A spare page for each running sequence keeps the newcomer from being preempted at once.
+        if not (self.waiting and has_place and self.pool.admit(self.waiting[0], reserve=len(self.running))):
+            return None
+        self.running.append(sequence := self.waiting.popleft())
+        if len(sequence.tokens) == sequence.prompt_length:
+            sequence.reused = sequence.computed
+        if sequence.source is not None:
+            to_encode.append(sequence)
+        return sequence
+
+    def _span(self, sequence: Sequence, rows: int, guesses: int) -> Span:
+        start, known = sequence.computed, len(sequence.tokens)
+        tokens = sequence.tokens[start : start + rows]
+        # Every layer stores a step's keys before it attends, so a later span of this very step may share these pages.
+        self.pool.publish(sequence, start + len(tokens))
+        sampled = len(tokens) if sequence.logits is not None else int(start + len(tokens) == known)
+        if guesses > 0 and sequence.lookup and not sequence.choices and (left := sequence.limit - known - 1) > 0:
+            guessed = sequence.lookup.guess(sequence.tokens, min(guesses, left))
+            if guessed and self.pool.grow(sequence, known + len(guessed)):
+                tokens, sampled = tokens + guessed, sampled + len(guessed)
+        return Span(sequence, start, tokens, sampled, sequence.pages, sequence.source_pages)
+
+    def _advance(self, spans: list[Span], results: list[list[float]], logits: Tensor) -> None:
+        row = 0
+        for span in spans:
+            sequence, rows, row = span.sequence, slice(row, row + span.sampled), row + span.sampled
+            if sequence.finish_reason:
+                continue
+            sequence.computed = min(span.position + len(span.tokens), len(sequence.tokens))
+            if sequence.logits is not None:
+                sequence.logits[span.position : sequence.computed] = logits[rows]
+                if sequence.computed == len(sequence.tokens):
+                    self._finish(sequence, "length")
+            elif span.sampled:
+                self._accept(sequence, results[rows], span.tokens[len(span.tokens) - span.sampled + 1 :].tolist())
+
+    def _accept(self, sequence: Sequence, results: list[list[float]], guesses: list[int]) -> None:
+        """A row counts if the guesses before it are the tokens that were chosen."""
+        accepted = 0
+        for result in results:
+            if (token := int(result[0])) == NO_TOKEN:
+                return self._finish(sequence, "error", RuntimeError(self._why_no_token()))
+            sequence.tokens.append(token)
+            if sequence.choices:
+                return sequence.follow_preamble(sequence.choices[1:])
+            sequence.results.put(result)
+            if token in sequence.settings.stops or len(sequence.tokens) == sequence.limit:
+                self.pool.publish(sequence, sequence.computed)
+                return self._finish(sequence, "stop" if token in sequence.settings.stops else "length")
+            if guesses[accepted : accepted + 1] != [token]:
+                break
+            accepted, sequence.computed = accepted + 1, sequence.computed + 1
+        if guesses and sequence.lookup:
+            sequence.lookup.learn(len(guesses), accepted)
+        return None
+
+    def _why_no_token(self) -> str:
+        advice = " Keys or values beyond 65,504 need cache_dtype=torch.float32." * (
+            "16" in self.description.cache_dtype
+        )
+        return f"No token can be chosen: none is allowed, or the model's logits are NaN or infinite.{advice}"
+
+    def _finish(self, sequence: Sequence, reason: str, error: BaseException | None = None) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.pool.release(sequence)
+        sequence.end(reason, error)
+
+    def stop(self) -> None:
+        with self.lock:
+            for sequence in (*self.running, *self.waiting):
+                self._finish(sequence, "cancelled")
+            thread = self._thread
+        if thread:
+            thread.join()
+
+    def after_fork(self) -> None:
+        """The child has neither the thread nor the callers."""
+        sequences = *self.running, *self.waiting
+        self._start_afresh()
+        self.pool = PagePool(self.pool.count) if sequences else self.pool
+
+
+_SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+# Python would end the thread in the middle of a native call.
+atexit.register(lambda: [each.stop() for each in list(_SCHEDULERS)])
+os.register_at_fork(after_in_child=lambda: [each.after_fork() for each in list(_SCHEDULERS)])

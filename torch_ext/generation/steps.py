@@ -1,0 +1,127 @@
+"""Writes the table of a step, and makes its one native call. graph/paging.py and graph/sampling.py define the table."""
+
+import functools
+import pkgutil
+import struct
+from array import array
+from collections import abc
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..graph import paging
+from ..graph.sampling import REQUEST
+from ..runtime.arena import lasting_tensors
+from .programs import Programs
+from .sequences import Sequence, Span
+from .settings import token_ids
+
+_SPAN_WORDS, _REQUEST_WORDS = len(paging.Span._fields), REQUEST.size // 4
+_GREEDY = (0, 1, 0, 1, 0, 0)
+
+
+class Stepper:
+    """It owns the cache. One thread uses it at a time."""
+
+    def __init__(self, programs: Programs, pages: int) -> None:
+        self.programs, description = programs, programs.description
+        shape, dtype = (pages, description.page_elements), pkgutil.resolve_name(description.cache_dtype)
+        self._on_host = programs.device.type == "cpu"
+        if self._on_host:  # Its pages take memory only once they are written.
+            [self._cache] = lasting_tensors([torch.empty(shape, dtype=dtype, device="meta")])
+        else:
+            self._cache = torch.zeros(shape, dtype=dtype, device=programs.device)
+        self._cache_shape, self._vocabulary = shape, description.vocabulary
+        # Making a tensor takes as long as much of a step's Python, so ids, positions and rows keep theirs.
+        self._numbers = array("q", bytes(3 * 8 * description.max_rows))
+        self._pitch, lists = 8 * description.max_rows, torch.frombuffer(self._numbers, dtype=torch.int64).view(3, -1)
+        self._inputs = functools.cache(lambda rows, sampled: (lists[0, :rows], lists[1, :rows], lists[2, :sampled]))
+        self._grow_table(1024)
+
+    def _grow_table(self, words: int) -> None:
+        self._words = memoryview(array("i", bytes(4 * words)))
+        self._table = torch.frombuffer(self._words, dtype=torch.int32)
+
+    def _arguments(self, sizes: abc.Sequence[int], inputs: abc.Sequence[Tensor], table: "array[int]") -> list[Any]:
+        if len(table) > len(self._words):
+            self._grow_table(2 * len(table))
+        self._words[: len(table)] = table
+        inputs = inputs if self._on_host else [each.to(self.programs.device) for each in inputs]
+        return [*sizes, len(self._words), *self._cache_shape, *inputs, self._table, self._cache]
+
+    def encode(self, sequence: Sequence, pages: "array[int]") -> None:
+        """Fills the source's pages."""
+        assert self.programs.encoder is not None and sequence.source is not None
+        table = array("i", [1, 0, sequence.source_length, 0, paging.HEADER_WORDS + _SPAN_WORDS, 0, 0]) + pages
+        sizes = [] if sequence.source.is_floating_point() else [sequence.source_length]
+        self.programs.encoder(self._arguments(sizes, [sequence.source], table))
+
+    def step(self, spans: abc.Sequence[Span]) -> list[Tensor]:
+        """The sampler's results and the logits, of the sampled rows in order."""
+        ids, positions, rows = list[int](), list[int](), list[int]()
+        for _, position, tokens, sampled, *_ in spans:
+            ids += tokens
+            positions += range(position, position + len(tokens))
+            rows += range(len(ids) - sampled, len(ids))
+        request_at = paging.HEADER_WORDS + _SPAN_WORDS * len(spans)
+        table = array("i", bytes(4 * (request_at + _REQUEST_WORDS * max(len(rows), 1))))
+        table[0], table[1] = len(spans), request_at
+        for number, span in enumerate(spans):
+            fields = (
+                len(span.tokens),
+                span.position,
+                len(table),
+                span.sequence.source_length,
+                len(table) + len(span.pages),
+            )
+            struct.pack_into("5i", table, 4 * (paging.HEADER_WORDS + _SPAN_WORDS * number), *fields)
+            table += span.pages
+            table += span.source_pages
+            if span.sampled:
+                self._write_requests(table, request_at, span)
+                request_at += _REQUEST_WORDS * span.sampled
+        rows = rows or [0]  # No size may be zero. A request of zeros is greedy.
+        for number, values in enumerate((ids, positions, rows)):
+            struct.pack_into(f"{len(values)}q", self._numbers, number * self._pitch, *values)
+        return self.programs.step(self._arguments((len(ids), len(rows)), self._inputs(len(ids), len(rows)), table))
+
+    def _write_requests(self, table: "array[int]", at: int, span: Span) -> None:
+        sequence, settings, end = span.sequence, span.sequence.settings, span.position + len(span.tokens)
+        first, is_free = end - span.sampled + 1, not sequence.choices and sequence.logits is None
+        history_at, mask_at = len(table), 0
+        if settings.has_penalties and is_free:
+            table += sequence.tokens[: span.position] + span.tokens
+        if span.mask is not None:
+            mask_at = len(table)
+            table += span.mask
+        for position in range(first, end + 1):  # Of the token that the row predicts.
+            bias = (
+                span.tokens[:0]
+                if not is_free
+                else settings.bias
+                if position > sequence.prompt_length
+                else settings.first_bias
+            )
+            draw = sequence.draw(position) if settings.temperature else 0
+            history = sequence.prompt_length, position if settings.has_penalties and is_free else 0, history_at
+            floats = settings.floats if is_free else _GREEDY
+            REQUEST.pack_into(
+                table, 4 * at, *floats, draw, *settings.integers, len(bias) // 2, len(table), *history, mask_at
+            )
+            table += bias
+            at += _REQUEST_WORDS
+
+
+def mask_words(allowed: Any, vocabulary: int) -> "array[int]":
+    """From ids, or from a bool for each token. A tokenizer may have fewer tokens than its model."""
+    given = np.asarray(allowed if hasattr(allowed, "shape") else list(allowed))
+    bits = np.zeros(vocabulary + -vocabulary % 32, bool)
+    if given.dtype != bool:
+        bits[token_ids(given, vocabulary, "The result of allowed_tokens")] = True
+    elif given.ndim == 1 and len(given) <= vocabulary:
+        bits[: len(given)] = given
+    else:
+        raise ValueError(f"allowed_tokens gave a mask of shape {list(given.shape)} for a vocabulary of {vocabulary}.")
+    return array("i", np.packbits(bits, bitorder="little").tobytes())
