@@ -174,7 +174,7 @@ class _Simulation:
             return next(same, None) or FeedbackObserver(layer, weight)
         # Smoothing by what calibration sees tames the outliers after a layer norm, but not those after an RMS norm.
         keeps_groups = recipe.kind == "int8-groups" and (chooser.has_rms_norm or self.option == "int4")
-        return recipe if keeps_groups else Observer(layer, weight, self.target)
+        return recipe if keeps_groups or recipe.kind == "int6" else Observer(layer, weight, self.target)
 
     def finish(self, method: str) -> dict[str, Recipe]:
         """Each observer is dropped once it has given its recipe, since some are large."""

@@ -7,6 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +18,7 @@ from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 from ..machine import describe_machine
 from ..tables import Rows, print_markdown
-from ..timing import paired_speedup, take_turns
+from ..timing import Step, paired_speedup, take_turns
 
 _WIDTH, _LAYERS, _BYTES, _ROUNDS = 4096, 16, 512 << 20, 20
 _MOST_ERROR = {None: 0.02, "int8": 0.08, "int8-weights": 0.06, "int4": 0.4}  # After all the layers.
@@ -49,10 +50,19 @@ def _run_each(programs: Sequence[Program], x: torch.Tensor) -> None:
         program(x)
 
 
-def rows(folder: Path) -> Rows:
+def _read(read_all: Any, data: torch.Tensor, streams: int) -> None:
+    read_all(ctypes.c_void_p(data.data_ptr()), ctypes.c_int64(len(data)), torch.get_num_threads(), streams)
+
+
+def bare_loops(size: int) -> dict[str, Step]:
+    """Each only reads so many bytes."""
     toolchain = current_toolchain()
     assert toolchain is not None
-    read_all = toolchain.build(_SOURCE, openmp=True).result().read_all
+    read_all, data = toolchain.build(_SOURCE, openmp=True).result().read_all, torch.ones(size // 4)
+    return {f"{streams} streams": functools.partial(_read, read_all, data, streams) for streams in _STREAMS}
+
+
+def rows(folder: Path) -> Rows:
     model = nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH, bias=False, dtype=torch.bfloat16) for _ in range(_LAYERS)))
     x = torch.randn(1, _WIDTH, dtype=torch.bfloat16)
     yield ["quantize", "MiB", "ms", "GB/s", "share of the bare loop's"]
@@ -63,9 +73,7 @@ def rows(folder: Path) -> Rows:
         size = len(programs) * path.stat().st_size
         if not (error := relative_error(programs[0](x), model(x))) <= most_error:
             raise RuntimeError(f"With quantize={option!r} the relative error is {error:.2f}.")
-        data = torch.ones(size // 4)
-        where = ctypes.c_void_p(data.data_ptr()), ctypes.c_int64(len(data)), torch.get_num_threads()
-        loops = {f"{streams} streams": functools.partial(read_all, *where, streams) for streams in _STREAMS}
+        loops = bare_loops(size)
         times = take_turns({"kiln": functools.partial(_run_each, programs, x), **loops}, _ROUNDS)
         share, seconds = min(paired_speedup(times[x], times["kiln"]) for x in loops), statistics.median(times["kiln"])
         yield [option or "none", size / 2**20, seconds * 1e3, size / seconds / 1e9, f"{share:.0%}"]

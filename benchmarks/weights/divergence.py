@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from torchkiln.torch_ext import calibrate, export, load
+from torchkiln.torch_ext import Engine, calibrate, export, load
 
 from ..quantized.sentences import CALIBRATION, read_sentences
 from ..tables import Rows, print_markdown
@@ -40,7 +40,7 @@ def _resident_kib(field: str) -> int:
 
 
 @torch.no_grad()
-def run(name: str, kind: str, fortunes: Path, folder: Path) -> tuple[Any, int, float | None]:
+def run(name: str, kind: str, fortunes: Path, folder: Path, by_engine: bool = False) -> tuple[Any, int, float | None]:
     """The logits as an array, the file's bytes, and the further memory that quantizing took, over the checkpoint's."""
     passages = (fortunes / "literature").read_text().split("\n%\n")  # The long ones, which calibration never gets.
     [batch] = _batches(name, "\n\n".join(" ".join(each.split()) for each in passages if len(each) > 300), 1)
@@ -60,12 +60,16 @@ def run(name: str, kind: str, fortunes: Path, folder: Path) -> tuple[Any, int, f
     if kind.endswith("calibrated"):
         text = "\n".join(read_sentences(fortunes)[:CALIBRATION])
         option = calibrate(model, _batches(name, text, _CALIBRATION_BATCHES), quantize="int4")
-    export(model, batch, path, options={"quantize": option})
+    if by_engine:
+        Engine(model.model, {"quantize": option}).save(path)
+    else:
+        export(model, batch, path, options={"quantize": option})
     further = (_resident_kib("VmHWM") - before) * 1024 / sum(each.nbytes for each in model.parameters())
-    return load(path)(*batch)[0].float().numpy(), path.stat().st_size, further
+    logits = Engine.load(path).logits(batch[0][0]) if by_engine else load(path)(*batch)[0].float()
+    return logits.numpy(), path.stat().st_size, further
 
 
-def rows(names: Sequence[str], kinds: Sequence[str], fortunes: Path) -> Rows:
+def rows(names: Sequence[str], kinds: Sequence[str], fortunes: Path, by_engine: bool) -> Rows:
     yield ["model", "format", "KL", "MiB", "further memory"]
     for name in names:
         with (
@@ -74,7 +78,7 @@ def rows(names: Sequence[str], kinds: Sequence[str], fortunes: Path) -> Rows:
         ):
             exact = worker.submit(run, name, "float32", fortunes, Path(folder)).result()[0]
             for kind in kinds:
-                logits, size, further = worker.submit(run, name, kind, fortunes, Path(folder)).result()
+                logits, size, further = worker.submit(run, name, kind, fortunes, Path(folder), by_engine).result()
                 found, expected = (torch.from_numpy(each).log_softmax(1) for each in (logits, exact))
                 kl = F.kl_div(found, expected, reduction="batchmean", log_target=True)
                 yield [name.partition("/")[2], kind, kl.item(), size / 2**20, f"{further:.2f}x" if further else ""]
@@ -85,8 +89,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", default=MODELS, help="of Llama's architecture, for the peer's sake")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--fortunes", type=Path, default=Path("/usr/share/games/fortunes"), metavar="FOLDER")
+    parser.add_argument("--engine", action="store_true", help="through Engine.logits, and not an exported program")
     options = parser.parse_args(arguments)
-    print_markdown(rows(options.models, options.kinds, options.fortunes))
+    print_markdown(rows(options.models, options.kinds, options.fortunes, options.engine))
 
 
 if __name__ == "__main__":

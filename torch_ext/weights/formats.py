@@ -93,6 +93,7 @@ _ROWS = (
         option="int8-weights",
     ),
     _in_groups("int8-groups", 8),
+    _in_groups("int6", 6),
     _in_groups("int4", 4, option="int4"),
     Format("int4-weights", torch.uint8, 32, 24, 4, decode=_decode_affine_nibbles),  # Only imported, never chosen.
 )

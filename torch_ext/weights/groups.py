@@ -1,4 +1,4 @@
-"""Weights quantized in groups of 32, to 4 or 8 bits.
+"""Weights quantized in groups of 32, to 4, 6 or 8 bits.
 
 A weight is `scale * (level - zero)`. Each group has a byte for its scale and one for its zero point, and a filter's
 scales share one float. Weights and activations are both rotated by a Hadamard matrix, group by group, which leaves
@@ -50,7 +50,7 @@ def best_ranges(groups: Tensor, bits: int) -> Ranges:
     top = 2**bits - 1
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     scales = (high / top - low / top).clamp(min=_TINY)
-    if bits == 8:
+    if bits > 4:
         return Ranges(scales, -low / scales)
     ranges = _rescaled(Ranges(scales, -low / scales), scales * 0.96, top)
     mean = groups.mean(2, keepdim=True)
@@ -73,7 +73,7 @@ def _rescaled(ranges: Ranges, scales: Tensor, top: int) -> Ranges:
 def in_bytes(ranges: Ranges, units: Tensor, bits: int) -> Ranges:
     """The nearest ranges that can be stored, with scales in each filter's `units`."""
     counts = ranges.scales / units
-    scales = (counts.ceil() if bits == 8 else counts.round()).clamp(1, 255) * units
+    scales = (counts.ceil() if bits > 4 else counts.round()).clamp(1, 255) * units
     steps = 256 // 2**bits  # Of the zero point, between two levels.
     return Ranges(scales, (_rescaled(ranges, scales, 2**bits - 1).zeros * steps).round().clamp(0, 255) / steps)
 
@@ -84,6 +84,9 @@ def joined(levels: Tensor, ranges: Ranges, units: Tensor, bits: int) -> tuple[Te
     if bits == 4:
         low, high = levels.unflatten(2, (-1, 2, 4)).unbind(3)
         levels = low + 16 * high
+    elif bits == 6:
+        low, rest = levels.to(torch.uint8).unflatten(2, (-1, 4, 4)).split([3, 1], 3)
+        levels = low | (rest >> _pair_shifts(levels) << 6)
     parts = (each.to(torch.uint8).reshape(len(levels), levels.shape[1] // 2, -1) for each in (header, levels))
     return torch.cat(list(parts), 2).flatten(1), units.flatten() / SCALE_UNIT
 
@@ -102,8 +105,19 @@ def nibbles_of(stored: Tensor) -> Tensor:
     return ((stored.unflatten(-1, (-1, 1, 4)) >> shifts) & 15).flatten(-3)
 
 
+def _pair_shifts(like: Tensor) -> Tensor:
+    return torch.arange(0, 6, 2, dtype=torch.uint8, device=like.device)[:, None]
+
+
+def _sixes_of(stored: Tensor) -> Tensor:
+    """Three words hold twelve levels in their bytes' low bits, and the next four in the top two."""
+    words = stored.unflatten(-1, (-1, 3, 4))
+    rest = (words >> 6 << _pair_shifts(stored)).sum(-2, keepdim=True, dtype=torch.uint8)
+    return torch.cat([words & 63, rest], -2).flatten(-3)
+
+
 def decode(stored: Tensor, bits: int) -> Tensor:
     pairs = stored.unflatten(-1, (-1, 4 + 8 * bits))
     header, levels = pairs[..., :4].unflatten(-1, (2, 2)).float(), pairs[..., 4:].unflatten(-1, (2, -1))
-    levels = nibbles_of(levels) if bits == 4 else levels
+    levels = nibbles_of(levels) if bits == 4 else _sixes_of(levels) if bits == 6 else levels
     return ((levels.float() - header[..., 1:] * (2**bits / 256)) * (header[..., :1] * SCALE_UNIT)).flatten(-3)

@@ -2,7 +2,9 @@
 #include <omp.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <strings.h>
 
+#include "barrier.h"
 #include "builtin.h"
 
 namespace kiln {
@@ -31,21 +33,32 @@ struct Table {
   const Launch* first() const { return reinterpret_cast<const Launch*>(this + 1); }
 };
 
+// What the threads of one call share.
+struct Call {
+  Barrier barrier;
+  alignas(64) int64_t first_fault = no_fault;  // The launch's number, then the fault in the low bits.
+  void** posts = nullptr;
+};
+
 struct Worker {
-  int64_t* first_fault;  // Shared: the launch's number, then the fault in the low bits.
+  Call& call;
   int64_t launch;
-  int64_t failed_launch() const { return __atomic_load_n(first_fault, __ATOMIC_RELAXED) >> fault_bits; }
+  int64_t failed_launch() const { return __atomic_load_n(&call.first_fault, __ATOMIC_RELAXED) >> fault_bits; }
 };
 
 void report(const Team& team, int fault) {
   const Worker& worker = *static_cast<Worker*>(team.state);
   int64_t code = worker.launch << fault_bits | fault, seen = no_fault;
   while (code < seen &&
-         !__atomic_compare_exchange_n(worker.first_fault, &seen, code, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+         !__atomic_compare_exchange_n(&worker.call.first_fault, &seen, code, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
   }
 }
 
-void wait(const Team&) {
+const char* const wait_policy = getenv("OMP_WAIT_POLICY");
+const bool may_spin = !wait_policy || strcasecmp(wait_policy, "passive") != 0;
+
+void wait(const Team& team) {
+  if (may_spin) return static_cast<Worker*>(team.state)->call.barrier.wait(team.size);
 #pragma omp barrier
 }
 
@@ -68,9 +81,9 @@ void* reserve(const Team& team, size_t bytes) {
   return scratch + 1;
 }
 
-void work(const Table& table, const int64_t* slots, int rank, int size, int64_t* first_fault, void** posts) {
-  Worker worker{first_fault, 0};
-  const Team everyone{rank, size, &worker, wait, reserve, report, posts}, alone{0, 1, &worker, wait, reserve, report};
+void work(const Table& table, const int64_t* slots, int rank, int size, Call& call) {
+  Worker worker{call, 0};
+  const Team everyone{rank, size, &worker, wait, reserve, report, call.posts}, alone{0, 1, &worker, wait, reserve, report};
   auto* values = static_cast<int64_t*>(__builtin_alloca(table.max_arguments * sizeof(int64_t)));
   for (const Launch* launch = table.first(); worker.launch < table.launches; ++worker.launch, launch = launch->next()) {
     if (launch->barrier_before) {
@@ -90,15 +103,15 @@ void work(const Table& table, const int64_t* slots, int rank, int size, int64_t*
 
 // Returns 0, or the first fault.
 KILN_EXPORT int64_t kiln_run(const Table* table, const int64_t* slots, int threads) {
-  int64_t first_fault = no_fault;
+  Call call;
   if (table->is_parallel && threads > 1) {
-    void** posts = static_cast<void**>(__builtin_alloca(threads * sizeof(void*)));
+    call.posts = static_cast<void**>(__builtin_alloca(threads * sizeof(void*)));
 #pragma omp parallel num_threads(threads)
-    work(*table, slots, omp_get_thread_num(), omp_get_num_threads(), &first_fault, posts);
+    work(*table, slots, omp_get_thread_num(), omp_get_num_threads(), call);
   } else {
-    work(*table, slots, 0, 1, &first_fault, nullptr);
+    work(*table, slots, 0, 1, call);
   }
-  return first_fault == no_fault ? 0 : first_fault;
+  return call.first_fault == no_fault ? 0 : call.first_fault;
 }
 
 KILN_BUILTIN(kiln_run_builtin) {

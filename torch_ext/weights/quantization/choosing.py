@@ -63,7 +63,7 @@ class Chooser:
         if FORMATS[kind].rotates and (layer.is_convolution or layer.depth < FORMATS[kind].group):
             kind, reason = "int8", "only linear layers of at least 64 inputs take groups"
         elif FORMATS[kind].rotates and self.predicts_tokens(layer):
-            kind, reason = "int8-groups", "the output layer of a language model is too sensitive"
+            kind, reason = "int6", "the output layer of a language model is too sensitive"
         if kind == "int8":
             has_groups = not layer.is_convolution and (self.has_outliers or layer.ends)
             kind = "int8-groups" if has_groups else "int8-rows" if self.target.packs_weights else "int8-weights"

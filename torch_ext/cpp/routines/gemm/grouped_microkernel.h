@@ -1,4 +1,4 @@
-// The microkernel of weights that are quantized in groups of 32, to 4 or 8 bits. weights/groups.py has the scheme.
+// The microkernel of weights that are quantized in groups of 32, to 4, 6 or 8 bits. weights/groups.py has the scheme.
 //
 // A K group is two such groups. Each column has one word with their scales and zero points, and then the levels.
 // Activations are rotated and quantized to bytes, 32 at a time, so that a group's sum is a dot product of integers.
@@ -19,34 +19,62 @@ KILN_INLINE Floats butterflies(Floats x) {
   } else {
     const Floats partner = detail::shuffle<detail::Partner<Distance>>(x, x);
     const Floats signs = select((iota<int32_t, lane_count>() & Distance) != 0, Floats{} - 1, Floats{} + 1);
-    return butterflies<2 * Distance>(partner + x * signs);
+    return butterflies<2 * Distance>(fma(x, signs, partner));
   }
 }
 
+constexpr int group_vectors = group_size / lane_count;
+
+KILN_INLINE void rotate_group(const float* input, Floats (&x)[group_vectors]) {
+  KILN_UNROLL for (int i = 0; i < group_vectors; ++i) {
+    x[i] = butterflies<1>(load<lane_count>(input + i * lane_count) * (1.0f / group_size));
+  }
+  KILN_UNROLL for (int distance = 1; distance < group_vectors; distance *= 2) {
+    KILN_UNROLL for (int i = 0; i < group_vectors; ++i) {
+      if (const Floats a = x[i], b = x[i | distance]; !(i & distance)) x[i] = a + b, x[i | distance] = a - b;
+    }
+  }
+}
+
+// Lane i of the result is all lanes of vector i, combined.
+template <class Combine>
+KILN_INLINE Floats fold_each(Floats (&vectors)[lane_count], Combine combine) {
+  transpose(vectors);
+  KILN_UNROLL for (int i = 1; i < lane_count; ++i) vectors[0] = combine(vectors[0], vectors[i]);
+  return vectors[0];
+}
+
+// As many groups go together as a vector has lanes. One alone would wait for its reductions and its division.
 template <int Bits>
 void quantize_groups(const float* input, int64_t k_groups, float* left) {
-  constexpr int count = group_size / lane_count;
-  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  for (int64_t group = 0; group < 2 * k_groups; ++group, input += group_size, left += prepared_words) {
-    Floats x[count], largest = {}, total = {};
-    KILN_UNROLL for (int i = 0; i < count; ++i) {
-      x[i] = butterflies<1>(load<lane_count>(input + i * lane_count) * (1.0f / group_size));
-    }
-    KILN_UNROLL for (int distance = 1; distance < count; distance *= 2) {
-      KILN_UNROLL for (int i = 0; i < count; ++i) {
-        if (const Floats a = x[i], b = x[i | distance]; !(i & distance)) x[i] = a + b, x[i | distance] = a - b;
+  const auto larger = [](Floats a, Floats b) { return a > b ? a : b; };
+  for (int64_t rest = 2 * k_groups; rest > 0; rest -= lane_count) {
+    const int count = lesser(rest, lane_count);
+    Floats rotated[lane_count][group_vectors], largest[lane_count] = {}, totals[lane_count] = {};
+    for (int group = 0; group < count; ++group, input += group_size) {
+      Floats x[group_vectors], found = {};
+      rotate_group(input, x);
+      // The rotation has spread any NaN to all 32 values, so it reaches the step.
+      KILN_UNROLL for (int i = 0; i < group_vectors; ++i) {
+        rotated[group][i] = x[i], found = larger(found, (Floats)((Words)x[i] & 0x7fffffff));
       }
+      largest[group] = found;
     }
-    // The rotation has spread any NaN to all 32 values, so it reaches the step.
-    KILN_UNROLL for (int i = 0; i < count; ++i) largest = larger(largest, (Floats)((Words)x[i] & 0x7fffffff));
-    const float top = detail::fold(largest, larger), step = top == 0 ? 1 : larger(0x1p-136f, top / 127);
-    KILN_UNROLL for (int i = 0; i < count; ++i) {
-      const Floats levels = (x[i] / step + 0x1.8p23f) - 0x1.8p23f;  // Rounds to the nearest.
-      store(reinterpret_cast<int8_t*>(left) + i * lane_count, cast<int8_t>(levels));
-      total += levels;
+    const Floats tops = fold_each(largest, larger);
+    const Floats steps = select(tops == 0, Floats{} + 1, larger(Floats{} + 0x1p-136f, tops / 127));
+    for (int group = 0; group < count; ++group) {
+      Floats total = {};
+      KILN_UNROLL for (int i = 0; i < group_vectors; ++i) {
+        const Floats levels = (rotated[group][i] / steps[group] + 0x1.8p23f) - 0x1.8p23f;  // Rounds to the nearest.
+        store(reinterpret_cast<int8_t*>(left + group * prepared_words) + i * lane_count, cast<int8_t>(levels));
+        total += levels;
+      }
+      totals[group] = total;
     }
-    left[sum_word] = detail::fold(total, [](auto a, auto b) { return a + b; }) * (-float(1 << Bits) / 256);
-    left[step_word] = step;
+    const Floats sums = fold_each(totals, [](Floats a, Floats b) { return a + b; }) * (-float(1 << Bits) / 256);
+    for (int group = 0; group < count; ++group, left += prepared_words) {
+      left[sum_word] = sums[group], left[step_word] = steps[group];
+    }
   }
 }
 
@@ -117,8 +145,13 @@ struct Grouped {
       stream_weights<Rows, line_bytes>(weights, offset);
       KILN_UNROLL for (int half = 0; half < 2; ++half, keep_in_register(k += prepared_words)) {
         Words dots[Rows][Vectors][sums_a_row] = {};
-        KILN_UNROLL for (int word = 0; word < Bits; ++word) {
-          add_word(dots, rows, k, word, weights, offset + (1 + half * Bits + word) * line_bytes);
+        KILN_UNROLL for (int word = 0; word < Bits; word += Bits == 6 ? 3 : 1) {
+          const int64_t at = offset + (1 + half * Bits + word) * line_bytes;
+          if constexpr (Bits == 6) {
+            add_three_words(dots, rows, k + word / 3 * 4, weights, at);
+          } else {
+            add_word(dots, rows, k, word, weights, at);
+          }
         }
         KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
           const Words header = load<lane_count>((const int32_t*)(weights[v] + offset)) >> 16 * half;
@@ -126,7 +159,7 @@ struct Grouped {
           const Floats scale = cast<float>(header & 255) * 0x1p-16f;
           const Floats zero = cast<float>((header >> 8 & 255) - (Bits == 8 ? Dots::shift : 0));
           KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-            Words dot = Dots::template total<1>(dots[r][v][0]);
+            Words dot = Bits == 6 ? dots[r][v][0] : Dots::template total<1>(dots[r][v][0]);
             if constexpr (splits_bytes) dot += Dots::template total<16>(dots[r][v][1]);
             const Floats centred = fma(zero, splat<lane_count>(rows[r][k + sum_word]), cast<float>(dot));
             totals[r][v] = fma(centred * scale, splat<lane_count>(rows[r][k + step_word]), totals[r][v]);
@@ -138,6 +171,29 @@ struct Grouped {
   }
 
  private:
+  // In 6 bits, three words hold twelve weights in their bytes' low bits, and the next four in what is left.
+  // Only two pairs of such products fit 16 bits.
+  template <int Rows, int Vectors>
+  static KILN_INLINE void add_three_words(Words (&dots)[Rows][Vectors][sums_a_row], const float* (&rows)[Rows], int64_t k,
+                                          const char* (&weights)[Vectors], int64_t offset) {
+    stream_weights<Rows, 3 * line_bytes>(weights, offset);
+    KILN_UNROLL for (int pair = 0; pair < 2; ++pair) {
+      Words levels[Vectors][2];
+      KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const auto word = [&](int n) { return load<lane_count>((const uint32_t*)(weights[v] + offset + n * line_bytes)); };
+        const auto rest = [&] { return (word(0) >> 6 & 0x03030303) | (word(1) >> 4 & 0x0c0c0c0c) | (word(2) >> 2 & 0x30303030); };
+        levels[v][0] = (Words)(word(2 * pair) & 0x3f3f3f3f), levels[v][1] = (Words)(pair ? rest() : word(1) & 0x3f3f3f3f);
+      }
+      KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto bytes = [&](int n) { return splat<lane_count>(load((const int32_t*)rows[r] + k + 2 * pair + n)); };
+        KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+          const Words sum = Dots::add(Dots::add(Words{}, levels[v][0], bytes(0)), levels[v][1], bytes(1));
+          dots[r][v][0] = in_order(dots[r][v][0] + Dots::template total<1>(sum));
+        }
+      }
+    }
+  }
+
   // In 4 bits, a word's low nibbles are four weights and its high ones the next four.
   template <int Rows, int Vectors>
   static KILN_INLINE void add_word(Words (&dots)[Rows][Vectors][sums_a_row], const float* (&rows)[Rows], int64_t k,

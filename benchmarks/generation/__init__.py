@@ -1,0 +1,1 @@
+"""Engine beside llama.cpp and CTranslate2."""
