@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from . import archive, cache, doctor, explain, serve, serve_tune, status, studies
+from . import archive, cache, chat, doctor, explain, serve, serve_tune, status, studies
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(cache.app, name="cache")
 app.add_typer(studies.app, name="studies")
+app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(serve_tune.serve_tune)
 app.command()(status.status)

@@ -31,7 +31,12 @@ model, loader, x, validation_loss = make_model(), make_loader(), torch.randn(8, 
 args, batches, optimizer = (x,), list(loader), torch.optim.SGD(model.parameters())
 train = tune(x=Float(0, 1))(lambda x: x)
 """
+CHECKPOINT = """
+from tests.torch_ext.generation.models import write_checkpoint
+write_checkpoint("HuggingFaceTB/SmolLM2-360M-Instruct")  # A small one, in a folder of that name.
+"""
 BEFORE = {
+    "README.md": CHECKPOINT,
     "algebra.md": "counts = torch.eye(40)",
     "architecture.md": """
 from torchkiln.torch_ext.graph.passes.simplify_algebra import *
@@ -49,6 +54,7 @@ import optuna
 optuna_study = optuna.create_study()
 optuna_study.optimize(lambda trial: trial.suggest_float("lr", 1e-3, 1e-2) * trial.suggest_int("layers", 1, 4), 3)
 """,
+    "generation.md": CHECKPOINT,
     "training.md": "model.generate, inputs = lambda x: model.forward(x), {'x': x}",
     "tuning-search.md": "train.optimize(name='last-week')",
 }

@@ -133,7 +133,7 @@ class _Tuner:
         for node in filter(lambda node: node.target in LAYERS, module.graph.nodes):
             set_tactic(node, tactic)
         options = Options(frozenset({"sum_product", "stream_rows"}), freeze=layer.weight in self.frozen)
-        compilation = compile_graph(module, options, "inference", [1], later=[packer(self.target)])
+        compilation = compile_graph(module, options, "inference", [1], later=[packer(self.target, {})])
         prologue = compilation.prologue
         made = list(prologue.compute([weight], prologue.results).values()) if prologue else [weight]
         read = max(made, key=torch.numel)  # Any other holds its scales.

@@ -21,8 +21,10 @@ def choosing_passes(weights: Mapping[int, Tensor]) -> list[Pass]:
     return [Importer(weights), *FOR_INFERENCE]
 
 
-def inference_passes(options: Options, weights: Mapping[int, Tensor], target: Target) -> list[Pass]:
-    """`weights` are the real tensors, by their positions among the graph's inputs."""
+def inference_passes(
+    options: Options, weights: Mapping[int, Tensor], target: Target, are_fixed: bool = False
+) -> list[Pass]:
+    """`weights` are the real tensors, by their positions among the graph's inputs. Fixed ones never change."""
     quantizing: list[Pass] = []
     if options.quantize is not None:  # The next two let tied weights share their bytes, and layers their input's.
         quantizing = [Quantizer(options.quantize, weights, target), eliminate_noops, cse]
@@ -31,4 +33,11 @@ def inference_passes(options: Options, weights: Mapping[int, Tensor], target: Ta
     quantizing += [form_regions, cse] if quantizing else []
     tuning = [autotuner(options, target)] if options.mode == "max-autotune" else []
     # After `cse`, a weight that several layers use is packed once.
-    return [*choosing_passes(weights), *quantizing, *tuning, packer(target), eliminate_noops, cse]
+    return [
+        *choosing_passes(weights),
+        *quantizing,
+        *tuning,
+        packer(target, weights if are_fixed else {}),
+        eliminate_noops,
+        cse,
+    ]

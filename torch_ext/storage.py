@@ -20,9 +20,6 @@ _TYPE_NAMES = {
     "float32": "F32",
     "float16": "F16",
     "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "complex64": "C64",
     "bool": "BOOL",
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
@@ -100,9 +97,12 @@ def _write_aligned(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapp
     header, end = dict[str, Any](__metadata__=metadata), 0
     for name in names:
         tensor, start, end = tensors[name], end, end + tensors[name].nbytes
-        if not (type_name := _TYPE_NAMES.get(str(tensor.dtype).removeprefix("torch."))):
-            raise ValueError(f"{name} cannot be stored, since safetensors has no {tensor.dtype}.")
-        header[name] = {"dtype": type_name, "shape": tensor.shape, "data_offsets": [start, end]}
+        type_name = _TYPE_NAMES.get(str(tensor.dtype).removeprefix("torch."))  # Any other is stored as its bytes.
+        header[name] = {
+            "dtype": type_name or "U8",
+            "shape": tensor.shape if type_name else [end - start],
+            "data_offsets": [start, end],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     file.write(len(text).to_bytes(8, "little") + text)

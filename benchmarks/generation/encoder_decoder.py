@@ -27,7 +27,7 @@ WHISPER, T5 = "openai/whisper-base", "google/flan-t5-small"
 _ROUNDS, _NEW_TOKENS = 9, 48
 _START = "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"
 _TEXT = (
-    "Translate to German: The kiln was fired on the first cold morning of the year. By noon the chimney glowed, and the "
+    "Translate to German: The kiln was fired on the first cold morning of the year. By noon the chimney glowed. The "
     "potter sat down to wait, because nothing that she did now could change what was inside. Forty bowls stood on the "
     "upper shelf, and twelve tall jars on the lower one."
 )
@@ -44,11 +44,15 @@ class Rival:
         convert, started = self.tokenizer.convert_tokens_to_ids, time.perf_counter()
         if isinstance(prompt, list):
             lengths = {"min_decoding_length": _NEW_TOKENS, "max_decoding_length": _NEW_TOKENS}
-            [result] = self.model.translate_batch([self.tokenizer.convert_ids_to_tokens(prompt)], beam_size=1, **lengths)
+            [result] = self.model.translate_batch(
+                [self.tokenizer.convert_ids_to_tokens(prompt)], beam_size=1, **lengths
+            )
             return time.perf_counter() - started, convert(result.hypotheses[0])
         features, never = ctranslate2.StorageView.from_array(prompt[None]), [-1, self.tokenizer.eos_token_id]
         # It generates up to half of `max_length`.
-        [result] = self.model.generate(features, [convert(_START)], beam_size=1, max_length=2 * _NEW_TOKENS, suppress_tokens=never)
+        [result] = self.model.generate(
+            features, [convert(_START)], beam_size=1, max_length=2 * _NEW_TOKENS, suppress_tokens=never
+        )
         return time.perf_counter() - started, result.sequences_ids[0]
 
 
@@ -70,11 +74,21 @@ def heat(name: str, kind: str) -> list[Any]:
     engine, prompt = Engine.from_pretrained(name, {"quantize": None if kind == "float32" else kind}), _prompt(name)
     with contextlib.ExitStack() as stack:
         process = stack.enter_context(_Process(ctx=multiprocessing.get_context("spawn")))
-        rival = process.Rival(name, stack.enter_context(tempfile.TemporaryDirectory()), kind)  # type: ignore[attr-defined]
+        rival = process.Rival(name, stack.enter_context(tempfile.TemporaryDirectory()), kind)
         expected, end = rival.generate(prompt)[1], transformers.AutoTokenizer.from_pretrained(name).eos_token_id
-        settings = {"draft": None, "logit_bias": {end: -torch.inf}, "language": "en" if name == WHISPER else None}
+        settings: dict[str, Any] = {
+            "draft": None,
+            "logit_bias": {end: -torch.inf},
+            "language": "en" if name == WHISPER else None,
+        }
         run = functools.partial(engine.generate, prompt, len(expected), **settings)
-        alike = len([*itertools.takewhile(lambda pair: pair[0] == pair[1], zip([each.id for each in run(logprobs=0).tokens], expected))])
+        alike = len(
+            [
+                *itertools.takewhile(
+                    lambda pair: pair[0] == pair[1], zip([each.id for each in run(logprobs=0).tokens], expected)
+                )
+            ]
+        )
         if kind == "float32" and alike < len(expected):
             raise RuntimeError(f"{name} gives other tokens than CTranslate2 from token {alike} on.")
         ours, theirs = [], []
@@ -85,7 +99,12 @@ def heat(name: str, kind: str) -> list[Any]:
             ours.append(time.perf_counter() - started)
             time.sleep(0.05)
             theirs.append(rival.generate(prompt)[0])
-    return [len(expected), statistics.median(ours) * 1e3, statistics.median(theirs) * 1e3, f"{paired_speedup(theirs, ours):.2f}x"]
+    return [
+        len(expected),
+        statistics.median(ours) * 1e3,
+        statistics.median(theirs) * 1e3,
+        f"{paired_speedup(theirs, ours):.2f}x",
+    ]
 
 
 def rows() -> Rows:

@@ -62,7 +62,9 @@ def _heats(folder: Path, name: str, kind: str, rounds: int) -> Iterator[tuple[in
             for number in range(rounds):
                 for who in list(times)[:: 1 if number % 2 else -1]:
                     time.sleep(0.02)  # The last one's threads stop spinning.
-                    times[who].append(_our_round(engine, prefix) if who == "kiln" else _peer_round(sessions[who], len(prefix)))
+                    times[who].append(
+                        _our_round(engine, prefix) if who == "kiln" else _peer_round(sessions[who], len(prefix))
+                    )
             for each in sessions:
                 yield context, each, list(zip(*times["kiln"])), list(zip(*times[each]))
 
@@ -78,10 +80,18 @@ def rows(folder: Path, names: Sequence[str], rounds: int) -> Rows:
                 bandwidth = _PROBED_BYTES / min(map(statistics.median, take_turns(loops, 3).values()))
                 row: list[Any] = [name.rpartition("/")[2], other, context]
                 for count, mine, its in zip((PROMPT, _STEPS), ours, theirs):
-                    row += [f"{paired_speedup(its, mine):.2f}x", *(f"{count / statistics.median(x):.1f}" for x in (mine, its))]
+                    row += [
+                        f"{paired_speedup(its, mine):.2f}x",
+                        *(f"{count / statistics.median(x):.1f}" for x in (mine, its)),
+                    ]
                 cached = path_of(folder, name, str(context), "state").stat().st_size if context > PROMPT else 0
-                for path, side in (path_of(folder, name, kind, "kiln"), ours), (path_of(folder, name, other, "gguf"), theirs):
-                    row.append(f"{(path.stat().st_size + cached) * _STEPS / statistics.median(side[1]) / bandwidth:.0%}")
+                for path, side in (
+                    (path_of(folder, name, kind, "kiln"), ours),
+                    (path_of(folder, name, other, "gguf"), theirs),
+                ):
+                    row.append(
+                        f"{(path.stat().st_size + cached) * _STEPS / statistics.median(side[1]) / bandwidth:.0%}"
+                    )
                 ratios += [[paired_speedup(its, mine) for mine, its in zip(ours, theirs)]] * (other == kind)
                 yield row
     prompts, steps = (f"{statistics.geometric_mean(column):.2f}x" for column in zip(*ratios))

@@ -55,7 +55,8 @@ def _by_engine(option: str | None) -> None:
 @torch.no_grad()
 def _by_compile(option: str | None) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[1])
-    model.forward = torch.compile(model.forward, backend="kiln", options={"freeze": True, "quantize": option})
+    options: dict[str, Any] = {"freeze": True, "quantize": option}
+    model.forward = torch.compile(model.forward, backend="kiln", options=options)
     model.generate(torch.tensor([_PROMPT]), min_new_tokens=4, max_new_tokens=4)
 
 
@@ -67,7 +68,10 @@ def _from_empty_cache(function: Any, option: str | None) -> float:
 def first_builds() -> Rows:
     yield ["quantize", "from_pretrained, s", "torch.compile, s"]
     for option in None, "int8":
-        yield [option or "none", *(in_new_process(_from_empty_cache, each, option) for each in (_by_engine, _by_compile))]
+        yield [
+            option or "none",
+            *(in_new_process(_from_empty_cache, each, option) for each in (_by_engine, _by_compile)),
+        ]
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def _read_streams(engine: Engine, prompts: list[list[int]]) -> None:
 
 def _draft_gain(engine: Engine, texts: Sequence[str]) -> float:
     chats = [[{"role": "user", "content": text}] for text in texts]
-    plain, drafted = ([functools.partial(engine.generate, x, 72, draft=draft) for x in chats] for draft in (None, "lookup"))
+    plain, drafted = (
+        [functools.partial(engine.generate, x, 72, draft=draft) for x in chats] for draft in (None, "lookup")
+    )
     if [each() for each in plain] != [each() for each in drafted]:
         raise RuntimeError("The draft changed a result.")
     return _ratio(plain, drafted)

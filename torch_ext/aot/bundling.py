@@ -26,7 +26,7 @@ class Standalone:
     def __init__(self, module: GraphModule, weights: Sequence[Tensor], settings: Options, target: Target) -> None:
         self._given = len(module.graph.find_nodes(op="placeholder")) - len(weights)
         frozen = dict(enumerate(weights, self._given))
-        later = inference_passes(settings, frozen, target)
+        later = inference_passes(settings, frozen, target, are_fixed=True)
         self.compilation = compile_graph(module, settings, "inference", frozen, later=later)
         self.plan = _without_weights(self.compilation.plan, self._given)
         self.weights = _weights_of(self.compilation, self._given, weights)

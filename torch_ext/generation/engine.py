@@ -71,7 +71,7 @@ class Engine:
                 contents, _ = read_archive(path, FORMAT, VERSION)
                 checkpoint.note_use(path)
                 return cls._from_contents(contents, cache_bytes)
-        model, tokenizer = checkpoint.read()
+        model, tokenizer = checkpoint.read(options)
         engine = cls(model, options, cache_bytes, tokenizer, cache_dtype=cache_dtype)
         del model, tokenizer
         return cls.load(path, cache_bytes) if path and checkpoint.keep(path, engine.save) else engine
@@ -114,6 +114,10 @@ class Engine:
     def context(self) -> int:
         """The most tokens that a prompt and its result may have together."""
         return self._programs.description.context
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._reader.tokenizer and self._reader.tokenizer.contents.manifest["template"])
 
     @property
     def cache_tokens(self) -> int:
@@ -181,7 +185,7 @@ class Engine:
         return stream
 
     def logits(self, ids: Any, source: Any = None) -> Tensor:
-        """float32 [len(ids), vocabulary]. An encoder-decoder model takes its prompt as `source`, and `ids` are its decoder's."""
+        """float32 [len(ids), vocabulary]. For an encoder-decoder model, `ids` are the decoder's."""
         description = self._programs.description
         if (source is None) == bool(description.max_source):
             raise TypeError("logits takes a source for an encoder-decoder model, and for no other.")

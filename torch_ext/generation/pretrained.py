@@ -1,6 +1,7 @@
 """Finds a checkpoint, reads it, and names the engine that was built from it."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import warnings
@@ -30,6 +31,8 @@ class Checkpoint:
     ) -> None:
         self.name, self.dtype, self.trusts = os.path.expanduser(name), dtype or "auto", trust_remote_code is True
         self.revision = revision
+        if not importlib.util.find_spec("transformers"):
+            raise ImportError("Reading a checkpoint needs transformers: pip install 'torchkiln[hf]'")
         if (folder := Path(self.name)).is_dir():
             if not (folder / "config.json").is_file():
                 raise FileNotFoundError(f"{folder} has no config.json, so it is no checkpoint of transformers.")
@@ -85,12 +88,14 @@ class Checkpoint:
             return False
         return True
 
-    def read(self) -> tuple[Any, Any]:
-        """The model, and its tokenizer if it has one."""
+    def read(self, options: Mapping[str, Any] | None) -> tuple[Any, Any]:
+        """The model, and its tokenizer if it has one. What would be refused later is refused before the weights."""
         import transformers
 
+        from ..options import parse_options
         from .building import build, models
 
+        parse_options(options)
         logger.info("Reading %s", self.name)
         where = {"revision": self.revision, "trust_remote_code": self.trusts}
         config = transformers.AutoConfig.from_pretrained(self.name, **where)

@@ -90,5 +90,6 @@ class PromptReader:
     def _extract(self) -> Any:
         import transformers
 
-        bins, frames = self.description.audio_shape or ()
+        assert self.description.audio_shape
+        bins, frames = self.description.audio_shape
         return transformers.WhisperFeatureExtractor(feature_size=bins, chunk_length=frames // _FRAMES_A_SECOND)

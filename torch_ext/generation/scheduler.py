@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -100,10 +101,10 @@ class Scheduler:
         decoding = [each for each in self.running if len(each.tokens) - each.computed == 1]
         spans = [self._span(each, 1, _MAX_GUESSING_ROWS // len(decoding) - 1) for each in decoding]
         room = self.description.max_rows - sum(len(span.tokens) for span in spans)
-        room, admitted = min(room, _CHUNK_BESIDE_STREAMS) if spans else room, []
+        room, admitted = min(room, _CHUNK_BESIDE_STREAMS) if spans else room, list[Sequence]()
         prompts = deque(each for each in self.running if len(each.tokens) - each.computed > 1)
-        while room > 0 and (sequence := prompts.popleft() if prompts else self._admit(admitted)):
-            spans.append(self._span(sequence, room if sequence.logits is None else min(room, _MAX_LOGITS_ROWS), 0))
+        while room > 0 and (prompt := prompts.popleft() if prompts else self._admit(admitted)):
+            spans.append(self._span(prompt, room if prompt.logits is None else min(room, _MAX_LOGITS_ROWS), 0))
             room -= len(spans[-1].tokens)
         return spans, admitted
 
@@ -201,6 +202,12 @@ class Scheduler:
 
 
 _SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-# Python would end the thread in the middle of a native call.
-atexit.register(lambda: [each.stop() for each in list(_SCHEDULERS)])
-os.register_at_fork(after_in_child=lambda: [each.after_fork() for each in list(_SCHEDULERS)])
+
+
+def _for_each(method: Callable[[Scheduler], None]) -> None:
+    for scheduler in list(_SCHEDULERS):
+        method(scheduler)
+
+
+atexit.register(_for_each, Scheduler.stop)  # Python would end the thread in the middle of a native call.
+os.register_at_fork(after_in_child=lambda: _for_each(Scheduler.after_fork))

@@ -51,7 +51,7 @@ class Stream(Iterator[Any]):
             self.ids.append(token := int(result[0]))
             is_stop = token in sequence.settings.stops
             is_last = is_stop or sequence.prompt_length + len(self.ids) == sequence.limit
-            text = self._text and self._text.add([] if is_stop else [token], is_last)
+            text = self._text.add([] if is_stop else [token], is_last) if self._text else None
             if count is not None:
                 pairs = result[2 : 2 + 2 * min(count, sequence.settings.description.vocabulary)]
                 return Token(token, text, result[1], dict(zip(map(int, pairs[::2]), pairs[1::2])))

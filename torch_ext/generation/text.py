@@ -1,4 +1,4 @@
-"""Text to tokens and back, and chat templates. It needs `tokenizers` and Jinja, which import far sooner than transformers."""
+"""Text to tokens and back, and chat templates. It imports only `tokenizers` and Jinja, which start quickly."""
 
 import datetime
 import functools
@@ -43,7 +43,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _template(self) -> Any:
-        """With the names and settings that transformers gives a template. It comes from a checkpoint, so it is sandboxed."""
+        """Set up as transformers would. It comes from a checkpoint, so it is sandboxed."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         if not (source := self.contents.manifest["template"]):
@@ -60,7 +60,8 @@ class Tokenizer:
             _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
         )
 
-    def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode(self, prompt: Any) -> list[int]:
+        """A text, or chat messages."""
         text = prompt if isinstance(prompt, str) else self._render(prompt)
         text.encode()  # For the clear error about a lone surrogate.
         ids: list[int] = self._backend.encode(text, add_special_tokens=text is prompt).ids

@@ -36,7 +36,9 @@ class Request(NamedTuple):
 REQUEST = struct.Struct("7f8i")
 
 
-@define("(Tensor logits, Tensor table) -> Tensor", lambda logits, table: logits.new_empty(logits.shape[0], RESULT_COLUMNS))
+@define(
+    "(Tensor logits, Tensor table) -> Tensor", lambda logits, table: logits.new_empty(logits.shape[0], RESULT_COLUMNS)
+)
 def sample_tokens(logits: Tensor, table: Tensor) -> Tensor:
     """For each row of float32: the token, its log-probability, and then the likeliest tokens, each beside its own.
 
@@ -44,7 +46,7 @@ def sample_tokens(logits: Tensor, table: Tensor) -> Tensor:
     """
     result, words = logits.new_zeros(len(logits), RESULT_COLUMNS), table.numpy()
     for row, (raw, out) in enumerate(zip(logits, result)):
-        request = Request(*REQUEST.unpack_from(words, 4 * int(words[1]) + row * REQUEST.size))
+        request = Request(*REQUEST.unpack_from(words.data, 4 * int(words[1]) + row * REQUEST.size))
         scores = _adjusted(raw, request, table)
         out[0] = token = _chosen(scores, request) if scores.max().isfinite() else NO_TOKEN
         if request.logprobs >= 0 and token != NO_TOKEN:

@@ -1,5 +1,7 @@
 """Rewrites a layer as a GEMM over packed weights. Under `freeze` the packing then moves to the prologue."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,10 +14,12 @@ from ..graph.nodes import argument, first_input
 from ..graph.pipeline import Pass
 from ..graph.primitives import in_type_of, kiln
 from ..graph.tracing import Read, emit_traced
+from ..graph.views import PERMUTES, RESHAPES
 from ..targets import Target
 from . import operators  # noqa: F401  It defines those that are called here.
 from .formats import FORMATS, TINY, Format
 
+_COMPARED_ROWS = 256
 _LARGEST_TRANSFORMED = 2.0**14  # Winograd's weights are scaled to this in float16, well inside its range.
 
 
@@ -77,13 +81,24 @@ def rows_of_panels(format: Format, stored: Tensor, ids: Tensor) -> Tensor:
 
 
 class _Packing:
-    def __init__(self, target: Target, frozen: Frozen) -> None:
-        self.target, self.frozen = target, frozen
+    def __init__(self, target: Target, frozen: Frozen, fixed: Mapping[Node, Tensor]) -> None:
+        self.target, self.frozen, self.fixed = target, frozen, fixed
+
+    def is_exact_in(self, dtype: torch.dtype, weight: Node) -> bool:
+        """As the weights of a 16-bit checkpoint are, when it is loaded in float32."""
+        if weight in self.fixed:
+            rows = self.fixed[weight].detach().split(_COMPARED_ROWS)
+            return all(each.to(dtype).to(each.dtype).equal(each) for each in rows)
+        only_moves = weight.target in (*PERMUTES, *RESHAPES, torch.ops.aten.cat.default)
+        return only_moves and all(self.is_exact_in(dtype, each) for each in weight.all_input_nodes)
 
     def format_of(self, layer: Layer) -> Format:
         """A copy that lasts one call, or a depthwise layer's few weights, gain nothing from 16 bits."""
-        if layer.weight not in self.frozen or layer.is_depthwise or layer.dtype == torch.float32:
+        if layer.weight not in self.frozen or layer.is_depthwise:
             return FORMATS["float32"]
+        if layer.dtype == torch.float32:
+            halves = (FORMATS["float16"], FORMATS["bfloat16"]) if self.fixed and not layer.is_convolution else ()
+            return next((each for each in halves if self.is_exact_in(each.storage, layer.weight)), FORMATS["float32"])
         if tactic_of(layer.node).winograd:
             return FORMATS["float16"]  # The transforms magnify rounding, for which bfloat16 has too few digits.
         format = float_format(layer.dtype, self.target)
@@ -119,14 +134,19 @@ class _Packing:
 
         def computed(read: Read) -> Tensor:
             stored = cast_rows(filter_rows(layer, read(first_input(node)).t(), format), format)
-            return rows_of_panels(format, stored, read(argument(node, "indices")))[..., : layer.depth].clone()
+            return rows_of_panels(format, stored, read(argument(node, "indices")))[..., : layer.depth].to(
+                layer.dtype, copy=True
+            )
 
         return emit_traced(editor, computed, at_any_size=True)
 
 
-def packer(target: Target) -> Pass:
+def packer(target: Target, fixed: Mapping[int, Tensor]) -> Pass:
+    """`fixed` are weights that can never change, by their positions among the graph's inputs."""
+
     def pack_weights(editor: Editor) -> None:
-        packing = _Packing(target, Frozen(editor.graph))
+        inputs = editor.graph.find_nodes(op="placeholder")
+        packing = _Packing(target, Frozen(editor.graph), {inputs[n]: weight for n, weight in fixed.items()})
         editor.apply([Rule("share_table", packing.tied_table, frozenset({torch.ops.aten.embedding.default}))])
         editor.apply([Rule("pack_layer", packing.layer, frozenset(LAYERS), lambda x: tactic_of(x).routine == "packed")])
 

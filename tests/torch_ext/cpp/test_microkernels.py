@@ -92,7 +92,7 @@ def extremes():
         rows = torch.cat([patterns * 255, patterns + 127]) if depth == 4 else patterns[[0, 5, 15]] * 255
         x, weight = rows.repeat(1, depth // 4).byte(), (patterns * 255 - 128).repeat(1, depth // 4).char()
         yield problem(FORMATS["int8"], x[None, None], weight)
-    for name in "int4", "int8-groups":  # A lone activation is rotated into 32 of the greatest size.
+    for name in "int4", "int6", "int8-groups":  # A lone activation is rotated into 32 of the greatest size.
         x = torch.eye(64)[[0, 31, 32]] * torch.tensor([[1], [-1], [1]])
         yield problem(FORMATS[name], x[None, None], torch.full((16, FORMATS[name].group_elements), 255).byte())
 

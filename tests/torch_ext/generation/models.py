@@ -1,5 +1,6 @@
 """Small models with random weights, and what eager makes of them."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -42,7 +43,13 @@ CAUSAL = {
     "gpt_oss": {**WINDOWS, **EXPERTS},
 }
 ENCODER_DECODER = {
-    "t5": {"d_kv": 16, "d_ff": 96, "decoder_start_token_id": 0, "relative_attention_max_distance": 20},
+    "t5": {
+        "num_decoder_layers": 2,
+        "d_kv": 16,
+        "d_ff": 96,
+        "decoder_start_token_id": 0,
+        "relative_attention_max_distance": 20,
+    },
     "bart": SEQ2SEQ,
     "whisper": {**SEQ2SEQ, "max_source_positions": 50, "max_target_positions": 100, "begin_suppress_tokens": None},
 }
@@ -73,6 +80,27 @@ def logits(model, ids, source=None):
 
 def assert_greedy(model, prompt, result, count):
     """Each new token is eager's first choice after the ones before it."""
-    source, start = (prompt, [model.config.decoder_start_token_id]) if model.config.is_encoder_decoder else (None, prompt)
+    source, start = (
+        (prompt, [model.config.decoder_start_token_id]) if model.config.is_encoder_decoder else (None, prompt)
+    )
     assert len(result) == count
     assert logits(model, start + result[:-1], source)[-count:].argmax(1).tolist() == result
+
+
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+    {% if message.role not in ['system', 'user', 'assistant'] %}{{ raise_exception('No such role') }}{% endif %}
+{{ message.role | tojson }}:{% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}
+{% endfor %}{% if add_generation_prompt %}"assistant":{% endif %}"""
+
+
+def write_checkpoint(folder, **settings):
+    """Its tokens are bytes, so that a character may take several."""
+    names = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: n for n, name in enumerate(names)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **special)
+    model = make("llama", vocab_size=len(names), num_hidden_layers=1, **settings)
+    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+    return model, tokenizer

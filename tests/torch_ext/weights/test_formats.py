@@ -8,7 +8,13 @@ from torchkiln.torch_ext.weights.formats import FORMATS
 from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 # The relative error on normal numbers, and the bits of a weight.
-ENCODED = {"int8": (0.01, 8), "int8-weights": (0.01, 8), "int8-groups": (0.006, 8.5), "int4": (0.08, 4.5)}
+ENCODED = {
+    "int8": (0.01, 8),
+    "int8-weights": (0.01, 8),
+    "int8-groups": (0.006, 8.5),
+    "int6": (0.025, 6.5),
+    "int4": (0.08, 4.5),
+}
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)

@@ -141,7 +141,7 @@ class Sampler {
     Row likely = {spare, 0};
     weights.for_each_at_least(floor, [&](int64_t id) { return spare[likely.count++] = weights.data[id], true; });
     likely.pad(0);
-    int32_t enough = bit_cast<int32_t>(floor), too_high = bit_cast<int32_t>(2.f);  // Floats order as their bits do.
+    int32_t enough = bit_cast<int32_t>(floor), too_high = bit_cast<int32_t>(1.f) + 1;  // Floats order as their bits do.
     while (too_high - enough > 1) {
       const int32_t middle = enough + (too_high - enough) / 2;
       (likely.measure(bit_cast<float>(middle), counts) >= goal ? enough : too_high) = middle;

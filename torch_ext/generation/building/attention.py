@@ -103,7 +103,9 @@ class Pass:
             if not getattr(module, "has_relative_attention_bias", False):
                 raise Unservable("its attention has a bias that does not depend on the distance alone")
             length = module.relative_attention_max_distance + 1
-            self.biases.append((bias, module.compute_bias(length, length)[0, :, -1].flip(1).float()))
+            self.biases.append(
+                (bias, module.compute_bias(1, length, past_seen_tokens=length - 1)[0, :, 0].flip(1).float())
+            )
         return next(table for each, table in self.biases if each is bias)
 
 

@@ -30,7 +30,8 @@ def traceable_copy(model: Any) -> Any:
     shared = {id(each): each for each in itertools.chain(model.parameters(), model.buffers())}
     copied = copy.deepcopy(model, shared).eval()
     for module in copied.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+        config: Any = getattr(module, "config", None)
+        if hasattr(config, "_attn_implementation"):
             config._attn_implementation, config._experts_implementation = IMPLEMENTATION, "grouped_mm"
             config.output_hidden_states = config.output_router_logits = False
         if _steady_lengths(module):

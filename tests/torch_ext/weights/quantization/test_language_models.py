@@ -46,7 +46,7 @@ def test_a_bfloat16_checkpoint_takes_groups_and_holds_its_table_once(option, tol
     assert relative_error(load(path)(ids), copy.deepcopy(model).float()(ids)) < tolerance
     assert path.stat().st_size < 2 * model.model.lm_head.weight.numel() + 2**20
     formats = {each.name: each.format for each in explain(model, ids, options={"quantize": option}).weights}
-    assert formats.pop("model.model.embed_tokens.weight") == "int8-groups"
+    assert formats.pop("model.model.embed_tokens.weight") == ("int6" if option == "int4" else "int8-groups")
     assert set(formats.values()) == {"int4" if option == "int4" else "int8-groups"}
 
 
@@ -123,7 +123,7 @@ def test_the_output_layer_keeps_8_bits_where_its_table_is_not_in_sight():
     report = explain(
         nn.Sequential(nn.Linear(512, 64), nn.Linear(64, 20_000)), torch.randn(3, 512), options={"quantize": "int4"}
     )
-    assert [each.format for each in report.weights] == ["int4", "int8-groups"]
+    assert [each.format for each in report.weights] == ["int4", "int6"]
 
 
 def test_a_layer_with_several_uses_is_rounded_and_stored_once(tmp_path):
