@@ -66,15 +66,15 @@ class Engine:
 
         _require_bytes(cache_bytes)
         checkpoint = Checkpoint(name_or_folder, revision, trust_remote_code, dtype)
-        if path := checkpoint.cached_path(options, cache_dtype):
-            with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged one is built again.
-                contents, _ = read_archive(path, FORMAT, VERSION)
-                checkpoint.note_use(path)
-                return cls._from_contents(contents, cache_bytes)
+        if (path := checkpoint.cached_path(options, cache_dtype)) and (contents := checkpoint.recall(path)):
+            return cls._from_contents(contents, cache_bytes)
         model, tokenizer = checkpoint.read(options)
-        engine = cls(model, options, cache_bytes, tokenizer, cache_dtype=cache_dtype)
+        engine = cls(model, options, None, tokenizer, cache_dtype=cache_dtype)
         del model, tokenizer
-        return cls.load(path, cache_bytes) if path and checkpoint.keep(path, engine.save) else engine
+        if path and checkpoint.keep(path, engine.save):
+            return cls.load(path, cache_bytes)
+        engine._start(engine._programs, engine._reader.tokenizer, cache_bytes)
+        return engine
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], cache_bytes: int | None = None) -> Self:
@@ -153,7 +153,7 @@ class Engine:
 
         Token ids give the new ids, with the one that stopped them. Text, chat messages and audio give text.
         """
-        settings = Settings(
+        settings = Settings.of(
             self._programs.description, max_new_tokens, temperature, top_p, top_k, seed, stop_ids, draft, **more
         )
         prompts = list(prompts) if hasattr(prompts, "__next__") else prompts
@@ -178,7 +178,7 @@ class Engine:
         **more: Any,
     ) -> Stream:
         """As `generate`, piece by piece. The sequence starts at once, and runs until it ends or is closed."""
-        settings = Settings(
+        settings = Settings.of(
             self._programs.description, max_new_tokens, temperature, top_p, top_k, seed, stop_ids, draft, **more
         )
         [stream] = self._submit(contextlib.ExitStack(), [self._reader.read(prompt, settings)])

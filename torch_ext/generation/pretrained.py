@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from ..storage import Contents, read_archive
 from ..targets import cpu_target
 from ..toolchain import current_cache, current_isa
 from ..toolchain.flags import digest, recipe_digest
+from . import FORMAT, VERSION
 
 logger = logging.getLogger("torchkiln.engine")
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json"
@@ -57,7 +59,9 @@ class Checkpoint:
 
     def cached_path(self, options: Mapping[str, Any] | None, cache_dtype: torch.dtype | None) -> Path | None:
         """None where the engine depends on more than this can name: a profile, or code from elsewhere."""
-        given = dict(options or {})
+        if not isinstance(options or {}, Mapping):
+            raise TypeError(f"options takes a dict, such as {{'quantize': 'int8'}}, not {options!r:.40}.")
+        given = {name: value for name, value in (options or {}).items() if value is not None}
         if self.trusts or given.get("target") == "triton" or not isinstance(given.get("quantize"), str | None):
             return None
         ours = _stamps(list(Path(__file__).parent.parent.rglob("*.py")))
@@ -71,9 +75,14 @@ class Checkpoint:
         )
         return current_cache().engine_path(digest([*self.identity, *ours, recipe_digest(), repr(settings)]))
 
-    def note_use(self, path: Path) -> None:
+    def recall(self, path: Path) -> Contents | None:
+        try:
+            contents, _ = read_archive(path, FORMAT, VERSION)
+        except (OSError, ValueError):  # A damaged one is built again.
+            return None
         with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
             os.utime(path)
+        return contents
 
     def keep(self, path: Path, save: Callable[[Path], None]) -> bool:
         logger.info("Saving it for the next start")
@@ -117,4 +126,8 @@ class Checkpoint:
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"Engine cannot serve {self.name}: it has no {missing[0]}, which would be left random.")
         has_tokenizer = not os.path.isdir(self.name) or any(Path(self.name, each).exists() for each in _TOKENIZER_FILES)
-        return model, transformers.AutoTokenizer.from_pretrained(self.name, **where) if has_tokenizer else None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **where) if has_tokenizer else None
+        if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+            warnings.warn(f"{self.name} has no tokenizer.json, so its engine takes and gives token ids.", stacklevel=3)
+            return model, None
+        return model, tokenizer

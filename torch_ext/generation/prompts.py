@@ -14,7 +14,7 @@ from .sequences import Sequence
 from .settings import Settings, token_ids
 from .text import Tokenizer
 
-_FRAMES_A_SECOND = 100
+_FRAMES_A_SECOND, _MAX_CHANNELS = 100, 8
 _MAX_CHARACTERS_A_TOKEN = 1024  # Longer text is refused without being read.
 
 
@@ -25,7 +25,8 @@ class PromptReader:
     def is_single(self, prompts: Any) -> bool:
         """Whether this is one prompt, and not a list of them."""
         if isinstance(prompts, Tensor | np.ndarray):
-            return prompts.ndim < 2 or list(prompts.shape) == self.description.audio_shape
+            is_stereo = self.description.audio_shape and prompts.ndim == 2 and prompts.shape[1] <= _MAX_CHANNELS
+            return prompts.ndim < 2 or bool(is_stereo) or list(prompts.shape) == self.description.audio_shape
         if not isinstance(prompts, list | tuple):
             return True
         return bool(prompts) and isinstance(prompts[0], numbers.Number | Mapping)
@@ -42,9 +43,8 @@ class PromptReader:
         else:
             ids, tokenizer = self.ids(prompt, description.context, room=1)
             return Sequence(ids, settings), tokenizer
-        chosen = [description.languages[settings.language]] if settings.language else None
-        sequence.prompt_length = len(description.preamble)
-        sequence.follow_preamble([chosen if chosen and len(ids) > 1 else ids for ids in description.preamble])
+        sequence.prompt_length = len(settings.preamble)
+        sequence.follow_preamble(settings.preamble)
         return sequence, tokenizer
 
     def ids(self, prompt: Any, context: int, room: int = 0) -> tuple[list[int], Tokenizer | None]:

@@ -4,11 +4,12 @@ Callers only submit and cancel, so an interrupt in one of them cannot leave a st
 """
 
 import atexit
+import contextlib
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -31,16 +32,25 @@ class Scheduler:
         _SCHEDULERS.add(self)
 
     def _start_afresh(self) -> None:
-        self.lock = threading.Lock()
+        self._lock, self._is_busy = threading.RLock(), False
         self.running: list[Sequence] = []  # They have pages. The oldest is first.
         self.waiting: deque[Sequence] = deque()
         self._abandoned: deque[Sequence] = deque()
         self._thread: threading.Thread | None = None
 
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                self._is_busy = True
+                yield
+            finally:
+                self._is_busy = False
+
     def submit(self, sequences: list[Sequence]) -> None:
         if threading.current_thread() is self._thread:
             raise RuntimeError("allowed_tokens cannot call the engine, which is waiting for it.")
-        with self.lock:
+        with self._locked():
             self.waiting += sequences
             if self._thread is None:
                 thread = threading.Thread(target=self._serve, name="kiln-engine", daemon=True)
@@ -49,18 +59,21 @@ class Scheduler:
 
     def cancel(self, sequence: Sequence) -> None:
         """A step that is under way may still write to its pages, but only a later one can give them to another."""
-        with self.lock:
-            self._finish(sequence, "cancelled")
+        with self._lock:
+            if self._is_busy:  # The garbage collector is closing a stream, in the middle of this thread's own work.
+                return self.abandon(sequence)
+            with self._locked():
+                return self._finish(sequence, "cancelled")
 
     def abandon(self, sequence: Sequence) -> None:
-        """For a finalizer, which may run inside the lock."""
+        """Cancels it before the next step, and takes no lock."""
         if not sequence.ended.is_set():
             self._abandoned.append(sequence)
 
     def _serve(self) -> None:
         with torch.no_grad():
             while True:
-                with self.lock:
+                with self._locked():
                     spans, admitted = self._plan()
                     if not spans:
                         self._thread = None
@@ -69,10 +82,10 @@ class Scheduler:
                     for sequence in admitted:
                         self.stepper.encode(sequence, next(x.source_pages for x in spans if x.sequence is sequence))
                     results, logits = self.stepper.step([self._masked(span) for span in spans])
-                    with self.lock:
+                    with self._locked():
                         self._advance(spans, results.tolist(), logits)
                 except Exception as error:  # The callers raise it.
-                    with self.lock:
+                    with self._locked():
                         for sequence in self.running[:]:
                             self._finish(sequence, "error", error)
                         self.pool.forget()
@@ -86,7 +99,7 @@ class Scheduler:
                 return span._replace(mask=mask_words(sequence.choices[0], vocabulary))
             return span._replace(mask=mask_words(hook(sequence.tokens[sequence.prompt_length :].tolist()), vocabulary))
         except BaseException as error:  # The user's function ends its own sequence alone, whose caller raises this.
-            with self.lock:
+            with self._locked():
                 self._finish(sequence, "error", error)
             return span
 
@@ -187,7 +200,7 @@ class Scheduler:
         sequence.end(reason, error)
 
     def stop(self) -> None:
-        with self.lock:
+        with self._locked():
             for sequence in (*self.running, *self.waiting):
                 self._finish(sequence, "cancelled")
             thread = self._thread

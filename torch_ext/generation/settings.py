@@ -4,8 +4,8 @@ import math
 import numbers
 from array import array
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeAlias
 
 from ..graph.sampling import MAX_LOGPROBS
 from .description import Description
@@ -51,6 +51,14 @@ class Settings:
     logprobs: int | None = None
     allowed_tokens: AllowedTokens | None = None
     language: str | None = None
+    decoder_prompt: Iterable[int] | None = None
+
+    @classmethod
+    def of(cls, description: Description, *values: Any, **named: Any) -> Self:
+        known = [each.name for each in fields(cls)[1:]]
+        if unknown := named.keys() - known:
+            raise TypeError(f"Engine has no setting {min(unknown)!r}. It has {', '.join(known)}.")
+        return cls(description, *values, **named)
 
     def __post_init__(self) -> None:
         description = self.description
@@ -71,12 +79,15 @@ class Settings:
         if self.language is not None and self.language not in description.languages:
             known = ", ".join(description.languages) or "none"
             raise ValueError(f"{description.architecture} has no language {self.language!r:.40}. It has {known}.")
+        self.preamble = self._preamble()
         stops = description.stop_ids if self.stop_ids is None else self.stop_ids
         self.stops = frozenset(
-            token_ids([stops] if isinstance(stops, int) else stops, description.vocabulary, "stop_ids")
+            token_ids([stops] if isinstance(stops, numbers.Integral) else stops, description.vocabulary, "stop_ids")
         )
         self.has_penalties = (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
-        token_ids(given := self.logit_bias or {}, description.vocabulary, "logit_bias")
+        if not isinstance(given := self.logit_bias or {}, Mapping):
+            raise TypeError("logit_bias takes a dict, from token ids to what is added to their logits.")
+        token_ids(given, description.vocabulary, "logit_bias")
         for value in given.values():
             if value != -math.inf:
                 _require("A value of logit_bias", value, -_FLOAT32)
@@ -86,6 +97,18 @@ class Settings:
         # The fields of a request, before and after its draw.
         self.floats = self.temperature, self.top_p, self.min_p, *self._penalties
         self.integers = min(self.top_k or 0, description.vocabulary), -1 if self.logprobs is None else self.logprobs
+
+    def _preamble(self) -> list[list[int]]:
+        description = self.description
+        if self.decoder_prompt is None:
+            chosen = [description.languages[self.language]] if self.language else None
+            return [chosen if chosen and len(ids) > 1 else ids for ids in description.preamble]
+        ids = token_ids(self.decoder_prompt, description.vocabulary, "decoder_prompt")
+        if self.language or not description.max_source or not 0 < len(ids) < description.context:
+            raise ValueError(
+                f"decoder_prompt takes 1 to {description.context - 1} ids, for an encoder-decoder with no language=."
+            )
+        return [[each] for each in ids]
 
     @property
     def _penalties(self) -> tuple[float, float, float]:

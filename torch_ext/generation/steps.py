@@ -116,8 +116,12 @@ class Stepper:
 
 def mask_words(allowed: Any, vocabulary: int) -> "array[int]":
     """From ids, or from a bool for each token. A tokenizer may have fewer tokens than its model."""
+    if not isinstance(allowed, abc.Iterable):
+        raise TypeError(f"allowed_tokens must give token ids or a mask, not {allowed!r:.40}.")
     given = np.asarray(allowed if hasattr(allowed, "shape") else list(allowed))
     bits = np.zeros(vocabulary + -vocabulary % 32, bool)
+    if given.dtype != bool and given.size > 2 and given.max() <= 1:
+        raise TypeError(f"allowed_tokens gave a mask of {given.dtype}. A mask is of bools.")
     if given.dtype != bool:
         bits[token_ids(given, vocabulary, "The result of allowed_tokens")] = True
     elif given.ndim == 1 and len(given) <= vocabulary:

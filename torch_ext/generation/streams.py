@@ -1,6 +1,5 @@
 """What callers get of a sequence."""
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -33,7 +32,9 @@ class Stream(Iterator[Any]):
         self.ids: list[int] = []  # The new ones that have been read.
         self._scheduler, self._sequence, self._has_ended = scheduler, sequence, False
         self._text = Detokenizer(tokenizer) if tokenizer else None
-        weakref.finalize(self, scheduler.abandon, sequence)
+
+    def __del__(self) -> None:
+        self._scheduler.abandon(self._sequence)
 
     @property
     def finish_reason(self) -> str | None:
@@ -58,6 +59,8 @@ class Stream(Iterator[Any]):
             if text != "":
                 return token if text is None else text
         had_ended, self._has_ended = self._has_ended, True
+        if isinstance(sequence.error, StopIteration) and not had_ended:  # It would pass for the stream's end.
+            raise RuntimeError("allowed_tokens raised StopIteration.") from sequence.error
         if sequence.error and not had_ended:
             raise sequence.error
         raise StopIteration

@@ -67,6 +67,18 @@ def test_a_float32_model_from_a_half_checkpoint_is_stored_in_16_bits(tmp_path):
     assert large.count(torch.float32) == 1 and large.count(torch.float16) == len(large) - 1 > 8
 
 
+class Counting(torch.nn.Module):
+    def forward(self, x):
+        places, order = (torch.arange(x.shape[1]) for _ in range(2))
+        return x[:, order] * (places + 1).log()[:, None]
+
+
+def test_a_count_of_tokens_gives_positions_unless_it_picks_rows():
+    model, given = with_mlp(Counting()), prompts(5, 40)
+    for prompt, result in zip(given, generate(Engine(model), given)):
+        assert_greedy(model, prompt, result, COUNT)
+
+
 def test_the_model_is_left_as_it_was_and_may_change():
     model, [ids] = make("llama").train(), prompts(9)
     before = copy.deepcopy(model)
@@ -94,6 +106,9 @@ def test_whisper_picks_a_language_and_keeps_to_its_rules():
     for language in None, "en", "de":
         expected = model.generate(features.input_features, language=language, task="transcribe", max_new_tokens=8)
         assert engine.generate(audio, 8, language=language) == expected[0].tolist()
+    assert engine.generate(audio, 8, decoder_prompt=[1, 201, 202, 203]) == expected[0].tolist()
+    with pytest.raises(TypeError, match="one channel"):
+        engine.generate(torch.zeros(800, 2))
     for prompt, settings, cause in [
         (torch.zeros(16_001), {}, "past the context of 1 s"),
         (torch.zeros(0), {}, "empty"),

@@ -4,11 +4,13 @@ import gc
 import os
 import random
 import threading
+import weakref
 
 import pytest
 import torch
 
 from torchkiln.torch_ext import Engine
+from torchkiln.torch_ext.generation.pages import PagePool
 from torchkiln.torch_ext.generation.steps import Stepper
 
 from . import models
@@ -157,6 +159,8 @@ def test_a_mask_binds_and_its_failure_is_its_own(engine, model):
     for hook, kind, cause in [
         (lambda ids: 1 / 0, ZeroDivisionError, "zero"),
         (lambda ids: [], RuntimeError, "none is allowed"),
+        (lambda ids: next(iter(())), RuntimeError, "raised StopIteration"),
+        (lambda ids: torch.ones(VOCABULARY, dtype=torch.int32), TypeError, "A mask is of bools"),
         (lambda ids: [VOCABULARY], ValueError, "outside the vocabulary"),
         (lambda ids: engine.generate([1]), RuntimeError, "cannot call the engine"),
     ]:
@@ -171,6 +175,26 @@ def test_a_failed_step_is_raised_and_leaves_no_page_to_share(engine, model, monk
         patch.setattr(Stepper, "step", lambda *_: bytearray(1 << 60))
         engine.generate(prompt)
     assert_greedy(model, prompt, engine.generate(prompt, 5, stop_ids=[]), 5)
+
+
+def test_an_engine_is_freed_also_after_an_error(path):
+    engine = Engine.load(path)
+    with pytest.raises(RuntimeError, match="none is allowed"):
+        engine.generate([5], allowed_tokens=lambda ids: [])
+    engine._scheduler.stop()
+    stepper = weakref.ref(engine._scheduler.stepper)
+    del engine
+    gc.collect()
+    assert stepper() is None
+
+
+def test_the_garbage_collector_may_close_a_stream_in_the_middle_of_planning(engine, monkeypatch):
+    doomed, publish = engine.stream([5], 390, stop_ids=[], allowed_tokens=(gate := Gate())), PagePool.publish
+    assert gate.reached.wait(30)
+    monkeypatch.setattr(PagePool, "publish", lambda *args: doomed.close() or publish(*args))
+    gate.opened.set()
+    assert doomed._sequence.ended.wait(30) and doomed.finish_reason == "cancelled"
+    assert engine.free_cache_tokens == engine.cache_tokens
 
 
 def test_a_forked_child_can_generate(engine):
@@ -199,7 +223,9 @@ def test_a_forked_child_can_generate(engine):
         ([5], {"draft": "model"}, "'lookup' or None"),
         ([5], {"stop_ids": [999]}, "stop_ids has the id 999"),
         ([5], {"logit_bias": {999: 1}}, "logit_bias has the id 999"),
-        ([5], {"temprature": 1}, "temprature"),
+        ([5], {"do_sample": True}, "no setting 'do_sample'"),
+        ([5], {"logit_bias": [5]}, "takes a dict"),
+        ([5], {"decoder_prompt": [5]}, "for an encoder-decoder"),
     ],
 )
 def test_bad_input_is_refused_before_any_step(engine, steps, prompt, settings, cause):

@@ -59,6 +59,7 @@ def test_a_second_start_only_loads_until_something_changes(checkpoint, tmp_path,
     source = pretrained.Checkpoint(folder, None, False, None)
     kept = source.cached_path(None, None)
     assert len({kept, source.cached_path({"quantize": "int8"}, None), source.cached_path(None, torch.float16)}) == 3
+    assert source.cached_path({"quantize": None}, None) == kept
     kept.unlink(), kept.write_bytes(b"damaged")
     assert torch.equal(Engine.from_pretrained(folder).logits([5, 6]), first) and len(reads) == 2
     model = make("llama", vocab_size=259, num_hidden_layers=1)

@@ -21,7 +21,7 @@ def require_servable(kind: type, config: Any) -> None:
     if stateful or getattr(kind, "_is_stateful", False):
         raise Unservable(f"its {stateful or 'recurrent'} layers have a state that is no key-value cache")
     homes = (vars(sys.modules[each.__module__]) for each in kind.__mro__ if PreTrainedModel in each.__mro__[1:])
-    if not any("ALL_ATTENTION_FUNCTIONS" in home for home in homes):
+    if not config.sub_configs and not any("ALL_ATTENTION_FUNCTIONS" in home for home in homes):
         raise Unservable("its attention does not go through transformers' AttentionInterface")
 
 
@@ -95,5 +95,6 @@ def token_rules(model: Any) -> dict[str, Any]:
     languages = {name.strip("<|>"): each for name, each in (setting("lang_to_id") or {}).items()}
     task = [setting("task_to_id")["transcribe"]] if languages else []
     choices = start, list(languages.values()), task, ids("no_timestamps_token_id"), ids("forced_bos_token_id")
-    never = {"never_ids": ids("suppress_tokens"), "never_first_ids": ids("begin_suppress_tokens")}
+    banned = [word[0] for word in setting("bad_words_ids") or () if len(word) == 1 and word[0] not in rules["stop_ids"]]
+    never = {"never_ids": ids("suppress_tokens") + banned, "never_first_ids": ids("begin_suppress_tokens")}
     return rules | never | {"preamble": list(filter(None, choices)), "languages": languages}

@@ -3,7 +3,6 @@
 A step takes the new tokens of all sequences as one row. Only attention and positions tell the sequences apart.
 """
 
-import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.overrides import TorchFunctionMode
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...graph import sampling  # noqa: F401  It defines its operator.
@@ -32,6 +30,7 @@ from ...torch_compat import (
 )
 from ...weights.quantization.census import name_inputs
 from .attention import CURRENT, Pass, Unservable
+from .positions import count_from
 
 # The sizes that the compiler plans for. A step of a few tokens is the usual one.
 _ROWS, _SAMPLED, _TABLE, _PAGES, _PAGE_ELEMENTS, _SOURCE = 7, 5, 1009, 1013, PAGE * 1019, 61
@@ -58,31 +57,15 @@ class _Holder(nn.Module):
         return function(*args)
 
 
-class _CountingFrom(TorchFunctionMode):
-    """For a decoder that takes no positions and counts its tokens instead: `arange` of their number gives ours."""
-
-    def __init__(self, positions: Tensor) -> None:
-        super().__init__()
-        self.positions = positions
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function is not torch.arange or str(result.shape[0]) != str(self.positions.shape[0]):
-            return result
-        return (self.positions + (args[0] if len(args) > 1 else 0)).to(result.dtype)
-
-
 def _decode(model: Any, ids: Tensor, positions: Tensor, encoded: Tensor | None) -> Tensor:
     prefix, given = "" if encoded is None else "decoder_", dict[str, Any](use_cache=False, return_dict=True)
     # With no mask, transformers would take a jump in the positions for the start of a packed sequence.
     given |= {f"{prefix}input_ids": ids[None], f"{prefix}attention_mask": torch.ones_like(ids)[None]}
     if encoded is not None:
         given["encoder_outputs"] = BaseModelOutput(encoded)
-    takes_positions = f"{prefix}position_ids" in inspect.signature(model.forward).parameters
-    if takes_positions:
+    if f"{prefix}position_ids" in inspect.signature(model.forward).parameters:
         given[f"{prefix}position_ids"] = positions[None]
-    with contextlib.nullcontext() if takes_positions else _CountingFrom(positions):
-        logits: Tensor = model(**given).logits[0]
+    logits: Tensor = model(**given).logits[0]
     return logits
 
 
@@ -104,7 +87,11 @@ def trace_step(model: Any, cache_dtype: torch.dtype, source_width: int | None) -
     def inputs(tokens: Any, sampled: Any) -> list[Tensor]:
         return [torch.empty(size, dtype=torch.int64, device=model.device) for size in (tokens, tokens, sampled)]
 
-    return _trace(model, step, inputs, [_ROWS, _SAMPLED], cache_dtype)
+    traced = _trace(model, step, inputs, [_ROWS, _SAMPLED], cache_dtype)
+    inputs_of_graph = traced.module.graph.find_nodes(op="placeholder")
+    _, positions, *_ = (each for each in inputs_of_graph if torch.is_tensor(each.meta["val"]))
+    count_from(positions)
+    return traced
 
 
 def trace_encoder(model: Any, cache_dtype: torch.dtype, audio_shape: Sequence[int] | None) -> tuple[Traced, Any]:
