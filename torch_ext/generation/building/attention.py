@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -24,10 +24,15 @@ class Unservable(ValueError):
 
 @dataclass(frozen=True)
 class _Mask:
-    """Stands where the model expects a tensor. Any other use of it than to pass it on fails, as it must."""
+    """Stands where the model expects a tensor. Any other use of it than to pass it on whole fails, as it must."""
 
     is_causal: bool
     window: int = _NO_WINDOW
+
+    def __getitem__(self, index: Any) -> Self:
+        if not isinstance(index, tuple) or any(each not in (slice(None), slice(0, None)) for each in index):
+            raise Unservable("it takes a part of its attention mask")
+        return self
 
 
 def _describe_mask(mask_function: Any, config: Any, local_size: int | None = None, **_: Any) -> _Mask:
