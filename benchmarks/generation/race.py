@@ -18,7 +18,7 @@ from ..weights.bandwidth import bare_loops
 from .files import FORMATS, Peer, parser_for, path_of, prepare
 
 PROMPT, CONTEXTS, _STEPS, _PROBED_BYTES = 256, (256, 4096), 16, 512 << 20
-_LEAST_AGREEMENT = 0.8  # The correlation of the two sides' logits, which catches a broken file or kernel.
+_PROBE, _LEAST_AGREEMENT = list(range(1000, 1016)), 0.8  # A correlation of logits, which catches a broken kernel.
 
 
 def tokens(count: int) -> list[int]:
@@ -44,15 +44,17 @@ def _peer_round(session: Any, start: int) -> tuple[float, float]:
 
 def _heats(folder: Path, name: str, kind: str, rounds: int) -> Iterator[tuple[int, str, list[Any], list[Any]]]:
     """For each context and each of the peer's formats: our seconds and its, of prompts and of steps."""
-    engine = Engine.load(path_of(folder, name, kind, "kiln"))
+    engine, exact = (Engine.load(path_of(folder, name, each, "kiln")) for each in (kind, "BF16"))
     others = [kind, *["Q4_K_M"] * (kind == "Q4_0" and path_of(folder, name, "Q4_K_M", "gguf").exists())]
     with Peer() as peer:
         sessions = {each: peer.Session(path_of(folder, name, each, "gguf"), max(CONTEXTS) + _STEPS) for each in others}
         for each, session in sessions.items():
-            session.decode(probe := list(range(1000, 1016)), 0)
-            both = torch.stack([engine.logits(probe)[-1], torch.from_numpy(session.logits()[0])])
-            if not (agreement := both.corrcoef()[0, 1]) > _LEAST_AGREEMENT:
-                raise RuntimeError(f"The logits of {name} in {each} correlate by only {agreement:.2f}.")
+            session.decode(_PROBE, 0)
+            both = torch.stack(
+                [exact.logits(_PROBE)[-1], engine.logits(_PROBE)[-1], torch.from_numpy(session.logits()[0])]
+            )
+            if not (agreement := both.corrcoef()[0].min()) > _LEAST_AGREEMENT:
+                raise RuntimeError(f"The logits of {name} in {each} correlate with bfloat16's by only {agreement:.2f}.")
         for context in CONTEXTS:
             if prefix := tokens(context - PROMPT):
                 engine.generate(prefix, 1)

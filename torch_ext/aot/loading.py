@@ -1,7 +1,6 @@
 """`load`: from the file to a program that is ready to call."""
 
 import os
-import pkgutil
 
 import torch
 
@@ -32,7 +31,7 @@ def weights_in(contents: Contents) -> dict[str, torch.Tensor]:
     """Views of what is stored."""
     weights = {}
     for name, (type_name, shape, strides) in contents.manifest["weights"].items():
-        stored, dtype = contents.tensors[f"weights/{name}"], pkgutil.resolve_name(type_name)
+        stored, dtype = contents.tensors[f"weights/{name}"], getattr(torch, type_name.removeprefix("torch."))
         memory = stored.view(-1).view(dtype) if stored.numel() else torch.empty(0, dtype=dtype)
         weights[name] = memory.as_strided(shape, strides)
     return weights

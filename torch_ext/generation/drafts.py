@@ -4,7 +4,7 @@ from array import array
 
 from torch import Tensor
 
-_SHORTEST_MATCH, _SURE_MATCH = 3, 8
+_MATCH_IN_A_QUOTE, _FIRST_MATCH, _SURE_MATCH = 2, 3, 8  # Tokens.
 _FEW, _MANY = 3, 7  # Guesses. A step of four rows costs little more than one of a single row.
 _LONGEST_PAUSE = 32
 
@@ -14,7 +14,7 @@ class Lookup:
 
     def __init__(self, source: Tensor | None) -> None:
         self.source = b"" if source is None or source.is_floating_point() else array("i", source.tolist()).tobytes()
-        self.match, self.count, self.pause, self.misses = _SHORTEST_MATCH, _FEW, 0, 0
+        self.match, self.count, self.pause, self.misses = _FIRST_MATCH, _FEW, 0, 0
 
     def guess(self, tokens: "array[int]", most: int) -> "array[int]":
         self.pause -= 1
@@ -23,7 +23,10 @@ class Lookup:
         text = self.source + tokens.tobytes()
         if not (end := _end_of_match(text, self.match)):
             return tokens[:0]
-        end = _end_of_match(text, _SURE_MATCH) or end
+        for length in range(self.match + 1, _SURE_MATCH + 1):  # The longest match is the likeliest to go on.
+            if not (longer := _end_of_match(text, length)):
+                break
+            end = longer
         count = min(self.count, most)
         following = array("i", text[end : end + 4 * count])
         return (following * count)[:count]  # A match that runs into the present is a loop.
@@ -34,7 +37,7 @@ class Lookup:
             self.misses += 1
             self.match, self.pause = min(self.match + 1, _SURE_MATCH), min(2**self.misses // 2, _LONGEST_PAUSE)
         elif accepted == guessed:
-            self.match, self.misses = _SHORTEST_MATCH, 0
+            self.match, self.misses = _MATCH_IN_A_QUOTE, 0
 
 
 def _end_of_match(text: bytes, tokens: int) -> int:

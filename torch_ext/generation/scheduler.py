@@ -70,30 +70,38 @@ class Scheduler:
         if not sequence.ended.is_set():
             self._abandoned.append(sequence)
 
+    @torch.no_grad()
     def _serve(self) -> None:
-        with torch.no_grad():
-            while True:
+        spans: list[Span] = []
+        while True:
+            try:
+                if spans:
+                    results, logits = self.stepper.step(spans)
+                with self._lock:  # Not `_locked`, which would be a tenth of a step's Python.
+                    self._is_busy = True
+                    try:
+                        if spans:
+                            self._advance(spans, results.tolist(), logits)
+                        spans, admitted = self._plan()
+                        if not spans:
+                            self._thread = None
+                            return
+                    finally:
+                        self._is_busy = False
+                for number, span in enumerate(spans):
+                    if span.sequence in admitted:
+                        self.stepper.encode(span.sequence, span.source_pages)
+                    if span.sampled and (span.sequence.choices or span.sequence.settings.allowed_tokens):
+                        spans[number] = self._masked(span)
+            except Exception as error:  # The callers raise it.
                 with self._locked():
-                    spans, admitted = self._plan()
-                    if not spans:
-                        self._thread = None
-                        return
-                try:
-                    for sequence in admitted:
-                        self.stepper.encode(sequence, next(x.source_pages for x in spans if x.sequence is sequence))
-                    results, logits = self.stepper.step([self._masked(span) for span in spans])
-                    with self._locked():
-                        self._advance(spans, results.tolist(), logits)
-                except Exception as error:  # The callers raise it.
-                    with self._locked():
-                        for sequence in self.running[:]:
-                            self._finish(sequence, "error", error)
-                        self.pool.forget()
+                    for sequence in self.running[:] or [*self.waiting]:
+                        self._finish(sequence, "error", error)
+                    self.pool.forget()
+                spans = []
 
     def _masked(self, span: Span) -> Span:
         sequence, vocabulary = span.sequence, self.description.vocabulary
-        if not span.sampled or not (sequence.choices or sequence.settings.allowed_tokens):
-            return span
         try:
             if sequence.choices or not (hook := sequence.settings.allowed_tokens):
                 return span._replace(mask=mask_words(sequence.choices[0], vocabulary))
@@ -113,6 +121,8 @@ class Scheduler:
                     break
         decoding = [each for each in self.running if len(each.tokens) - each.computed == 1]
         spans = [self._span(each, 1, _MAX_GUESSING_ROWS // len(decoding) - 1) for each in decoding]
+        if len(spans) == len(self.running) and not self.waiting:
+            return spans, []
         room = self.description.max_rows - sum(len(span.tokens) for span in spans)
         room, admitted = min(room, _CHUNK_BESIDE_STREAMS) if spans else room, list[Sequence]()
         prompts = deque(each for each in self.running if len(each.tokens) - each.computed > 1)

@@ -1,6 +1,7 @@
 """Writes the table of a step, and makes its one native call. graph/paging.py and graph/sampling.py define the table."""
 
 import functools
+import operator
 import pkgutil
 import struct
 from array import array
@@ -19,6 +20,8 @@ from .sequences import Sequence, Span
 from .settings import token_ids
 
 _SPAN_WORDS, _REQUEST_WORDS = len(paging.Span._fields), REQUEST.size // 4
+_SPAN, _ZERO = struct.Struct(f"{_SPAN_WORDS}i"), array("i", [0])
+_sampled_of = operator.attrgetter("sampled")
 _GREEDY = (0, 1, 0, 1, 0, 0)
 
 
@@ -35,9 +38,11 @@ class Stepper:
             self._cache = torch.zeros(shape, dtype=dtype, device=programs.device)
         self._cache_shape, self._vocabulary = shape, description.vocabulary
         # Making a tensor takes as long as much of a step's Python, so ids, positions and rows keep theirs.
-        self._numbers = array("q", bytes(3 * 8 * description.max_rows))
-        self._pitch, lists = 8 * description.max_rows, torch.frombuffer(self._numbers, dtype=torch.int64).view(3, -1)
-        self._inputs = functools.cache(lambda rows, sampled: (lists[0, :rows], lists[1, :rows], lists[2, :sampled]))
+        self._numbers = memoryview(array("q", [0]) * (3 * description.max_rows))
+        numbers = torch.frombuffer(self._numbers, dtype=torch.int64)
+        self._inputs = functools.lru_cache(1024)(
+            lambda rows, sampled: numbers[: 2 * rows + sampled].split([rows, rows, sampled])
+        )
         self._grow_table(1024)
 
     def _grow_table(self, words: int) -> None:
@@ -60,31 +65,27 @@ class Stepper:
 
     def step(self, spans: abc.Sequence[Span]) -> list[Tensor]:
         """The sampler's results and the logits, of the sampled rows in order."""
-        ids, positions, rows = list[int](), list[int](), list[int]()
-        for _, position, tokens, sampled, *_ in spans:
+        ids: list[int] = []
+        positions: list[int] = []
+        rows: list[int] = []
+        table, at = _ZERO * (paging.HEADER_WORDS + _SPAN_WORDS * len(spans)), paging.HEADER_WORDS
+        table[0], table[1] = len(spans), (request_at := len(table))
+        table += _ZERO * (_REQUEST_WORDS * (sum(map(_sampled_of, spans)) or 1))
+        for span in spans:
+            sequence, position, tokens, sampled, pages, source_pages, _ = span
             ids += tokens
             positions += range(position, position + len(tokens))
-            rows += range(len(ids) - sampled, len(ids))
-        request_at = paging.HEADER_WORDS + _SPAN_WORDS * len(spans)
-        table = array("i", bytes(4 * (request_at + _REQUEST_WORDS * max(len(rows), 1))))
-        table[0], table[1] = len(spans), request_at
-        for number, span in enumerate(spans):
-            fields = (
-                len(span.tokens),
-                span.position,
-                len(table),
-                span.sequence.source_length,
-                len(table) + len(span.pages),
+            _SPAN.pack_into(
+                table, 4 * at, len(tokens), position, len(table), sequence.source_length, len(table) + len(pages)
             )
-            struct.pack_into("5i", table, 4 * (paging.HEADER_WORDS + _SPAN_WORDS * number), *fields)
-            table += span.pages
-            table += span.source_pages
-            if span.sampled:
+            table += pages + source_pages
+            at += _SPAN_WORDS
+            if sampled:
+                rows += range(len(ids) - sampled, len(ids))
                 self._write_requests(table, request_at, span)
-                request_at += _REQUEST_WORDS * span.sampled
+                request_at += _REQUEST_WORDS * sampled
         rows = rows or [0]  # No size may be zero. A request of zeros is greedy.
-        for number, values in enumerate((ids, positions, rows)):
-            struct.pack_into(f"{len(values)}q", self._numbers, number * self._pitch, *values)
+        self._numbers[: 2 * len(ids) + len(rows)] = array("q", ids + positions + rows)
         return self.programs.step(self._arguments((len(ids), len(rows)), self._inputs(len(ids), len(rows)), table))
 
     def _write_requests(self, table: "array[int]", at: int, span: Span) -> None:

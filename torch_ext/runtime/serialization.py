@@ -1,6 +1,7 @@
 """Launch plans to and from JSON. A plan holds source and names functions: trust it as you would a program."""
 
 import dataclasses
+import functools
 import json
 import operator
 import pkgutil
@@ -20,6 +21,7 @@ _RECORDS = {
 }
 _RECORDS["Stretch"] = _RECORDS.pop("Segment")
 _NAMES = {kind: name for name, kind in _RECORDS.items()}
+_named = functools.cache(pkgutil.resolve_name)  # Each call would try an import.
 
 
 def to_json(plan: LaunchPlan) -> str:
@@ -54,7 +56,7 @@ def _decode(fields: dict[str, Any]) -> Any:
         case {"@record": kind, **rest}:
             return _RECORDS[kind](**rest)
         case {"@name": name}:
-            return pkgutil.resolve_name(name)
+            return _named(name)
         case {"@operator": name}:
             try:
                 return operator.attrgetter(name)(torch.ops)
