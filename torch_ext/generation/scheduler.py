@@ -36,7 +36,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # They have pages. The oldest is first.
         self.waiting: deque[Sequence] = deque()
         self._abandoned: deque[Sequence] = deque()
-        self._thread: threading.Thread | None = None
+        self._thread: threading.Thread | None = None  # The latest.
+        self._is_serving = False
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -52,10 +53,10 @@ class Scheduler:
             raise RuntimeError("allowed_tokens cannot call the engine, which is waiting for it.")
         with self._locked():
             self.waiting += sequences
-            if self._thread is None:
+            if not self._is_serving:
                 thread = threading.Thread(target=self._serve, name="kiln-engine", daemon=True)
                 thread.start()
-                self._thread = thread
+                self._thread, self._is_serving = thread, True
 
     def cancel(self, sequence: Sequence) -> None:
         """A step that is under way may still write to its pages, but only a later one can give them to another."""
@@ -84,7 +85,7 @@ class Scheduler:
                             self._advance(spans, results.tolist(), logits)
                         spans, admitted = self._plan()
                         if not spans:
-                            self._thread = None
+                            self._is_serving = False
                             return
                     finally:
                         self._is_busy = False
