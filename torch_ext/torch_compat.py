@@ -414,6 +414,8 @@ def capture_quickly(
     if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes):
         return None
     module.graph.eliminate_dead_code()
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        node.meta["desc"] = PlainAOTInput(position)
     return module
 
 

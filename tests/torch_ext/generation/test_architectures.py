@@ -58,6 +58,11 @@ def test_in_few_bits_a_result_does_not_depend_on_its_company_at_all(option, erro
     assert generate(engine, [other, long, long[:100]], **settings)[1] == alone
 
 
+def test_a_weight_that_is_not_quantized_is_named():
+    with pytest.warns(RuntimeWarning, match=r"model\.embed_tokens\.weight, 13,504 weights in float32"):
+        Engine(make("llama", num_hidden_layers=1), {"quantize": "int8"})
+
+
 def test_a_float32_model_from_a_half_checkpoint_is_stored_in_16_bits(tmp_path):
     model, [ids] = make("llama", tie_word_embeddings=True).half().float(), prompts(20)
     model.model.layers[0].mlp.down_proj.weight.data[-1, -1] = 1 + 2**-12

@@ -145,10 +145,9 @@ def _trace(
     symbols = list(map(str, sizes))
     with as_if_compiling():
         module = capture_quickly(function, fakes, DECOMPOSITIONS) if all(map(is_plain_tensor, real)) else None
-        if module is None:
-            module = capture_fakes(function, fakes, DECOMPOSITIONS)
-            name_inputs(module, [*[""] * count, *names])
-            real = real_inputs(module, [*[None] * count, *real])[count:]
+        module = module or capture_fakes(function, fakes, DECOMPOSITIONS)
+    name_inputs(module, [*[""] * count, *names])
+    real = real_inputs(module, [*[None] * count, *real])[count:]
     if list(map(str, sizes)) != symbols:
         raise Unservable("its code works for one number of tokens only")
     module.meta[MAY_BE_ONE] = set(symbols)

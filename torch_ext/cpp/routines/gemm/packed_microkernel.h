@@ -165,7 +165,7 @@ class Tiling {
  private:
   static int64_t run_vectors(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest) {
     // Quantized panels are short, and only a single stream can be prefetched across their ends.
-    if (rows == 1 && kernel.prepare) return greater(panel_width / lane_count, 1);
+    if (rows == 1 && kernel.prepare) return clamped(panel_width / lane_count, 1, panel_vectors);
     if (rows == 1 && columns % (gemv_vectors * lane_count) == 0) return gemv_vectors;
     return rows <= kernel.heights[widest] ? widest : lesser(widest, kernel.widest);
   }
