@@ -150,7 +150,9 @@ def test_no_secret_is_uploaded_and_the_driver_opens_no_port(cluster):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("sesame")
     Path("tls/account[1].json").write_text('{"k": "-----BEGIN PRIVATE KEY-----"}')
-    Path("helpers.py").write_text("SCALE = 1\ndef hook(settings):\n    return {**settings, 'working_dir': '.'}")
+    # These nodes share a disk. If each unpacked the upload, a late one would replace the folder under the worker.
+    upload = {"working_dir": ".", "config": {"eager_install": False}}
+    Path("helpers.py").write_text(f"SCALE = 1\ndef hook(settings):\n    return settings | {upload}")
     script = """
 import pickle, psutil, helpers
 
