@@ -51,7 +51,12 @@ try:
     from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
     from torch._ops import OpOverload, OpOverloadPacket
-    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+    from torch._subclasses.fake_tensor import (
+        FakeTensor,
+        FakeTensorMode,
+        in_kernel_invocation_manager,
+        unset_fake_temporarily,
+    )
     from torch.autograd import forward_ad
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -92,6 +97,7 @@ __all__ = [
     "unset_fake_temporarily",
 ]
 
+_LITERALS = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 clear_cublas_workspaces: Any = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
@@ -405,12 +411,72 @@ def capture_fakes(
     return module
 
 
+class _Forgettable(Exception):
+    """A call's result depends on more than its operands' types and layouts."""
+
+
+def _facts_of(value: Any) -> Hashable:
+    if type(value) is FakeTensor and value.constant is None and is_plain_tensor(value):
+        sizes = (*value.shape, *value.stride(), value.storage_offset())
+        return value.dtype, value.fake_device, *(each if type(each) is int else each.node._expr for each in sizes)
+    if isinstance(value, list | tuple):
+        return list, *map(_facts_of, value)
+    if isinstance(value, torch.SymInt):
+        return value.node._expr
+    if value is None or isinstance(value, _LITERALS):
+        return repr(value)
+    raise _Forgettable
+
+
+@functools.cache
+def _follows_from_layouts(target: Any) -> bool:
+    is_ours = isinstance(target, OpOverload) and target.namespace in ("aten", "kiln") and not target._schema.is_mutable
+    return is_ours and not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(target.tags)
+
+
+def recall_fake(known: dict[Hashable, Any], call: tuple[Any, Any, Any], compute: Callable[[], Any]) -> Any:
+    """The fake result of an operator, its arguments and its keywords. Repeated layers make the same calls.
+
+    With symbolic sizes, torch takes a millisecond to build one even from its own cache, and a copy takes a fiftieth of
+    that. A copy has the right layout, but not the right storage.
+    """
+    target, args, kwargs = call
+    try:
+        key = _follows_from_layouts(target) and (target, _facts_of(args), _facts_of([*kwargs.items()]))
+    except _Forgettable:
+        key = False
+    if key in known:
+        return _copy_of_fake(known[key])
+    result = compute()
+    if key and type(result) is FakeTensor and result.constant is None and is_plain_tensor(result):
+        known[key] = _copy_of_fake(result)
+    return result
+
+
+def _copy_of_fake(fake: FakeTensor) -> FakeTensor:
+    with no_python_dispatcher(), in_kernel_invocation_manager(fake.fake_mode):
+        return FakeTensor(fake.fake_mode, torch.ops.aten.detach.default(fake), fake.fake_device)
+
+
+class _RecallingMode(FakeTensorMode):
+    known: dict[Hashable, Any] | None = None
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        compute = functools.partial(super().dispatch, func, types, args, kwargs or {})
+        return compute() if self.known is None else recall_fake(self.known, (func, args, kwargs or {}), compute)
+
+
 def capture_quickly(
     function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> GraphModule | None:
-    """As `capture_fakes`, in a third of the time. None if the function writes to a tensor."""
-    with torch.no_grad(), enable_python_dispatcher(), detect_fake_mode(fakes):  # type: ignore[union-attr]
-        module: GraphModule = make_fx(function, dict(decompositions))(*fakes)
+    """As `capture_fakes`, and far sooner, for those of `fake_mode_with_symbols`. None if it writes to a tensor."""
+    mode: Any = detect_fake_mode(fakes)
+    mode.known = {}  # Only a trace that looks at no storage can use it.
+    try:
+        with torch.no_grad(), enable_python_dispatcher(), mode:
+            module: GraphModule = make_fx(function, dict(decompositions))(*fakes)
+    finally:
+        mode.known = None
     if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes):
         return None
     module.graph.eliminate_dead_code()
@@ -425,7 +491,7 @@ def fake_mode_with_symbols(*hints: int) -> tuple[FakeTensorMode, list[torch.SymI
         source = ConstantSource(f"size{number}")
         symbol = environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
         symbols.append(environment.create_symintnode(symbol, hint=hint, source=source))
-    return FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True), symbols
+    return _RecallingMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True), symbols
 
 
 def symbolic_size(tensors: Iterable[Any], name: str) -> torch.SymInt:

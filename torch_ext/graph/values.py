@@ -1,5 +1,6 @@
 """The fake tensors in `node.meta["val"]`: comparing and computing them without adding a guard."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher, hint_of
+from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher, expression_of, hint_of, recall_fake
 
 Size = int | torch.SymInt
+_INFERRED = "kiln_inferred"  # An attribute of a graph, so that what `infer` has found dies with it.
 
 
 def value_of(node: Node) -> torch.Tensor:
@@ -26,7 +28,13 @@ def is_plain(node: Node) -> bool:
     value: Any = node.meta.get("val")
     if not is_strided(value) or value.is_quantized or value.is_conj() or value.is_neg():
         return False
-    return is_static((*value.shape, *value.stride(), value.storage_offset())) or not free_unbacked_symbols(value)
+    sizes = (*value.shape, *value.stride(), value.storage_offset())
+    return all(type(size) is int or _is_backed(expression_of(size)) for size in sizes)
+
+
+@functools.lru_cache(4096)
+def _is_backed(size: Any) -> bool:
+    return not free_unbacked_symbols(size)
 
 
 def has_plain_operands(node: Node) -> bool:
@@ -123,17 +131,24 @@ def infer(node: Node, mode: FakeTensorMode, overrides: Mapping[Node, Any] | None
     Guards are suppressed, so the caller must know that the call is valid at every size.
     """
 
+    def given(source: Node) -> Any:
+        return overrides[source] if overrides and source in overrides else source.meta["val"]
+
     def lookup(source: Node) -> Any:
-        value = overrides[source] if overrides and source in overrides else source.meta["val"]
+        value = given(source)
         if isinstance(value, torch.Tensor) and getattr(value, "fake_mode", None) is not mode:
             # Tracing describes constants in a mode of their own, and modes do not mix.
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
         return value
 
-    assert callable(node.target)
-    with mode, without_guards(mode), enable_python_dispatcher(), torch.no_grad():
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
-        return node.target(*args, **kwargs)
+    def compute() -> Any:
+        assert callable(node.target)
+        with mode, without_guards(mode), enable_python_dispatcher(), torch.no_grad():
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
+            return node.target(*args, **kwargs)
+
+    known = vars(node.graph).setdefault(_INFERRED, {})
+    return recall_fake(known, (node.target, *torch.fx.map_arg((node.args, node.kwargs), given)), compute)
 
 
 def infer_static_view(node: Node) -> torch.Tensor | None:

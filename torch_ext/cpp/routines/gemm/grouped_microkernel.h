@@ -121,6 +121,7 @@ template <int Bits, class Dots>
 struct Grouped {
   static constexpr bool splits_bytes = Bits == 8 && !Dots::takes_bytes;
   static constexpr int sums_a_row = 1 + splits_bytes;
+  static constexpr int distance = streaming_distance * (Bits == 4 ? 2 : 1);  // Measured on Zen 3.
   static constexpr int input_words = 2 * group_size, left_words = 2 * prepared_words, groups_a_step = 1, widened_rows = 0;
   static constexpr int group_bytes = (1 + 2 * Bits) * line_bytes, column_bytes = 4;
   static constexpr int widest = splits_bytes && register_count == 16 ? 1 : panel_vectors;
@@ -142,7 +143,7 @@ struct Grouped {
     KILN_UNROLL for (int r = 0; r < Rows; ++r) keep_in_register(rows[r] = left.data + r * left.row_stride);
     for (int64_t k = 0, offset = 0; k < left.columns; offset += group_bytes) {
       upcoming.step();
-      stream_weights<Rows, line_bytes>(weights, offset);
+      stream_weights<Rows, line_bytes, distance>(weights, offset);
       KILN_UNROLL for (int half = 0; half < 2; ++half, keep_in_register(k += prepared_words)) {
         Words dots[Rows][Vectors][sums_a_row] = {};
         KILN_UNROLL for (int word = 0; word < Bits; word += Bits == 6 ? 3 : 1) {
@@ -200,7 +201,7 @@ struct Grouped {
                                    int word, const char* (&weights)[Vectors], int64_t offset) {
     constexpr int parts = Bits == 4 || splits_bytes ? 2 : 1;
     Words levels[Vectors][parts];
-    stream_weights<Rows, line_bytes>(weights, offset);  // A whole group's at once would stall the arithmetic.
+    stream_weights<Rows, line_bytes, distance>(weights, offset);  // A whole group's at once would stall the arithmetic.
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
       const Words bytes = load<lane_count>((const int32_t*)(weights[v] + offset));
       levels[v][0] = parts == 1 ? Dots::whole(bytes) : bytes & 0x0f0f0f0f;
