@@ -1,5 +1,6 @@
 """The computing that a call leaves to ATen, as torch.profiler sees it."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,16 @@ def computing_operators(step: Callable[[], object]) -> dict[str, int]:
         step()
     names = Counter(event.name for event in profiler.events() if computes(event.name) and not _is_nested(event))
     return dict(names.most_common())
+
+
+def share_outside_aten(step: Callable[[], object]) -> float:
+    """Of one call's time. Under a compiler, that is generated code and the little Python around it."""
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        started = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - started
+    events = (event for event in profiler.events() if computes(event.name) and not _is_nested(event))
+    return 1 - sum(event.cpu_time_total for event in events) / 1e6 / seconds
 
 
 def computes(event_name: str) -> bool:

@@ -44,9 +44,9 @@ def empty_caches(folder: Path) -> dict[str, str]:
 
 def _measure_all(result: Result, settings: Settings, caches: Mapping[str, str]) -> None:
     # The cold processes fill the caches for all that follow.
-    cold = _run("first_call", caches, workload=result.workload, backend=settings.challenger)
-    rival = _run("first_call", caches, workload=result.workload, backend=settings.rival)
-    warm = _run("first_call", caches, workload=result.workload, backend=settings.challenger)
+    cold = run_worker("first_call", caches, workload=result.workload, backend=settings.challenger)
+    rival = run_worker("first_call", caches, workload=result.workload, backend=settings.rival)
+    warm = run_worker("first_call", caches, workload=result.workload, backend=settings.challenger)
     _race(result, settings, caches)
     if result.failure:
         return
@@ -54,19 +54,19 @@ def _measure_all(result: Result, settings: Settings, caches: Mapping[str, str]) 
     result.cold_builds, result.warm_builds, result.warm_seconds = cold["builds"], warm["builds"], warm["seconds"]
     if settings.memory and memory.can_measure():
         result.peak_bytes = {
-            role: _run("peak_memory", {**caches, **memory.ENVIRONMENT}, workload=result.workload, backend=backend)
+            role: run_worker("peak_memory", {**caches, **memory.ENVIRONMENT}, workload=result.workload, backend=backend)
             for role, backend in settings.backends.items()
         }
 
 
 def _race(result: Result, settings: Settings, caches: Mapping[str, str]) -> None:
     arguments = {"backends": settings.backends, "rounds": settings.rounds, "profile": not settings.quick}
-    found = _run("race", caches, workload=result.workload, **arguments)
+    found = run_worker("race", caches, workload=result.workload, **arguments)
     result.errors, result.failure = found["errors"], found.get("failure")
     result.times, result.operators = found.get("times", {}), found.get("operators")
 
 
-def _run(task: str, environment: Mapping[str, str], **arguments: object) -> Any:
+def run_worker(task: str, environment: Mapping[str, str], **arguments: object) -> Any:
     with tempfile.NamedTemporaryFile("r", suffix=".json") as output:
         done = subprocess.run(
             [sys.executable, "-m", "benchmarks.worker", task, json.dumps(arguments), output.name],

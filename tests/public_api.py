@@ -12,6 +12,7 @@ from torchkiln.serving.config import model, server
 from torchkiln.serving.protocols.grpc import open_inference, torchserve
 from torchkiln.serving.protocols.http import inference, management, openapi
 from torchkiln.torch_ext import options
+from torchkiln.torch_ext.weights import formats
 from torchkiln.tuning.policies import POLICIES
 from torchkiln.tuning.service.operations import operations
 from torchkiln.tuning.storage import open_store
@@ -73,7 +74,7 @@ def routes():
 
 def settings():
     yield from (f"option: {key}" for key in options._KEYS)
-    choices = options._CHOICES | {"quantize": options.OPTIONS, "disable": options.PASSES}
+    choices = options._CHOICES | {"quantize": formats.OPTIONS, "disable": options.pass_names()}
     yield from (f"option: {key}={value}" for key, values in choices.items() for value in values)
     yield from (f"policy: {name}" for name in POLICIES)
     yield from (f"handler: {name}" for name in BUILT_IN_HANDLERS)

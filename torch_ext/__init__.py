@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .aot.exporting import export
-    from .aot.loading import load
-    from .aot.program import Program
+    from .aot.program import Program, load
     from .calibration import calibrate
     from .generation.engine import Engine
     from .generation.streams import Completion, Stream, Token
     from .hosting import check_options, why_not_compiled
+    from .modules import compile_module
     from .probes.comparison import CheckError
     from .report.explain import Report, explain, recording
     from .sparsity.conversion import sparse
@@ -28,6 +28,7 @@ __all__ = [
     "Token",
     "calibrate",
     "check_options",
+    "compile_module",
     "explain",
     "export",
     "load",
@@ -42,8 +43,8 @@ _HOMES = {
     "Profile": ".weights.quantization.profiles",
     "refresh": ".weights.freezing.snapshots",
     "export": ".aot.exporting",
-    "load": ".aot.loading",
-    "Program": ".aot.program",
+    **dict.fromkeys(("load", "Program"), ".aot.program"),
+    "compile_module": ".modules",
     "Engine": ".generation.engine",
     **dict.fromkeys(("Completion", "Stream", "Token"), ".generation.streams"),
     "CheckError": ".probes.comparison",

@@ -15,9 +15,11 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from . import progress
 from .compiler import compile_graph
 from .graph.editor import Editor
 from .graph.frozen import Frozen
+from .graph.history import History
 from .graph.layers import LAYERS, Layer, Tactic, layer_of, set_tactic, tactic_of
 from .graph.passes.winograd import SIDES
 from .graph.pipeline import Pass
@@ -36,15 +38,20 @@ logger = logging.getLogger("torchkiln.autotune")
 _ROUNDS, _ROUND_SECONDS = 9, 0.003
 _MARGIN = 1.03  # What a rival must gain, so that noise changes nothing.
 _LIBRARY_MARGIN = 1.15  # A call to ATen also cuts the native call in two.
+_UNTUNED = "untuned"  # Among the choices of the pass.
 _BEYOND_CACHES, _MAX_COPIES = 64 << 20, 64
 
 
 def autotuner(options: Options, target: Target) -> Pass:
     def autotune(editor: Editor) -> None:
-        with outside_compilation():
-            _Tuner(editor, options, target).run()
+        with outside_compilation(), progress.hidden():
+            editor.choices += [_UNTUNED] * _Tuner(editor, options, target).run()
 
     return autotune
+
+
+def is_finished(history: History) -> bool:
+    return not any(each is _UNTUNED for record in history.passes for each in record.choices)
 
 
 class _OutOfTime(Exception):
@@ -70,7 +77,8 @@ class _Tuner:
         )
         return f"{x} by {weight}{window}, {layer.dtype}, {state}, {tactic_of(layer.node).routine}"
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Returns how many kinds of layers it had no time for."""
         from rich.console import Console
         from rich.progress import track
 
@@ -84,6 +92,7 @@ class _Tuner:
                 untuned += 1
         if untuned:
             logger.warning("Auto-tuning ran out of time for %d of %d layers. Another run goes on.", untuned, len(work))
+        return untuned
 
     def tune(self, name: str) -> None:
         """One choice after another: the algorithm, the microkernel, and the division between threads."""

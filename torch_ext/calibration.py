@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from .backend import compile_module, weights_among
 from .capture.breaks import Breaks
-from .capture.tracing import capture
+from .capture.tracing import Capture
+from .driver import compile_dynamo_graph, weights_among
 from .graph.decompositions import DECOMPOSITIONS
 from .graph.frozen import mark_frozen
 from .graph.pipeline import optimize
@@ -136,7 +136,7 @@ class _Simulation:
         def prepare(role: str, graph: GraphModule) -> Callable[[list[Any]], Any]:
             placeholders, weights = (
                 graph.graph.find_nodes(op="placeholder"),
-                weights_among(graph, inputs, required=True),
+                weights_among(graph, module, inputs, required=True),
             )
             mark_frozen(graph.graph, weights)
             optimize(graph, later=choosing_passes(weights))
@@ -151,7 +151,7 @@ class _Simulation:
             hooks = {site.node: functools.partial(self.run, chooser, site, name) for site, name in zip(sites, names)}
             return lambda values: _Hooked(graph, hooks).boxed_run(values)
 
-        return capture(module, inputs, prepare, _no_gradients, DECOMPOSITIONS, self.breaks.note)
+        return Capture(module, DECOMPOSITIONS, prepare, _no_gradients, _no_gradients).run(inputs, self.breaks.note)
 
     def run(self, chooser: Chooser, site: Site, name: str, values: Mapping[Any, Any]) -> Tensor:
         if self.recipes is None:
@@ -263,7 +263,7 @@ class _Guard:
     def within(self, tolerance: float, model: Callable[..., Any], profile: Profile) -> Profile:
         """The verdict is always that of the real kernels."""
         while True:
-            backend = functools.partial(compile_module, options=Options(freeze=True, quantize=profile))
+            backend = functools.partial(compile_dynamo_graph, options=Options(freeze=True, quantize=profile))
             with private_compilation(model, backend, adapts_to_shapes=True) as compiled:
                 error = self.error(compiled)
             if error <= tolerance or not self.steps:

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
+from . import progress
 from .cpp import libraries
 from .cpp.emit import emit_kernel as emit_cpp
 from .devices import Devices, find_toolchain
 from .gpu.emit import emit_kernel as emit_triton
 from .graph.frozen import mark_frozen
 from .graph.history import History, run_passes
+from .graph.mutable_calls import write_in_place
 from .graph.pipeline import Pass
 from .ir.program import Call, Program
 from .ir.tensor import Buffer
+from .linking import build_code, replaying
 from .loops.build import build_kernel
 from .loops.ir import Kernel
 from .loops.outer import join_outer_products
@@ -26,9 +29,8 @@ from .planning.in_place import reuse_in_place
 from .planning.inlining import inline
 from .planning.transposing import tile_transposes
 from .runtime.native import NativeCode
-from .runtime.plan import LaunchPlan
-from .runtime.queueing import GpuCode, build_gpu_code
-from .runtime.replay import with_replay
+from .runtime.plan import Capturing, LaunchPlan
+from .runtime.queueing import GpuCode
 from .runtime.runner import Runner, make_runner
 from .scheduling.capturing import inspect_for_capture
 from .scheduling.schedule import Source, plan_launches
@@ -52,6 +54,9 @@ class Compilation:
     native: NativeCode | None
     gpu: GpuCode | None
     prologue: Prologue | None
+    capturing: Capturing | None
+    weights: list[int]
+    is_body: bool
     run: Runner  # After the graph's own inputs, it takes the prologue's results.
 
 
@@ -62,14 +67,20 @@ def compile_graph(
     weights: Collection[int] = (),
     joint: History | None = None,
     later: Sequence[Pass] = (),
+    is_body: bool = False,
 ) -> Compilation:
-    """`weights` are positions among the inputs, and `later` are passes to run after the usual ones."""
+    """`weights` are positions among the inputs, and `later` are passes to run after the usual ones.
+
+    A body is a branch or one round of a loop.
+    """
     devices = Devices(options)
     mark_frozen(module.graph, weights if options.freeze else ())
     history = run_passes(module, options.disable, options.keep_graphs, later)
     if prologue := split_off_prologue(module) if options.freeze else None:
         inputs = len(module.graph.find_nodes(op="placeholder"))
         weights = [*weights, *range(inputs - len(prologue.results), inputs)]
+    write_in_place(module.graph)
+    progress.report("lowering")
     with unset_fake_temporarily(), disable_current_modes():
         program = lower(module, devices.target, weights, is_inference=role == "inference")
     on_host = [device for device, target in program.targets.items() if target.language == "cpp"]
@@ -83,21 +94,21 @@ def compile_graph(
     kernels = [step for step in steps if isinstance(step, Kernel)]
     sources = {kernel: _emit(kernel, private, program.targets[kernel.device], toolchain) for kernel in kernels}
 
-    is_backward, wants_replay = role == "backward", options.mode == "reduce-overhead"
+    is_backward, wants_replay = role == "backward", options.mode == "reduce-overhead" and not is_body
     capturing = inspect_for_capture(module.graph, program, is_backward) if wants_replay and devices.triton else None
-    plan = plan_launches(program, steps, sources, is_backward, is_replayed=bool(capturing and not capturing.obstacle))
-    native = libraries.build(toolchain, plan.kernels, plan.routines) if toolchain and plan.kernels else None
-    gpu = build_gpu_code(plan, devices.triton, options.mode == "max-autotune") if plan.gpu_kernels else None
-    run = make_runner(plan, program.constants, native, gpu)
-    if capturing:
-        run = with_replay(run, capturing, weights, devices.triton)
-    return Compilation(role, history, joint, module, program, steps, sources, plan, native, gpu, prologue, run)
+    is_replayed = bool(capturing and not capturing.obstacle)
+    plan = plan_launches(program, steps, sources, is_backward, is_replayed, is_body)
+    progress.report("building kernels")
+    native, gpu = build_code(plan, devices)
+    run = replaying(make_runner(plan, program.constants, native, gpu), capturing, [*weights], devices)
+    built = plan, native, gpu, prologue, capturing, [*weights], is_body, run
+    return Compilation(role, history, joint, module, program, steps, sources, *built)
 
 
 def plan_for_width(compilation: Compilation, vector_bytes: int) -> LaunchPlan:
     """The plan of a graph for the CPU, with its kernels written for other vectors."""
     sources = {kernel: emit_cpp(kernel, vector_bytes) for kernel in compilation.sources}
-    return plan_launches(compilation.program, compilation.steps, sources, is_backward=False)
+    return plan_launches(compilation.program, compilation.steps, sources, False, is_body=compilation.is_body)
 
 
 def _plan_kernels(program: Program) -> tuple[list[Kernel | Call], set[Buffer]]:

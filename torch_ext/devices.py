@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -31,6 +33,10 @@ class Devices:
             return reason
         self.triton[device] = device_for(device)
         return gpu_target(self.triton[device].processors, fuses_products=self.options.mode == "max-autotune")
+
+
+def places_of(inputs: Iterable[Any]) -> list[torch.device]:
+    return sorted({each.device for each in inputs if isinstance(each, torch.Tensor)}, key=str) or [torch.device("cpu")]
 
 
 def find_toolchain() -> Toolchain | None:

@@ -1,6 +1,7 @@
 """The passes that follow the usual ones in a graph with no backward pass."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -13,12 +14,18 @@ from .targets import Target
 from .weights.importing import Importer
 from .weights.packing import packer
 from .weights.quantization.passes import Quantizer
+from .weights.quantization.profiles import Profile
 from .weights.quantization.regions import form_regions
 
 
 def choosing_passes(weights: Mapping[int, Tensor]) -> list[Pass]:
     """Those that leave the layers as quantizing and calibration see them."""
     return [Importer(weights), *FOR_INFERENCE]
+
+
+def options_for_bodies(options: Options) -> Options:
+    """Calibration does not look inside control flow, so layers there are quantized without data."""
+    return replace(options, quantize=options.quantize.quantize) if isinstance(options.quantize, Profile) else options
 
 
 def inference_passes(

@@ -60,11 +60,11 @@ class Contents:
         return zlib.decompress(self.tensors[name].numpy().data)
 
     def add_section(self, name: str, section: "Contents") -> None:
-        """A tensor that is already here is not stored again."""
-        places = {}
-        earlier = dict(self.tensors)
+        """A tensor that is already here is not stored again, unless a program writes to it."""
+        places, written = {}, self.manifest.get("written", ())
+        earlier = {place: each for place, each in self.tensors.items() if place not in written}
         for key, tensor in section.tensors.items():
-            same = (place for place, each in earlier.items() if each.dtype == tensor.dtype and each.equal(tensor))
+            same = (place for place, each in earlier.items() if each.dtype == tensor.dtype and _is_same(each, tensor))
             places[key] = next(same, f"{name}/{key}")
             self.tensors.setdefault(places[key], tensor)
         self.manifest[name] = {"manifest": section.manifest, "tensors": places}
@@ -72,6 +72,11 @@ class Contents:
     def section(self, name: str) -> "Contents":
         tensors = {key: self.tensors[place] for key, place in self.manifest[name]["tensors"].items()}
         return Contents(self.manifest[name]["manifest"], tensors, self.path)
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    """To the bit, since -0.0 equals 0.0."""
+    return a.shape == b.shape and _bytes_of(a).equal(_bytes_of(b))
 
 
 def _compressed(content: bytes) -> Tensor:
@@ -129,6 +134,9 @@ def read_archive(path: str | os.PathLike[str], kind: str, newest: int) -> tuple[
         for name, checksum in contents.manifest.pop(key, {}).items():
             if name not in contents.tensors or checksum_of(contents.tensors[name]) != checksum:
                 raise ValueError(f"{path} is damaged: the checksum of {name} does not match.")
+    for name, tensor in contents.tensors.items():  # Version 1 of programs started weights inside cache lines.
+        if tensor.nbytes % _ALIGNMENT == 0 and tensor.data_ptr() % _ALIGNMENT:
+            contents.tensors[name] = tensor.clone()
     return contents, version
 
 

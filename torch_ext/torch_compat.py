@@ -1,56 +1,51 @@
-"""Every private torch API that the compiler uses, and every difference between torch versions."""
+"""Every private torch API that the compiler uses, and every difference between torch versions.
+
+Dynamo, AOTAutograd and SymPy take seconds to import, and a loaded program needs none of them. So each function imports
+what it needs of those.
+"""
 
 import contextlib
 import functools
 import itertools
 import logging
+import math
 import operator
 import re
 import sys
 import traceback
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch.fx import GraphModule, Node
 
-try:
-    from torch._C import (
-        _current_autograd_node,
-        _disabled_torch_function_impl,
-        _is_any_autocast_enabled,
-    )
+
+@contextlib.contextmanager
+def _private_api() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"torchkiln's compiler needs a private API that torch {torch.__version__} does not have: {error}. "
+            "Upgrade torchkiln, or install a torch that it has been tested on, from 2.11 to 2.16."
+        ) from error
+
+
+with _private_api():
+    from torch._C import _current_autograd_node, _disabled_torch_function_impl
+    from torch._C import _DisableAutocast as without_autocast
+    from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
     from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
     from torch._C._dynamo.guards import _empty_strided_cuda as empty_strided_cuda  # type: ignore[attr-defined]
     from torch._C._dynamo.guards import _reinterpret_tensor as reinterpret  # type: ignore[attr-defined]
+    from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
     from torch._decomp import decomposition_table
     from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-    from torch._dynamo import config as dynamo_config
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._dynamo.backends.registry import _COMPILER_FNS, lookup_backend
-    from torch._dynamo.convert_frame import graph_break_log as skipped_frame_log
-    from torch._dynamo.convert_frame import input_codes
-    from torch._dynamo.eval_frame import OptimizedModule, _debug_get_cache_entry_list, innermost_fn, reset_code
-    from torch._dynamo.source import ConstantSource
-    from torch._dynamo.symbolic_convert import graph_break_log
-    from torch._dynamo.utils import counters
     from torch._export.utils import _compiling_state_context as as_if_compiling
-    from torch._functorch import config as aot_config
-    from torch._functorch._aot_autograd.descriptors import (
-        InputMutationAOTOutput,
-        IntermediateBaseAOTOutput,
-        PlainAOTInput,
-        PlainAOTOutput,
-        SubclassGetAttrAOTInput,
-        TangentAOTInput,
-    )
-    from torch._functorch._aot_autograd.schemas import OutputType
-    from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._guards import TracingContext, detect_fake_mode, tracing
-    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
-    from torch._ops import OpOverload, OpOverloadPacket
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
     from torch._subclasses.fake_tensor import (
         FakeTensor,
         FakeTensorMode,
@@ -59,11 +54,9 @@ try:
     )
     from torch.autograd import forward_ad
     from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
-    from torch.utils._sympy.printers import PythonPrinter
 
     DISABLED_TORCH_FUNCTION: Any = _disabled_torch_function_impl
     # `torch.cuda.device` and `torch.cuda.current_stream` do the same, at several times the cost of a launch.
@@ -71,20 +64,18 @@ try:
     leave_cuda_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
     copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
     make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass  # A tensor with no memory of its own.
+    forget_view: Callable[..., torch.Tensor] = torch.ops.aten._unsafe_view.default
+    never_traced: Callable[..., Any] = torch._disable_dynamo  # It imports Dynamo only once it is called.
     DelayedError: Any = torch._C._functions.DelayedError
     # These are read later, where their absence would be a puzzle.
     _: Any = torch.Tensor._version, torch.Tensor._is_zerotensor, OpOverload._can_decompose, forward_ad._current_level
-    _ = aot_config.cse, aot_config.backward_pass_autocast, dynamo_config.recompile_limit
-except (ImportError, AttributeError) as error:
-    raise ImportError(
-        f"torchkiln's compiler needs a private API that torch {torch.__version__} does not have: {error}. "
-        "Upgrade torchkiln, or install a torch that it has been tested on, from 2.11 to 2.16."
-    ) from error
+    _ = torch.nn.Module._call_impl, torch.nn.Module._compiled_call_impl
 
 __all__ = [
     "DISABLED_TORCH_FUNCTION",
     "FakeTensor",
     "FakeTensorMode",
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
@@ -93,11 +84,14 @@ __all__ = [
     "empty_strided_cpu",
     "empty_strided_cuda",
     "enable_python_dispatcher",
+    "is_any_autocast_enabled",
     "reinterpret",
     "unset_fake_temporarily",
+    "without_autocast",
 ]
 
 _LITERALS = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_RESULT_KINDS = {"non_alias": "own", "unsafe_view_alias": "view", "is_input": "input", "alias_of_input": "input"}
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 clear_cublas_workspaces: Any = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
@@ -149,6 +143,9 @@ def hint_of(size: int | torch.SymInt) -> int:
 
 
 def split_at_min_cut(joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
+    with _private_api():
+        from torch._functorch import config as aot_config
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
     with aot_config.patch(cse=False):  # Its own CSE would take 0.0 for -0.0, and ignore `disable`.
         return min_cut_rematerialization_partition(joint, inputs, **settings)
 
@@ -175,15 +172,17 @@ def refusing_guards(mode: FakeTensorMode) -> Iterator[None]:
         del overrides["_check_frozen"]
 
 
-def weight_positions() -> list[int]:
-    """While a forward graph is being compiled: which of its inputs are parameters and buffers."""
-    context = TracingContext.try_get()
-    metadata = context and context.fw_metadata
-    return list(metadata.static_input_indices) if metadata and not metadata.tokens else []
+def weight_positions(graph: GraphModule, module: GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """Which inputs of an ATen graph are parameters and buffers. It was traced from Dynamo's `module` and `inputs`."""
+    are_weights = [*map(is_weight, module.graph.find_nodes(op="placeholder"), inputs)]
+    origins = map(origin_of_input, graph.graph.find_nodes(op="placeholder"))
+    return [position for position, origin in enumerate(origins) if origin and are_weights[origin[0]]]
 
 
 def origin_of_input(placeholder: Node) -> tuple[int, list[str]] | None:
     """Which of the traced inputs an ATen graph's input is, and for a tensor subclass the attributes that lead to it."""
+    with _private_api():
+        from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
     role, attributes = placeholder.meta.get("desc"), list[str]()
     while isinstance(role, SubclassGetAttrAOTInput):
         attributes.insert(0, role.attr)
@@ -199,12 +198,14 @@ def real_inputs(graph: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 def input_names(module: GraphModule) -> list[str]:
     """Those of a Dynamo graph. A parameter's is its path in the model, such as "layers.0.weight"."""
-    names = []
-    for node in module.graph.find_nodes(op="placeholder"):
-        source = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
-        steps = re.findall(r"\w+", re.sub(r"\b(_modules|_parameters|_buffers|__dict__|_orig_mod)\b", "", source))
-        names.append(".".join(steps[2:] or steps[-1:]))  # The first two say which variable holds the model.
-    return names
+    inputs = module.graph.find_nodes(op="placeholder")
+    return [path_in_model(getattr(getattr(node, "_dynamo_source", None), "name", node.name)) for node in inputs]
+
+
+def path_in_model(source: str) -> str:
+    """From Dynamo's expression for a weight or module."""
+    steps = re.findall(r"\w+", re.sub(r"\b(_modules|_parameters|_buffers|__dict__|_orig_mod|getattr)\b", "", source))
+    return ".".join(steps[2:] or steps[-1:])  # The first two say which variable holds the model.
 
 
 def written_positions() -> set[int]:
@@ -215,12 +216,16 @@ def written_positions() -> set[int]:
 
 def tangents_of(graph: torch.fx.Graph) -> dict[Node, Hashable]:
     """The incoming gradients of a joint or backward graph, each with a name for the output whose gradient it is."""
+    with _private_api():
+        from torch._functorch._aot_autograd.descriptors import TangentAOTInput
     roles = {node: node.meta.get("desc") for node in graph.find_nodes(op="placeholder")}
     return {node: role.output for node, role in roles.items() if isinstance(role, TangentAOTInput)}
 
 
 def tensor_of_output(output: Hashable, results: Sequence[Any]) -> torch.Tensor | None:
     """Given the results of Dynamo's graph. Where several view one tensor, that one takes the gradient for them all."""
+    with _private_api():
+        from torch._functorch._aot_autograd.descriptors import IntermediateBaseAOTOutput, PlainAOTOutput
     if isinstance(output, IntermediateBaseAOTOutput):
         view = tensor_of_output(output.base_of, results)
         return None if view is None else view._base
@@ -229,6 +234,8 @@ def tensor_of_output(output: Hashable, results: Sequence[Any]) -> torch.Tensor |
 
 def slots_of_written_inputs(joint: GraphModule) -> dict[Hashable, int]:
     """Their new values are the first outputs of the autograd node, ahead of the results."""
+    with _private_api():
+        from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
     outputs = joint.graph.output_node().meta.get("desc", ())
     leading = itertools.takewhile(lambda each: isinstance(each, InputMutationAOTOutput), outputs)
     return {output: slot for slot, output in enumerate(leading)}
@@ -251,15 +258,35 @@ def stand_in_for(tensor: torch.Tensor, keeps_offset: bool) -> torch.Tensor:
         return apart if tensor.is_leaf else DelayedError("A stand-in has no history.", 1)(apart)
 
 
-def runnable(target: Callable[..., Any]) -> Callable[..., Any]:
-    """What to call for a node that is left to torch."""
-    return _call_on_copies if target is auto_functionalized_v2 else target
+class MutableCall(NamedTuple):
+    """A custom operator that writes, as tracing records it: a pure call that also returns each base's new value."""
+
+    operator: OpOverload
+    bases: list[Node]
+    views: dict[str, Any]  # For each argument that is written, a view as runtime/calls.py takes it, or a list of them.
+    others: dict[str, Any]
 
 
-def _call_on_copies(operator: Any, _all_bases: Sequence[Any] = (), **kwargs: Any) -> Any:
-    """A custom operator that writes. Its views were traced at offset 0, but torch's copies keep the real offset."""
-    copies = [x if x is None else x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in _all_bases]
-    return auto_functionalized_v2_dense(operator, (), _all_bases=copies, **kwargs)
+def mutable_call(node: Node) -> MutableCall | None:
+    if node.target is not auto_functionalized_v2 or not isinstance(target := node.args[0], OpOverload):
+        return None
+    given: dict[str, Any] = dict(node.kwargs)
+
+    def view(prefix: str) -> Any:
+        if f"{prefix}_length" in given:
+            length = given[f"{prefix}_length"]
+            return None if length is None else [view(f"{prefix}_{n}") for n in range(length)]
+        if (base := given[f"{prefix}_base_index"]) is None:
+            return None
+        parts = "size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end"
+        return {"base": base, **{part: given[key] for part in parts if (key := f"{prefix}_{part}") in given}}
+
+    arguments = target._schema.arguments
+    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    if any(f"_{name}_dtype" in given for name in written):  # An out= variant, whose results torch allocates.
+        return None
+    others = {each.name: given[each.name] for each in arguments if each.name in given}
+    return MutableCall(target, list(given["_all_bases"]), {name: view(f"_{name}") for name in written}, others)
 
 
 @contextlib.contextmanager
@@ -267,6 +294,9 @@ def private_compilation(
     model: Callable[..., Any], backend: Callable[..., Any], adapts_to_shapes: bool = False
 ) -> Iterator[Callable[..., Any]]:
     """`model` compiled afresh. Afterwards nothing of it counts towards Dynamo's limit on recompiling a function."""
+    with _private_api():
+        from torch._dynamo import config as dynamo_config
+        from torch._dynamo.eval_frame import reset_code
     frames: list[types.CodeType] = []
 
     def noting_frames(module: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -283,17 +313,27 @@ def private_compilation(
 
 
 def has_traced_a_graph() -> bool:
+    with _private_api():
+        from torch._dynamo.utils import counters
     return counters["stats"]["unique_graphs"] > 0
 
 
 def graph_break_messages() -> list[str]:
     """Dynamo's messages about all that it has left to eager in this process."""
+    with _private_api():
+        from torch._dynamo.utils import counters
     return [*counters["unimplemented"], *counters["graph_break"]]
 
 
 @contextlib.contextmanager
 def watching_graph_breaks(note: Callable[[str, traceback.StackSummary], None]) -> Iterator[None]:
     """Calls `note` with Dynamo's message and the user's stack. Frames that Dynamo has given up on are tried again."""
+    with _private_api():
+        from torch._dynamo import config as dynamo_config
+        from torch._dynamo.convert_frame import graph_break_log as skipped_frame_log
+        from torch._dynamo.convert_frame import input_codes
+        from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+        from torch._dynamo.symbolic_convert import graph_break_log
     for code in filter(None, (each() for each in input_codes.seen)):
         if not 0 < len(_debug_get_cache_entry_list(code)) < dynamo_config.recompile_limit:
             reset_code(code)
@@ -321,50 +361,194 @@ def trace_to_aten(
     partition: Callable[..., Any],
     decompositions: Mapping[Any, Callable[..., Any]],
 ) -> Boxed:
-    """Traces a Dynamo graph to functional ATen, and compiles each graph that comes of it."""
-    unwrapped: list[Boxed] = []
+    """Traces a Dynamo graph to functional ATen, and compiles each graph that comes of it, inside torch's wrappers."""
+    with _private_api():
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._functorch import config as aot_config
 
-    def boxed(compile_graph: GraphCompiler, role: str) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
+        is_default = aot_config.backward_pass_autocast == "same_as_forward"
+
+    def boxed(compile_graph: GraphCompiler) -> Callable[[GraphModule, Sequence[Any]], Boxed]:
         def compile_boxed(graph: GraphModule, example_inputs: Sequence[Any]) -> Boxed:
             function = compile_graph(graph)
             function._boxed_call = True  # type: ignore[attr-defined]
-            if role == "inference" and _needs_no_wrapper(module, inputs, graph):
-                unwrapped.append(function)
             return function
 
         return compile_boxed
 
     # By default the backward pass is traced under the forward one's autocast, even where the program switched that off.
-    is_default = aot_config.backward_pass_autocast == "same_as_forward"
     with aot_config.patch({"backward_pass_autocast": "off"} if is_default else {}):
         wrapped = aot_autograd(
-            inference_compiler=boxed(inference, "inference"),
-            fw_compiler=boxed(forward, "forward"),
-            bw_compiler=boxed(backward, "backward"),
+            inference_compiler=boxed(inference),
+            fw_compiler=boxed(forward),
+            bw_compiler=boxed(backward),
             partition_fn=partition,
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )(module, inputs)
-    return unwrapped[0] if unwrapped else lambda args: wrapped(*args)
+    return lambda args: wrapped(*args)
 
 
-def _needs_no_wrapper(module: GraphModule, inputs: Sequence[Any], graph: GraphModule) -> bool:
-    """Whether AOTAutograd's run-time wrappers would do nothing. They cost as much as a small model does."""
+class TracedResult(NamedTuple):
+    kind: str  # "own", "view" of memory that no other result shows, or "input" or a view of one.
+    requires_grad: bool
+    dynamic_dims: list[int]
+
+
+class TracedCall(NamedTuple):
+    written: list[int]  # The inputs whose writes autograd has to see.
+    results: list[TracedResult]
+    tangents: list[int]  # For each of the backward graph's, the result whose gradient it is.
+
+
+def traced_call(graph: GraphModule, backward: GraphModule | None, inputs: int) -> TracedCall | None:
+    """While a forward graph is being compiled. None if a call takes more than this tells, and so torch's wrappers."""
+    with _private_api():
+        from torch._functorch import config as aot_config
+        from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+    metadata: Any = TracingContext.get().fw_metadata
+    origins = [*map(origin_of_input, graph.graph.find_nodes(op="placeholder"))]
+    outputs = list(tangents_of(backward.graph).values()) if backward else []
+    if (
+        origins != [(position, []) for position in range(inputs)]
+        or metadata.num_mutated_inp_runtime_indices
+        or metadata.num_intermediate_bases
+        or metadata.num_graphsafe_rng_states
+        or metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw
+        or metadata.grad_enabled_mutation is not None
+        or any(each.mutates_metadata or each.mutation_inductor_storage_resize for each in metadata.input_info)
+        or any(node.meta.get("saved_tensor_with_no_vc_check") for node in graph.graph.nodes)
+        or not all(isinstance(each, PlainAOTOutput) for each in outputs)
+        or aot_config.functionalize_rng_ops
+        or (backward and compiles_autograd())
+    ):
+        return None
+    results = []
+    for result in metadata.output_info:
+        kind = _RESULT_KINDS.get(result.output_type.name)
+        base = metadata.input_info[result.base_idx] if kind == "input" else None
+        if kind is None or (base and (base.mutates_data or base.requires_grad or backward)):
+            return None
+        results.append(TracedResult(kind, result.requires_grad, sorted(result.dynamic_dims or ())))
+    written = list(metadata.mutated_graph_handled_indices_seen_by_autograd)
+    return TracedCall(written, results, [each.idx for each in outputs])  # type: ignore[attr-defined]
+
+
+def is_first_called_on_fakes() -> bool:
+    """As under DistributedDataParallel, once AOTAutograd has run. Torch's wrappers answer that call by themselves."""
     context = TracingContext.try_get()
-    metadata = context and context.fw_metadata
-    if not metadata or torch.is_grad_enabled() or _is_any_autocast_enabled():
-        return False
-    [outputs], [results] = (each.graph.find_nodes(op="output")[0].args for each in (module, graph))
-    return (
-        len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
-        and len(results) == len(outputs) == len(metadata.output_info)
-        and all(type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) for each in inputs)
-        and not any(each.mutates_data or each.mutates_metadata for each in metadata.input_info)
-        and all(each.output_type is OutputType.non_alias and not each.dynamic_dims for each in metadata.output_info)
-        and all(is_plain_tensor(node.meta.get("example_value")) for node in outputs)
-        and not any(each.requires_grad for each in metadata.output_info)
-        and metadata.grad_enabled_mutation is None
-    )
+    return bool(context and context.fakify_first_call)
+
+
+def compiles_autograd() -> bool:
+    """Compiled autograd looks inside torch's own autograd function."""
+    with _private_api():
+        from torch._dynamo import compiled_autograd, config
+
+        return config.compiled_autograd or compiled_autograd.compiled_autograd_enabled
+
+
+@functools.cache
+def dynamic_marker() -> Callable[[torch.Tensor, set[int]], None]:
+    """What tells Dynamo that these dimensions of a result vary, so that the next graph is compiled once."""
+    with _private_api():
+        from torch._functorch._aot_autograd import runtime_wrappers
+
+        newer = "mark_dynamo_propagated_dynamic_indices"
+        return getattr(runtime_wrappers, newer if hasattr(runtime_wrappers, newer) else "maybe_mark_dynamic_helper")
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether `vmap` has made it, as it does for `is_grads_batched`."""
+    return is_legacy_batchedtensor(tensor) or is_batchedtensor(tensor)
+
+
+def is_tensor_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_weight(placeholder: Node, value: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or buffer."""
+    is_static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return isinstance(value, torch.nn.Parameter) or bool(is_static)
+
+
+def has_checkpoint_policy(module: GraphModule) -> bool:
+    """Such a policy is the user's Python, which runs while AOTAutograd traces."""
+    return "_checkpoint_context_fn" in module.meta
+
+
+def tracing_settings() -> str:
+    """The private settings that change what AOTAutograd makes of a graph."""
+    with _private_api():
+        from torch._functorch import config as aot_config
+        from torch.fx.experimental import _config as shapes_config
+
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) or ()  # type: ignore[attr-defined]
+        settings = [config.get_config_copy() for config in (aot_config, shapes_config)]  # type: ignore[attr-defined]
+    inlined = [each.code for each in hooks if isinstance(each, GraphModule)]
+    return repr([settings, inlined, compiles_autograd()])
+
+
+class Shapes:
+    """What is known of the symbolic sizes in the frame that Dynamo is compiling."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        context = TracingContext.try_get()
+        self._environment: Any = context and context.fake_mode and context.fake_mode.shape_env
+        self._inputs = [each for each in inputs if isinstance(each, torch.SymInt)]
+        self.symbols = {str(each): each for each in self._inputs}
+
+    def facts(self) -> list[str]:
+        """All that a compiler may rely on, and each symbol's order of magnitude, by which it weighs costs."""
+        if not (environment := self._environment):
+            return []
+        asserts = (each for some in environment.deferred_runtime_asserts.values() for each in some)
+        hints = [hint_of(each) for each in self._inputs]
+        return [
+            *sorted(f"{symbol} in {values}" for symbol, values in environment.var_to_range.items()),
+            *(str(each.expr) for each in (*environment.guards, *asserts)),
+            *(str(hint.bit_length()) for hint in hints if isinstance(hint, int)),
+        ]
+
+    def are_all_inputs(self) -> bool:
+        """Whether no symbol is a float or depends on data, so that `guards` leaves nothing out."""
+        symbols = self._environment.var_to_range if self._environment else ()
+        return all(symbol.name.startswith("s") for symbol in symbols)
+
+    def guards(self) -> str | None:
+        if not self._inputs:
+            return None
+        guards = self._environment.get_pruned_guards(self._inputs)
+        return self._environment.produce_guards_expression(self._inputs, guards=guards)
+
+    def adopt(self, guards: str | None) -> bool:
+        """Whether they hold for this call. If so, Dynamo checks them for every later one."""
+        if guards is None:
+            return True
+        holds = functools.partial(self._environment.evaluate_guards_expression, guards)
+        return bool(holds([*map(hint_of, self._inputs)]) and holds(self._inputs))
+
+    def fake_mode(self) -> FakeTensorMode:
+        return FakeTensorMode(shape_env=self._environment or None, allow_non_fake_inputs=True, static_shapes=True)
+
+
+def call_uncompiled(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """With its hooks."""
+    return module._call_impl(*args, **kwargs)
+
+
+def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Where `Module.compile` puts its result. A copy or pickle of the module leaves it behind."""
+    module._compiled_call_impl = call
+
+
+def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
+    """What applies them in a microsecond, and returns what takes them back."""
+    with _private_api():
+        from torch._dynamo import config as dynamo_config
+
+        return dynamo_config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
 
 
 def sizes_given(sizes: Sequence[Any], symbols: Sequence[tuple[Any, int]]) -> list[int] | None:
@@ -376,6 +560,8 @@ def sizes_given(sizes: Sequence[Any], symbols: Sequence[tuple[Any, int]]) -> lis
 
 @contextlib.contextmanager
 def replacing_backend(name: str, backend: Callable[..., Any]) -> Iterator[None]:
+    with _private_api():
+        from torch._dynamo.backends.registry import _COMPILER_FNS, lookup_backend
     original = lookup_backend(name)
     _COMPILER_FNS[name] = backend
     try:
@@ -395,6 +581,8 @@ def capture_fakes(
     function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> GraphModule:
     """The functional ATen graph of an inference function, with an input for each of `fakes`."""
+    with _private_api():
+        from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
     graph, captured = torch.fx.Graph(), []
     results = graph.call_function(function, tuple(graph.placeholder(f"arg{n}") for n in range(len(fakes))))
     graph.output(results)
@@ -470,6 +658,8 @@ def capture_quickly(
     function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
 ) -> GraphModule | None:
     """As `capture_fakes`, and far sooner, for those of `fake_mode_with_symbols`. None if it writes to a tensor."""
+    with _private_api():
+        from torch._functorch._aot_autograd.descriptors import PlainAOTInput
     mode: Any = detect_fake_mode(fakes)
     mode.known = {}  # Only a trace that looks at no storage can use it.
     try:
@@ -486,6 +676,9 @@ def capture_quickly(
 
 
 def fake_mode_with_symbols(*hints: int) -> tuple[FakeTensorMode, list[torch.SymInt]]:
+    with _private_api():
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
     environment, symbols = ShapeEnv(duck_shape=False), list[Any]()
     for number, hint in enumerate(hints):
         source = ConstantSource(f"size{number}")
@@ -506,7 +699,19 @@ def symbolic_size(tensors: Iterable[Any], name: str) -> torch.SymInt:
 
 
 def python_text(size: int | torch.SymInt) -> int | str:
-    return size if isinstance(size, int) else PythonPrinter().doprint(size.node.expr)
+    return size if isinstance(size, int) else _printed(size.node.expr)
+
+
+@functools.lru_cache(4096)
+def _printed(expression: Any) -> str:
+    with _private_api():
+        from torch.utils._sympy.printers import PythonPrinter
+    return PythonPrinter().doprint(expression)
+
+
+def evaluate_size(size: int | str, symbols: Mapping[str, Any]) -> Any:
+    """Undoes `python_text`."""
+    return size if isinstance(size, int) else eval(size, {"math": math, "torch": torch, **symbols})
 
 
 def guard_texts(symbols: Sequence[Any]) -> list[str]:
@@ -517,7 +722,7 @@ def guard_texts(symbols: Sequence[Any]) -> list[str]:
     deferred = (each for asserts in environment.deferred_runtime_asserts.values() for each in asserts)
     conditions = [environment.replace(each.expr) for each in (*environment.guards, *deferred)]
     wanted = (each for each in conditions if each.free_symbols and each.free_symbols <= known)
-    return list(dict.fromkeys(map(PythonPrinter().doprint, wanted)))
+    return list(dict.fromkeys(map(_printed, wanted)))
 
 
 def tree_map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -529,4 +734,6 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    with _private_api():
+        from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
     return model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)

@@ -54,7 +54,8 @@ class BaseHandler:
             self.model = self._load_serialized(self.model_pt_path)
         elif isinstance(self.model, torch.nn.Module):
             self.model.to(self.device).eval()
-        if self.model is not None and (arguments := pt2_compile_arguments(self.model_yaml_config)) is not None:
+        is_compilable = self.model is not None and not isinstance(self.model, torch_ext.Program)
+        if is_compilable and (arguments := pt2_compile_arguments(self.model_yaml_config)) is not None:
             self.model = torch.compile(self.model, **arguments)
         self.initialized = True
 

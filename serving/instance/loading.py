@@ -133,7 +133,7 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
         log.info("%s it is an exported program, which keeps the options of its export.", NOT_COMPILED)
     elif not models:
         log.warning("%s the handler keeps no torch.nn.Module as `model`.", NOT_COMPILED)
-    for model in models:
+    for model in (each for each in models if not isinstance(each, Program)):
         if isinstance(model, torch.jit.ScriptModule):
             log.warning("%s it is TorchScript. Archive a state dict with --model-file.", NOT_COMPILED)
         elif hasattr(model, "_orig_mod"):

@@ -8,8 +8,8 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_leaves
 
 from torchkiln.torch_ext import Report
-from torchkiln.torch_ext.backend import compile_module
 from torchkiln.torch_ext.capture.breaks import Breaks
+from torchkiln.torch_ext.driver import compile_dynamo_graph
 from torchkiln.torch_ext.options import parse_options
 from torchkiln.torch_ext.report.summary import summarize
 
@@ -31,7 +31,7 @@ class Compiled:
         checked = parse_options(DEFAULTS | options)
 
         def backend(module, inputs):
-            return compile_module(module, inputs, checked, self.compilations.append, self.breaks.note)
+            return compile_dynamo_graph(module, inputs, checked, self.compilations.append, self.breaks.note)
 
         self.function = function
         self.compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
@@ -108,7 +108,5 @@ def is_refusal_to_trace(error):
     cause = getattr(error, "inner_exception", error)
     files = [Path(frame.filename) for frame in traceback.extract_tb(cause.__traceback__)]
     ours = [file.name for file in files if "torch_ext" in file.parts and "tests" not in file.parts]
-    return isinstance(error, TorchDynamoException) and ours in (
-        [],
-        ["backend.py"] * 2 + ["tracing.py", "torch_compat.py"],
-    )
+    way_in = ["backend.py", "driver.py", "tracing.py", "torch_compat.py"]
+    return isinstance(error, TorchDynamoException) and ours in ([], way_in, way_in[1:])

@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchkiln.torch_ext import explain, torch_compat
+from torchkiln.torch_ext import explain
 
 from .harness import Compiled, assert_close
 
@@ -107,4 +106,4 @@ def test_explain_can_be_repeated_and_leaves_the_model_compilable():
 def test_a_private_api_that_torch_has_dropped_is_named(monkeypatch):
     monkeypatch.delattr("torch._dynamo.eval_frame.reset_code")
     with pytest.raises(ImportError, match=rf"private API that torch {re.escape(torch.__version__)} .*'reset_code'"):
-        runpy.run_path(torch_compat.__file__)
+        explain(torch.sin, torch.ones(1))

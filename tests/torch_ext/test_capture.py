@@ -17,9 +17,12 @@ from torchkiln.torch_ext import export, load
 from .harness import Compiled, assert_close, check, trainable
 from .tensors import INF, finite
 
+ADDRESSES = []
+
 
 @torch.library.custom_op("capture_test::raise_by_one", mutates_args=("part",))
 def raise_by_one(part: torch.Tensor) -> None:
+    ADDRESSES.append(part.data_ptr())
     part.add_(1)
 
 
@@ -107,6 +110,28 @@ class TestWhereInputsLie:
             return x + 0
 
         assert not any(calls_on_views(function, *map(at, offsets), dynamic=dynamic))
+
+    def test_a_custom_operator_writes_in_place_unless_the_old_value_is_needed(self, tmp_path):
+        def twice(x):
+            before = x * 2
+            raise_by_one(x[1])
+            between = x + before
+            raise_by_one(x[:, 2:])
+            raise_by_one(after := x.clone())
+            return between, after
+
+        def keeps_old_values(x):
+            raise_by_one(y := (old := x.exp()).clone())
+            raise_by_one(x)
+            return old * y, x.clone()
+
+        for function in twice, keeps_old_values:
+            assert calls_on_views(function, at(0), at(8)) == [False, False]
+        export(twice, (finite(3, 4),), tmp_path / "program.kiln")
+        for call in Compiled(twice), load(tmp_path / "program.kiln"):
+            x, ADDRESSES[:] = torch.zeros(3, 4), []
+            call(x)
+            assert ADDRESSES[:2] == [x[1].data_ptr(), x[:, 2:].data_ptr()] and x.sum() == 10
 
     def test_a_custom_operator_sees_its_own_write_through_another_argument(self):
         def function(x):
@@ -237,6 +262,25 @@ class TestTheBackwardPass:
             return torch.autograd.grad(result.sum(), x)[0]
 
         assert_close(gradient(Compiled(function)), gradient(function))
+
+    def test_batched_gradients(self):
+        def function(x):
+            return (x.t() @ x).relu().flatten(), x.sqrt()
+
+        def jacobians(call):
+            y = call(x)[0]
+            by_vmap = torch.func.vmap(lambda row: torch.autograd.grad(y, x, row, retain_graph=True))(torch.eye(9))
+            return by_vmap, torch.autograd.grad(y, x, torch.eye(9), is_grads_batched=True)
+
+        x = trainable(70, 3)
+        torch.testing.assert_close(jacobians(Compiled(function)), jacobians(function))
+
+    def test_a_second_derivative_raises(self):
+        x = trainable(3)
+        [gradient] = torch.autograd.grad(Compiled(lambda x: x.exp().sum())(x), x, create_graph=True)
+        assert_close(gradient.detach(), x.detach().exp())
+        with pytest.raises(RuntimeError, match="double backward"):
+            gradient.sum().backward()
 
     def test_forward_mode_on_a_later_call(self):
         compiled, x = Compiled(lambda x: x.sin()), finite(5)

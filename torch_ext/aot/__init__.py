@@ -1,3 +1,3 @@
 """`export` and `load`: a compiled model as one file, which runs without tracing and without the model's source."""
 
-FORMAT, VERSION = "torchkiln program", 1
+FORMAT, VERSION = "torchkiln program", 2

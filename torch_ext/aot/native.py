@@ -11,15 +11,12 @@ import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from ..cpp.libraries import Library, build_all, libraries_for
 from ..runtime.native import NativeCode, link
 from ..runtime.plan import LaunchPlan
 from ..runtime.serialization import from_json
 from ..storage import Contents
-from ..toolchain import ISAS, Toolchain, current_isa, current_toolchain, missing_compiler_message, supported_isas
-from ..toolchain.flags import source_files
+from ..toolchain import ISAS, current_isa, current_toolchain, missing_compiler_message, supported_isas
 
 logger = logging.getLogger("torchkiln.build")
 WIDTHS = sorted({isa.vector_bytes for isa in ISAS.values()})
@@ -30,26 +27,16 @@ def plan_part(vector_bytes: int) -> str:
     return f"plans/{vector_bytes}"
 
 
-def _system() -> str:
+def system() -> str:
     return f"{platform.system()} {platform.machine()}"
-
-
-def pack_native(toolchain: Toolchain, plan: LaunchPlan) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """What the manifest says of the code, and the file's parts."""
-    libraries = libraries_for(plan.kernels, plan.routines) if plan.kernels else []
-    sources = {name: path.read_text(encoding="utf-8") for name, path in source_files().items()}
-    parts = {"sources": json.dumps(sources).encode()}
-    for number, library in enumerate(libraries):
-        parts[f"libraries/{number}"] = toolchain.binary(library.source, openmp=library.needs_openmp)
-    return {"system": _system(), "isa": toolchain.isa.name, "symbols": [each.symbols for each in libraries]}, parts
 
 
 def load_native(contents: Contents) -> tuple[LaunchPlan, NativeCode | None]:
     """The stored code if it is the best for this CPU, or runs here and there is no compiler. Else a rebuild."""
     built, best = contents.manifest["native"], current_isa()
     allowed = supported_isas()[supported_isas().index(best) :]
-    runs = built["system"] == _system() and ISAS[built["isa"]] in allowed
-    why = f"it was built for {built['isa']} on {built['system']}, and this is {best.name} on {_system()}"
+    runs = built["system"] == system() and ISAS[built["isa"]] in allowed
+    why = f"it was built for {built['isa']} on {built['system']}, and this is {best.name} on {system()}"
     if not built["symbols"]:
         return _plan(contents, best.vector_bytes), None
     if runs and (built["isa"] == best.name or current_toolchain() is None):
@@ -59,6 +46,8 @@ def load_native(contents: Contents) -> tuple[LaunchPlan, NativeCode | None]:
             why = f"its code does not load here ({error})"
     if (toolchain := current_toolchain()) is None:
         raise RuntimeError(f"{contents.path} has to be rebuilt: {why}. {missing_compiler_message()}")
+    from ..cpp.libraries import Library, build_all, libraries_for
+
     logger.info("Rebuilding %s: %s", contents.path, why)
     plan, sources = _plan(contents, best.vector_bytes), json.loads(contents.part("sources"))
     libraries = libraries_for(plan.kernels, plan.routines, lambda name: sources[f"{name}.cpp"])
@@ -68,7 +57,11 @@ def load_native(contents: Contents) -> tuple[LaunchPlan, NativeCode | None]:
 
 
 def _plan(contents: Contents, vector_bytes: int) -> LaunchPlan:
-    return from_json(contents.part(plan_part(vector_bytes)).decode())
+    if '"kiln.' in (text := contents.part(plan_part(vector_bytes)).decode()):
+        from ..weights import define_operators
+
+        define_operators()
+    return from_json(text)
 
 
 def _load_built(contents: Contents) -> NativeCode:

@@ -1,6 +1,6 @@
 """From a model and example arguments to the functional graph that `torch.compile` would give the backend."""
 
-import inspect
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,19 +10,20 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Interpreter, Node
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from ..capture.eager import NeedsEager
 from ..capture.interpolation import substitute_interpolation
 from ..capture.refusals import require_accepted
 from ..graph.decompositions import DECOMPOSITIONS
-from ..graph.nodes import written_nodes
+from ..graph.nodes import leaves_in, written_nodes
+from ..graph.values import is_plain, is_static, value_of
 from ..torch_compat import (
-    FakeTensorMode,
     capture_fakes,
     expression_of,
+    fake_mode_with_symbols,
     guard_texts,
     hint_of,
     is_plain_tensor,
@@ -32,8 +33,10 @@ from ..torch_compat import (
     tree_map_tensors,
 )
 from ..weights.quantization.census import name_inputs
-from .signature import Signature, SymbolSource, TensorInput
+from .signature import Signature, SymbolSource, TensorType
 from .structure import Leaf, describe
+
+_TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,24 @@ class _Function(nn.Module):
         self.forward = function
 
 
-def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Trace:
+def export_model(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
     model = model if isinstance(model, nn.Module) else _Function(model)
     args, kwargs = tree_map_tensors(_example, (tuple(args), dict(kwargs)))
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")  # Of torch's own recurrent layers.
-        exported = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    for check in exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
-        exported.graph.erase_node(check)  # The signature fixes every type, and each check would be a call to ATen.
+        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+class _Replay(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The signature fixes every type, and each check of one would be a call to ATen."""
+        return None if target is torch.ops.aten._assert_tensor_metadata.default else target(*args, **kwargs)
+
+
+def trace(exported: ExportedProgram) -> Trace:
+    """It leaves `exported` as it is."""
     placeholders = exported.graph.find_nodes(op="placeholder")
     stored = {**exported.state_dict, **exported.constants}
     specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
@@ -77,10 +90,16 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
 
     def run(*values: Any) -> list[Any]:
         known = given | dict(zip(order, values[len(sizes) :]))
-        results = Interpreter(exported.graph_module).run(*(known[node] for node in placeholders))
-        return [each for each in results if isinstance(each, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)]
+        results = _Replay(source).run(*(known[node] for node in placeholders))
+        for spec, result in zip(outputs, results):  # After `run_decompositions`, new values of inputs come first.
+            if spec.kind is not OutputKind.USER_OUTPUT:
+                known[by_target[spec.target]].copy_(result)
+        return [each for each in results[writes:] if isinstance(each, _TRACED)]
 
-    substitute_interpolation(exported.graph_module)
+    outputs = exported.graph_signature.output_specs
+    writes = sum(spec.kind is not OutputKind.USER_OUTPUT for spec in outputs)
+    by_target = {spec.target or node.name: node for node, spec in specs.items()}
+    substitute_interpolation(source := _copied(exported.graph_module))
     module = capture_fakes(run, [*sizes, *(node.meta["val"] for node in order)], DECOMPOSITIONS)
     try:
         require_accepted(module.graph)
@@ -88,17 +107,32 @@ def trace(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
         raise RuntimeError(f"{refusal}, at {refusal.line}" if refusal.line else str(refusal)) from None
     written = written_nodes(module.graph.nodes)
     inputs = module.graph.find_nodes(op="placeholder")[len(sizes) :]
-    described = [_tensor_input(fake, node in written) for fake, node in zip(tensors.values(), inputs)]
+    described = [_tensor_type(fake, node in written) for fake, node in zip(tensors.values(), inputs)]
     positional, named = _nested(exported.call_spec.in_spec, given.values())
-    names = [*_names_by_position(model, len(positional)), *named]
+    names = [*_names_by_position(exported, len(positional)), *named]
     parameters = dict(zip(names, map(describe, (*positional, *named.values()))))
-    outputs = (x.meta["val"] if isinstance(x, Node) else x for x in exported.graph.output_node().args[0])
-    results = describe(_nested(exported.call_spec.out_spec, outputs))
+    results = describe(_nested(exported.call_spec.out_spec, _results_of(exported.graph)[writes:]))
+    finals = leaves_in(module.graph.output_node().args[0])
+    are_plain = tensors and all(isinstance(each, Node) and is_plain(each) for each in finals)
+    types = [_tensor_type(value_of(each), False) for each in finals] if are_plain else None
     conditions = guard_texts(sizes)
     count = len(sizes) + len(tensors)
     name_inputs(module, [*[""] * count, *(str(specs[node].target) for node in weights)])
     real = real_inputs(module, [*[None] * count, *weights.values()])[count:]
-    return Trace(module, real, Signature(parameters, len(args), described, symbols, conditions, results))
+    return Trace(module, real, Signature(parameters, len(positional), described, symbols, conditions, results, types))
+
+
+def _results_of(graph: Graph) -> list[Any]:
+    return [each.meta["val"] if isinstance(each, Node) else each for each in leaves_in(graph.output_node().args[0])]
+
+
+def _copied(module: GraphModule) -> GraphModule:
+    """With its subgraphs, and without copying a tensor."""
+    copied = GraphModule(module, copy.deepcopy(module.graph))
+    for name, child in copied.named_children():
+        if isinstance(child, GraphModule):
+            setattr(copied, name, _copied(child))
+    return copied
 
 
 def _require_separate_state(exported: ExportedProgram, weights: Mapping[Node, Tensor]) -> None:
@@ -125,19 +159,19 @@ def _example(tensor: Tensor) -> Tensor:
 def _nested(spec: Any, values: Iterable[Any]) -> Any:
     leaves: list[Any] = []
     for value in values:
-        is_traced = isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+        is_traced = isinstance(value, _TRACED)
         leaves.append(Leaf(sum(isinstance(each, Leaf) for each in leaves)) if is_traced else value)
     return spec.unflatten(leaves)
 
 
-def _names_by_position(model: nn.Module, count: int) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+def _names_by_position(exported: ExportedProgram, count: int) -> list[str]:
+    signature = exported.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or []
     return [*names, *(f"args[{number}]" for number in range(len(names), count))][:count]
 
 
-def _tensor_input(fake: Tensor, is_written: bool) -> TensorInput:
-    return TensorInput(str(fake.dtype), [*map(python_text, fake.shape)], [*map(python_text, fake.stride())], is_written)
+def _tensor_type(fake: Tensor, is_written: bool) -> TensorType:
+    return TensorType(str(fake.dtype), [*map(python_text, fake.shape)], [*map(python_text, fake.stride())], is_written)
 
 
 def _symbol_sources(exported: ExportedProgram, tensors: Sequence[Tensor]) -> list[SymbolSource]:
@@ -172,7 +206,7 @@ def _holds_at(exported: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> b
         return torch.empty([*map(int, shape_of(fake))], dtype=fake.dtype) if isinstance(fake, Tensor) else fake
 
     interpreter = Interpreter(exported.graph_module, garbage_collect_values=False)
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+    with fake_mode_with_symbols()[0], torch.no_grad():
         try:
             interpreter.run(*(made(node.meta.get("val")) for node in exported.graph.find_nodes(op="placeholder")))
         except (RuntimeError, IndexError, ValueError, AssertionError):  # As eager would refuse.
@@ -183,5 +217,6 @@ def _holds_at(exported: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> b
             return False
     pairs = ((node.meta["val"], value) for node, value in interpreter.env.items() if isinstance(value, Tensor))
     return all(
-        shape_of(fake) == [*value.shape] and (value.numel() or 0 in map(hint_of, fake.shape)) for fake, value in pairs
+        is_static(value.shape) and shape_of(fake) == [*value.shape] and (value.numel() or 0 in map(hint_of, fake.shape))
+        for fake, value in pairs
     )

@@ -1,12 +1,18 @@
-"""The way out for a call that compiled code would get wrong: Dynamo's graph runs as it is."""
+"""The way out for a call that compiled code would get wrong: the graph runs as it is."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from torch.fx import GraphModule
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter
 
 from ..graph.nodes import source_line
-from ..torch_compat import is_in_dual_level
+from ..runtime.autograd import Backward, Unused
+from ..runtime.overlap import bytes_spanned, writes_overlap
+from ..runtime.runner import Runner
+from ..torch_compat import is_batched, is_in_dual_level, is_plain_tensor
 
 NoteBreak: TypeAlias = Callable[[str, str | None], None]  # It takes the reason and the user's line.
 
@@ -17,6 +23,34 @@ class NeedsEager(Exception):
     def __init__(self, reason: str, line: str | None = None) -> None:
         super().__init__(reason)
         self.line = line
+
+
+@dataclass(frozen=True)
+class InputCheck:
+    """What a forward or inference graph assumes of its inputs' memory."""
+
+    offsets: dict[int, int]  # By position, where the graph addresses the storage.
+    positions: list[int]  # Of the tensors that have memory.
+    written: frozenset[int]  # Places in that list.
+    spans: list[int | None]  # Their bytes, where those are static.
+
+    def before(self, run: Runner) -> Runner:
+        may_overlap = bool(self.written) and len(self.positions) > 1
+        if not self.offsets and not may_overlap:
+            return run
+
+        def run_checked(inputs: list[Any]) -> list[Any]:
+            if any(inputs[position].storage_offset() != offset for position, offset in self.offsets.items()):
+                raise NeedsEager("It addresses the storage of an input that starts at another offset than was traced.")
+            if may_overlap and self._overlap([inputs[position] for position in self.positions]):
+                raise NeedsEager("It writes to an input that overlaps another.")
+            return run(inputs)
+
+        return run_checked
+
+    def _overlap(self, tensors: list[Tensor]) -> bool:
+        spans = [span or bytes_spanned(tensor) for span, tensor in zip(self.spans, tensors)]
+        return writes_overlap(tensors, spans, self.written)
 
 
 def in_eager(module: GraphModule, cause: NeedsEager, note: NoteBreak) -> Callable[..., Any]:
@@ -35,3 +69,18 @@ def with_eager_fallback(module: GraphModule, run: Callable[[list[Any]], Any], no
         return forward(*args)
 
     return call
+
+
+def backward_or_eager(
+    compiled: Callable[[Unused], Runner], graph: Callable[[Unused], GraphModule], tangents: Sequence[int]
+) -> Backward:
+    """`tangents` are positions among the inputs. Batched or sparse ones have no memory that a kernel could read."""
+    compiled, graph = functools.cache(compiled), functools.cache(graph)
+
+    def run(unused: Unused, inputs: list[Any]) -> Any:
+        for position in tangents:
+            if is_batched(inputs[position]) or not is_plain_tensor(inputs[position]):
+                return Interpreter(graph(unused)).boxed_run(inputs)
+        return compiled(unused)(inputs)
+
+    return run

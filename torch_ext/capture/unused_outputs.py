@@ -9,7 +9,7 @@ import copy
 import functools
 import operator
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 
 from ..graph.nodes import base_of, family_of, is_aten, is_pure, is_view, leaves_in, written_by
 from ..graph.values import fake_mode_of, infer, is_plain, set_value
+from ..runtime.autograd import Backward, Unused
 from ..runtime.runner import Runner
 from ..torch_compat import slots_of_written_inputs, tangents_of, tensor_of_output
 
@@ -30,7 +31,7 @@ _SUMS = (aten.add, aten.sub, aten.rsub)
 
 
 class UnusedOutputs:
-    """For one Dynamo graph. A hook on the backward node sees the missing gradients before they become zeros."""
+    """For a graph in torch's wrappers. A hook on its backward node sees missing gradients before they are zeros."""
 
     def __init__(self) -> None:
         self.outputs: list[Hashable] = []  # That take a gradient, if there are several.
@@ -53,21 +54,32 @@ class UnusedOutputs:
         return run if self.outputs else forward
 
     def _before_backward(self, slots: dict[Hashable, int], gradients: Sequence[Tensor | None]) -> None:
-        self.current.unused = frozenset(output for output, slot in slots.items() if gradients[slot] is None)
+        self.current.unused = [output for output, slot in slots.items() if gradients[slot] is None]
 
-    def backward(self, module: GraphModule, compile_graph: Callable[[GraphModule], Runner]) -> Runner:
-        if not self.outputs:
-            return compile_graph(module)
-        variant = functools.cache(lambda unused: compile_graph(_without(module, unused)))
-        return lambda inputs: variant(vars(self.current).pop("unused", frozenset()))(inputs)
+    def backward(self, module: GraphModule, backward: Backward) -> Runner:
+        numbers = {output: number for number, output in enumerate(tangents_of(module.graph).values())}
+
+        def run(inputs: list[Any]) -> Any:
+            return backward(frozenset(numbers[x] for x in vars(self.current).pop("unused", ()) if x in numbers), inputs)
+
+        return run
 
 
-def _without(whole: GraphModule, unused: Collection[Hashable]) -> GraphModule:
+def tangent_positions(backward: GraphModule) -> list[int]:
+    tangents = tangents_of(backward.graph)
+    return [position for position, node in enumerate(backward.graph.find_nodes(op="placeholder")) if node in tangents]
+
+
+def without_unused(whole: GraphModule, positions: Sequence[int], unused: Unused) -> GraphModule:
+    """`positions` are those of the tangents among the backward graph's inputs."""
+    if len(positions) == 1:
+        return whole
     module = GraphModule(whole, copy.deepcopy(whole.graph))
     graph = module.graph
-    tangents = tangents_of(graph)
-    absent = {node for node, output in tangents.items() if output in unused}
-    present = tangents.keys() - absent  # What reads one of these is a gradient too, whatever it is multiplied by.
+    inputs = graph.find_nodes(op="placeholder")
+    absent = {inputs[positions[number]] for number in unused}
+    # What reads one of these is a gradient too, whatever it is multiplied by.
+    present = {inputs[position] for position in positions} - absent
     zeros = set(absent)  # The absent gradients, and the constants that are zero.
     for node in graph.nodes:
         if not present.isdisjoint(node.all_input_nodes) and not isinstance(node.meta.get("val"), torch.SymInt | int):

@@ -9,6 +9,8 @@ from ..ir.contraction import (
     Attention,
     AttentionGradient,
     Convolution,
+    FlexAttention,
+    Lstm,
     Matmul,
     PackedGemm,
     PagedAttention,
@@ -30,7 +32,7 @@ from .statements import indented
 from .syntax import constant
 from .values import Values
 
-PROLOGUE = "_entries"
+PROLOGUE = "_prologue"
 _MAX_STREAMS = 2
 
 
@@ -51,11 +53,11 @@ def routine_call(kernel: Kernel, values: Values, prefix: str) -> list[str]:
     lines: list[str] = []
     for node in walk(problem.scale) if isinstance(problem, Attention) else ():
         lines += [] if isinstance(node, Constant) else values.let(node, None)
-    kind = type(problem).__name__
+    kind = "Attention" if isinstance(problem, FlexAttention) else type(problem).__name__
     fields = _Fields(kernel.routine, values, prefix).all()
     if isinstance(problem, PackedGemm):
         fields.append(_braced(*itertools.islice(_streams(kernel, values), _MAX_STREAMS)))
-    if kernel.prologue and (first := kernel.prologue.routine):
+    if kernel.is_outer_product and kernel.prologue and (first := kernel.prologue.routine):
         parts = [_braced(*_Fields(first, values, prefix + PROLOGUE).all()), _braced(*fields)]
         parts += [f"(Routine<{type(each).__name__}>){address(each.routine)}" for each in (first.contraction, problem)]
         kind, fields = "OuterProduct", [*parts, _braced(f"{prefix}{PROLOGUE}_finish", "arguments")]
@@ -149,7 +151,14 @@ class _Fields:
                     *map(self.side_result, (problem.key_gradient, problem.value_gradient)),
                 ]
             case Attention():
-                return [*self.attention(problem), next(map(self.side_result, problem.side_results), "nullptr")]
+                fields = [*self.attention(problem), next(map(self.side_result, problem.side_results), "nullptr")]
+                if isinstance(problem, FlexAttention):
+                    fields += [_braced(f"{self.kernel}{PROLOGUE}_finish", "arguments"), self.matrices("blocks")]
+                    fields += [self.sizes(problem.query_block, problem.key_block)]
+                return fields
+            case Lstm():
+                sizes = self.sizes(problem.steps, problem.rows, problem.columns, int(problem.is_reversed))
+                return [sizes, *map(self.matrices, ("gates", "weight", "hidden", "cell"))]
         raise TypeError(problem)
 
     def experts(self) -> str:

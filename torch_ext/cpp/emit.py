@@ -1,7 +1,7 @@
 """Whole kernels as C++ functions with a C interface."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir.index import Index, ceil_divide
@@ -9,7 +9,7 @@ from ..loops.ir import Kernel
 from .calls import PROLOGUE, locators, routine_call
 from .names import Names, Parameter
 from .statements import Statements, indented
-from .syntax import SPECIAL_NAMESPACE, TYPES
+from .syntax import TYPES
 from .values import TILE_COLUMN, TILE_ROW, Values
 
 _PLACEHOLDER = "KERNEL"
@@ -39,12 +39,6 @@ def emit_kernel(kernel: Kernel, vector_bytes: int) -> KernelSource:
     return KernelSource(name, text.replace(_PLACEHOLDER, name), list(names.parameters))
 
 
-def translation_unit(kernels: Iterable[str]) -> str:
-    body = "\n\n".join(kernels)
-    rare = '#include "special.h"\n' if SPECIAL_NAMESPACE in body else ""
-    return f'#include "kernel.h"\n{rare}\nnamespace kiln {{\n\n{body}\n\n}}  // namespace kiln\n'
-
-
 def _callbacks(kernel: Kernel, names: Names, vector_bytes: int, prefix: str) -> list[str]:
     """The functions that a routine calls: its epilogue, and those that find its operands."""
     assert kernel.routine is not None
@@ -52,7 +46,7 @@ def _callbacks(kernel: Kernel, names: Names, vector_bytes: int, prefix: str) -> 
         f"const auto* const tile_data = (const {TYPES[kernel.routine.contraction.dtype]}*)tile.data;",
         f"const int64_t tile_stride = tile.stride, {TILE_ROW} = tile.row, {TILE_COLUMN} = tile.column;",
         "const int64_t tile_rows = tile.rows, tile_columns = tile.columns;",
-        *_local_rows(kernel, names),
+        *([] if kernel.routine.scores else _local_rows(kernel, names)),
         *Statements(kernel, names, vector_bytes).lines(),
     ]
     lines = _function(

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..runtime.native import RUNNER, NativeCode, link
 from ..toolchain import Toolchain, usable_cores
 from ..toolchain.flags import source_files
-from .emit import translation_unit
 
+SPECIAL_NAMESPACE = "special::"
 _UNIT_CHARACTERS = 4000  # Less source than this is not worth another compiler process.
 
 
@@ -40,6 +40,12 @@ def libraries_for(
     for unit in _units(kernels):
         found.append(Library(translation_unit(kernels[name] for name in unit), dict(zip(unit, unit))))
     return found
+
+
+def translation_unit(kernels: Iterable[str]) -> str:
+    body = "\n\n".join(kernels)
+    rare = '#include "special.h"\n' if SPECIAL_NAMESPACE in body else ""
+    return f'#include "kernel.h"\n{rare}\nnamespace kiln {{\n\n{body}\n\n}}  // namespace kiln\n'
 
 
 def build(toolchain: Toolchain, kernels: Mapping[str, str], routines: Iterable[str]) -> NativeCode:

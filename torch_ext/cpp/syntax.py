@@ -9,8 +9,8 @@ import torch
 from ..ir.dtypes import BITS
 from ..ir.index import Axis
 from ..ir.operators import SPECIAL_FUNCTIONS
+from .libraries import SPECIAL_NAMESPACE
 
-SPECIAL_NAMESPACE = "special::"
 TYPES: Mapping[torch.dtype, str] = {
     torch.bool: "bool",
     torch.uint8: "uint8_t",

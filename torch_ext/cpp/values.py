@@ -147,10 +147,8 @@ class Values:
         return draw if block is None else f"by_lane<float, {block.lanes}>([&](int lane) {{ return {draw}; }})"
 
     def tile_element(self, value: TileElement, block: Block | None) -> str:
-        _, row, column = value.indices
-        by_rows = block is not None and block.axis not in axes_of(column)
-        row_text, column_text = (self.index(index, block, lane=by_rows) for index in (row, column))
-        offset = f"({row_text} - {TILE_ROW}) * tile_stride + {column_text} - {TILE_COLUMN}"
+        by_rows = block is not None and block.axis not in axes_of(value.indices[2])
+        offset = self.tile_offset(value.indices, block, by_rows)
         if block is None:
             return f"tile_data[{offset}]"
         if not by_rows:
@@ -158,8 +156,16 @@ class Values:
         source = f"tile_data, [&](int lane) {{ return {offset}; }}"
         return f"gather({source}, live)" if block.is_tail else f"gather<{block.lanes}>({source})"
 
+    def tile_offset(self, indices: Sequence[Index], block: Block | None, lane: bool = False) -> str:
+        row, column = (self.index(index, block, lane) for index in indices[1:])
+        return f"({row} - {TILE_ROW}) * tile_stride + {column} - {TILE_COLUMN}"
+
     def store(self, store: Store, block: Block | None) -> str:
-        value, address = self.name(store.value, block), self.address(store.buffer, store.offset, block)
+        value, routine = self.name(store.value, block), self.kernel.routine
+        if routine and store.buffer is routine.scores:
+            address = f"(float*)tile_data + ({self.tile_offset(routine.tile, block)})"
+        else:
+            address = self.address(store.buffer, store.offset, block)
         if store.combine:
             old = self.load(Load(store.buffer, (store.offset,)), block)
             value = f"{value_type(store.value.dtype, block)}({operation(store.combine, [old, value])})"

@@ -15,7 +15,7 @@ import torch
 from ..storage import Contents, read_archive
 from ..targets import cpu_target
 from ..toolchain import current_cache, current_isa
-from ..toolchain.flags import digest, recipe_digest
+from ..toolchain.flags import digest, package_digest
 from . import FORMAT, VERSION
 
 logger = logging.getLogger("torchkiln.engine")
@@ -64,7 +64,6 @@ class Checkpoint:
         given = {name: value for name, value in (options or {}).items() if value is not None}
         if self.trusts or given.get("target") == "triton" or not isinstance(given.get("quantize"), str | None):
             return None
-        ours = _stamps(list(Path(__file__).parent.parent.rglob("*.py")))
         machine = current_isa().name, sorted(cpu_target(1).half_products)
         settings = (
             sorted(given.items()),
@@ -73,7 +72,7 @@ class Checkpoint:
             machine,
             *map(metadata.version, ("torch", "transformers")),
         )
-        return current_cache().engine_path(digest([*self.identity, *ours, recipe_digest(), repr(settings)]))
+        return current_cache().engine_path(digest([*self.identity, package_digest(), repr(settings)]))
 
     def recall(self, path: Path) -> Contents | None:
         try:

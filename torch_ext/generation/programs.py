@@ -6,10 +6,9 @@ from typing import Self
 
 import torch
 
-from ..aot.loading import weights_in
-from ..aot.native import load_native
+from ..aot.loading import runner_in
 from ..runtime.plan import CPU
-from ..runtime.runner import Runner, make_runner
+from ..runtime.runner import Runner
 from ..storage import Contents
 from .description import Description
 
@@ -26,12 +25,11 @@ class Programs:
 
     @classmethod
     def from_contents(cls, contents: Contents) -> Self:
-        """The weights are read where they lie."""
-
-        def runner(name: str) -> Runner:
-            section = contents.section(name)
-            (plan, native), weights = load_native(section), weights_in(section)
-            return make_runner(plan, weights, native, owned=weights)
-
-        encoder = runner("encoder") if "encoder" in contents.manifest else None
-        return cls(Description(**contents.manifest["description"]), runner("step"), encoder, CPU, contents)
+        encoder = runner_in(contents.section("encoder"))[0] if "encoder" in contents.manifest else None
+        return cls(
+            Description(**contents.manifest["description"]),
+            runner_in(contents.section("step"))[0],
+            encoder,
+            CPU,
+            contents,
+        )

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from . import volumes
+from .passes.pool_bags import MEAN, SUM
 from .primitives import kiln
 
 aten = torch.ops.aten
@@ -121,11 +123,51 @@ def encoder_layer(x: Tensor, width: int, heads: int, *parameters: Any) -> Any:
     return x.contiguous()
 
 
+def _gradient_by_index(grad: Tensor, indices: Tensor, offsets: Tensor, padding: int, is_mean: bool) -> Tensor:
+    """Of each looked-up row. It needs none of the tables that eager's forward pass makes for it."""
+    count, bags = indices.shape[0], grad.shape[0]
+    starts = offsets.new_zeros(count + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bag = starts[:count].cumsum(0) - 1
+    counts = (indices != padding) & (bag < bags)  # Indices may go on past the last offset.
+    bag = bag.clamp(max=bags - 1)
+    if is_mean:
+        grad = grad / grad.new_zeros(bags).index_add(0, bag, counts.to(grad.dtype)).clamp(min=1)[:, None]
+    return grad[bag].where(counts[:, None], 0)
+
+
+def _takes_bags(grad: Tensor, indices: Tensor, mode: int) -> bool:
+    is_full = grad.shape[0] > 0 and indices.shape[0] > 0
+    return grad.is_cpu and grad.dtype in (torch.float32, torch.float64) and mode in (SUM, MEAN) and bool(is_full)
+
+
+def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
+    rows, scales_by_frequency, mode, is_sparse, weights, padding = (*rest[3:], -1)[:6]
+    if is_sparse or scales_by_frequency or not _takes_bags(grad, indices, mode):
+        return NotImplemented
+    terms = _gradient_by_index(grad, indices, offsets, padding, mode == MEAN)
+    return aten.embedding_dense_backward(
+        terms if weights is None else terms * weights[:, None], indices, rows, -1, False
+    )
+
+
+def embedding_bag_weights_backward(
+    grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, bags: Tensor, mode: int, padding: int = -1
+) -> Any:
+    if not _takes_bags(grad, indices, mode):
+        return NotImplemented
+    products = _gradient_by_index(grad, indices, offsets, padding, False) * aten.embedding(table, indices)
+    return products.sum(1).where(indices != padding, 0)
+
+
 DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = {
     aten.native_dropout.default: native_dropout,
     aten.native_dropout_backward.default: native_dropout_backward,
     aten.native_group_norm.default: native_group_norm,
     aten._transformer_encoder_layer_fwd.default: encoder_layer,
+    aten.convolution.default: volumes.convolution,
+    aten.convolution_backward.default: volumes.convolution_backward,
+    aten._embedding_bag_backward.default: embedding_bag_backward,
+    aten._embedding_bag_per_sample_weights_backward.default: embedding_bag_weights_backward,
     aten.histc.default: histc,
     aten.zero.default: zero,
     aten.bernoulli.p: bernoulli,

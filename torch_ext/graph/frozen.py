@@ -7,7 +7,10 @@ from torch.fx import Graph, Node
 from .nodes import is_pure, is_uninitialized, written_nodes
 from .values import is_plain, is_static, value_of
 
+# In a placeholder's meta.
 _MARK = "is_frozen"
+WEIGHT_NAME = "weight_name"  # Its path in the model.
+IN_BODY = "in_body"  # A branch or loop takes it as a weight of its own.
 
 
 def mark_frozen(graph: Graph, positions: Collection[int]) -> None:

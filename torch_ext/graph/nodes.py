@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from ..torch_compat import OpOverload, schema_of
+from ..runtime.calls import call_mutable
+from ..torch_compat import OpOverload, path_in_model, schema_of
 
 aten = torch.ops.aten
 
@@ -18,8 +19,8 @@ aten = torch.ops.aten
 _UNDECLARED_VIEWS = frozenset(
     {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 )
-# In training these update their running statistics although their schemas do not say so.
 _CASTS = frozenset({"aten._to_copy.default", "kiln.as_half.default"})
+# In training these update their running statistics although their schemas do not say so.
 _UNDECLARED_WRITERS = frozenset(
     {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 )
@@ -102,6 +103,9 @@ def written_by(node: Node) -> list[Node]:
     if node.target in _UNDECLARED_WRITERS and argument(node, "training"):
         names = ("running_mean", "running_var")
     written: list[Node] = []
+    if node.target is call_mutable:
+        _, bases, copied, *_ = cast(Any, node.args)
+        written += [base for position, base in enumerate(bases) if position not in copied]
     for name in names:
         torch.fx.map_arg(argument(node, name), written.append)
     return written
@@ -114,6 +118,13 @@ def written_nodes(nodes: Iterable[Node]) -> set[Node]:
 
 def calls_any(graph: Graph, *targets: Any) -> bool:
     return any(graph.find_nodes(op="call_function", target=target, sort=False) for target in targets)
+
+
+def addresses_storage(module: GraphModule) -> bool:
+    """Whether a graph from Dynamo can tell where in its storage a tensor starts."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op in ("call_function", "call_method"))
+    return any("as_strided" in str(node.target) or "storage_offset" in str(node.target) for node in calls)
 
 
 def leaves_in(arguments: Any) -> list[Any]:
@@ -134,6 +145,12 @@ def source_line(node: Node) -> str | None:
     frame = ([frame for frame in frames if not frame["file"].startswith(_TORCH_DIRECTORY)] or frames)[-1]
     place, code = f"{frame['file']}:{frame['line']}", (frame["code"] or "").strip()
     return f"{place}: {code}" if code else place
+
+
+def module_path(node: Node) -> str | None:
+    """That of the innermost module whose call made the node, such as "layers.0.mlp"."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return path_in_model(next(reversed(stack.values()))[0]) if stack else None
 
 
 def weight_only_nodes(graph: Graph, weights: Collection[Node]) -> set[Node]:

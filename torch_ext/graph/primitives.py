@@ -125,6 +125,21 @@ def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
+@define(
+    "(Tensor gates, Tensor weight, Tensor hidden, Tensor cell, bool reverse) -> Tensor",
+    lambda gates, weight, hidden, cell, reverse: gates.new_empty(gates.shape[0] + 1, *hidden.shape),
+)
+def lstm(gates: Tensor, weight: Tensor, hidden: Tensor, cell: Tensor, reverse: bool) -> Tensor:
+    """The hidden state at each position, and then the last cell state. `gates` is the input's part of each gate."""
+    found = {}
+    for step in sorted(range(gates.shape[0]), reverse=reverse):
+        sums = (hidden @ weight.T + gates[step]).view(hidden.shape[0], 4, -1)
+        admit, keep, news, show = (sums[:, number] for number in range(4))
+        cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
+        hidden = found[step] = show.sigmoid() * cell.tanh()
+    return torch.stack([*(found[step] for step in range(gates.shape[0])), cell])
+
+
 @define("(Tensor x, ScalarType dtype) -> Tensor", lambda x, dtype: torch.empty_like(x, dtype=dtype))
 def as_half(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A cast that the program did not ask for, so generated code need not round."""

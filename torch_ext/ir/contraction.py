@@ -37,6 +37,9 @@ class Contraction:
     operand_types: dict[str, torch.dtype] = field(default_factory=dict, kw_only=True)  # Of those that differ.
     experts: Index = field(default=0, kw_only=True)  # In a mixture of them, whose operand `ends` divides the rows.
 
+    # What generated code makes of each score, whose value it reads as a tile's element at [batch, key, query].
+    score_mod: Stage | None = field(default=None, kw_only=True)
+
     def stored_as(self, name: str, element: torch.dtype) -> torch.dtype:
         """The type in which the routine reads an operand, whose elements are computed as `element`."""
         return self.operand_types.get(name, self.dtype if element.is_floating_point else element)
@@ -212,6 +215,14 @@ class Attention(Contraction):
 
 
 @dataclass(eq=False)
+class FlexAttention(Attention):
+    """With a `score_mod`. Its operand `blocks` [head, block of queries, block of keys] is zero where all is masked."""
+
+    query_block: Index
+    key_block: Index
+
+
+@dataclass(eq=False)
 class AttentionGradient(Attention):
     """Takes the attention's `output`, `gradient` and `logsumexp` too. The result is the gradient of the query.
 
@@ -226,6 +237,19 @@ class AttentionGradient(Attention):
     @property
     def depth(self) -> Index:
         return self.keys * 5
+
+
+@dataclass(eq=False)
+class Lstm(Contraction):
+    """The operands of `kiln.lstm`, each as a batch of matrices. A batch of the result is a step."""
+
+    routine = "lstm"
+    steps: Index
+    is_reversed: bool
+
+    @property
+    def depth(self) -> Index:
+        return self.columns * 4
 
 
 @dataclass(eq=False)

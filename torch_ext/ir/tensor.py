@@ -82,8 +82,10 @@ class Buffer:
     def sources(self) -> Iterator[Buffer]:
         if self.beside:
             yield self.beside
-        operands = self.contraction.operands.values() if self.contraction else ()
-        for stage in (*self.stages, *operands):
+        problem = self.contraction
+        for stage in filter(
+            None, (*self.stages, *((*problem.operands.values(), problem.score_mod) if problem else ()))
+        ):
             yield from (node.buffer for node in stage.nodes() if isinstance(node, Access) and node.buffer is not self)
 
     def read(self) -> Tensor:

@@ -13,7 +13,7 @@ from ..planning.groups import Group, RoutineGroup, RowGroup, conflicts
 from ..planning.nest import Footprint, Nest, refine, spread
 from ..targets import Target
 from .cleanup import localize, remove_dead_statements
-from .ir import Accumulator, Kernel, Routine, Span, Store
+from .ir import Accumulator, Kernel, Loop, Routine, Span, Store, flatten
 from .library import library_form
 from .numbering import Writer
 from .vectorize import choose_lanes
@@ -29,6 +29,7 @@ def build_kernel(group: Group, private: Container[Buffer], target: Target) -> Ke
     if isinstance(group, RoutineGroup):
         kernel.routine = Routine(group.contraction, group.operands, group.nests[0].value.indices)
         _write_epilogue(writer, group)
+        kernel.prologue = group.score_mod and _score_kernel(group, group.score_mod)
     else:
         assert isinstance(group, RowGroup)
         _write_rows(writer, group)
@@ -38,6 +39,20 @@ def build_kernel(group: Group, private: Container[Buffer], target: Target) -> Ke
         localize(kernel, private)
     elif kernel.routine and isinstance(kernel.routine.contraction, Matmul) and not library_form(kernel):
         kernel.routine.staging = group.nests[0].buffer
+    return kernel
+
+
+def _score_kernel(group: RoutineGroup, nest: Nest) -> Kernel:
+    """It replaces each score where the routine has it, a vector of queries at a time."""
+    writer, stage = Writer(), group.contraction.score_mod
+    assert stage is not None
+    routine = Routine(group.contraction, {}, stage.indices, scores=nest.buffer)
+    kernel = Kernel(writer.body, [], 0, nest.origin.line, False, group.device, routine, {nest.buffer: 0})
+    with writer.loops(nest.axes, Span.TILE):
+        writer.store(Store(nest.buffer, nest.offset, writer.rewriter({}).scalar(nest.value)))
+    for loop in flatten(kernel.body):
+        if isinstance(loop, Loop):
+            loop.lanes = loop.axis is stage.indices[2]
     return kernel
 
 

@@ -77,6 +77,7 @@ class Routine:
     operands: Operands
     tile: tuple[Index, ...]  # The body's batch, row and column.
     staging: Buffer | None = None  # Where a library leaves the product, if another kernel has to finish it.
+    scores: Buffer | None = None  # It stands for the tile itself, where the body writes to that.
 
 
 @dataclass(eq=False)
@@ -90,15 +91,21 @@ class Kernel:
     routine: Routine | None = None
     locals: dict[Buffer, Index] = field(default_factory=dict)  # Each worker has this many elements to itself.
     writes_input: bool = False
-    prologue: Kernel | None = None  # The routine runs it on each few rows' entries, just before it needs their values.
+    # The routine runs it on what it is about to multiply: a few rows' sparse entries, or a tile of attention's scores.
+    prologue: Kernel | None = None
+
+    @property
+    def is_outer_product(self) -> bool:
+        return bool(self.prologue and self.routine and not self.routine.contraction.score_mod)
 
     @property
     def routine_name(self) -> str | None:
-        return "outer_product" if self.prologue else self.routine.contraction.routine if self.routine else None
+        return "outer_product" if self.is_outer_product else self.routine.contraction.routine if self.routine else None
 
     @property
     def may_fault(self) -> bool:
-        return any(isinstance(s, Let) and isinstance(s.value, Checked) for s in flatten(self.body))
+        body = [*(self.prologue.body if self.prologue else ()), *self.body]
+        return any(isinstance(s, Let) and isinstance(s.value, Checked) for s in flatten(body))
 
     @property
     def is_parallel(self) -> bool:

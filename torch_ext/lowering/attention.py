@@ -19,7 +19,7 @@ lowers = Table()
 _FUSED = "PyTorch's fused attention"
 
 
-def _by_head(tensor: Tensor, batch: Index, heads: Index) -> Tensor:
+def by_head(tensor: Tensor, batch: Index, heads: Index) -> Tensor:
     """[batch, heads or a divisor of it, position, feature] as one matrix for each head."""
     sharing = heads // tensor.shape[1]
     shape = (batch * heads, *tensor.shape[2:])
@@ -32,14 +32,14 @@ def _operands(on: Target, query: Tensor, key: Tensor, mask: Tensor | None, **oth
     if mask is not None:
         tensors["mask"] = broadcast(mask, (batch, heads, queries, keys))
     require_floats(on, query.elements * keys * 2, *tensors.values())
-    return operands_of(**{name: _by_head(tensor, batch, heads) for name, tensor in tensors.items()})
+    return operands_of(**{name: by_head(tensor, batch, heads) for name, tensor in tensors.items()})
 
 
 def _factor(scale: float | None, features: Index) -> Scalar:
     return rsqrt(number(features, torch.float32)) if scale is None else number(scale, torch.float32)
 
 
-def _side_result(result: Buffer, shape: Shape) -> Buffer:
+def side_result(result: Buffer, shape: Shape) -> Buffer:
     assert result.contraction is not None
     side = Buffer(shape, torch.float32, beside=result, strides=dense_strides(shape))
     result.contraction.side_results.append(side)
@@ -63,7 +63,7 @@ def attention(
     result = result_of(Attention(batch * heads, queries, value.shape[3], operands, keys, features, is_causal, factor))
     results = [reshape(result.read(), (batch, heads, queries, value.shape[3]))]
     if out[1] is not None:
-        logsumexp = _side_result(result, (batch, heads, queries))
+        logsumexp = side_result(result, (batch, heads, queries))
         results.append(Tensor(logsumexp.shape, torch.float32, logsumexp.read().at))
     return results
 
@@ -91,8 +91,8 @@ def attention_backward(
     factor = _factor(scale, features)
     problem = AttentionGradient(batch * heads, queries, features, operands, keys, features, is_causal, factor, heads)
     result = result_of(problem)
-    problem.key_gradient = _side_result(result, (batch, keys, heads, features))
-    problem.value_gradient = _side_result(result, (batch, keys, heads, features))
+    problem.key_gradient = side_result(result, (batch, keys, heads, features))
+    problem.value_gradient = side_result(result, (batch, keys, heads, features))
 
     def gathered(side: Buffer) -> Tensor:
         """Heads that share a key add up their gradients."""

@@ -45,7 +45,7 @@ def embedding_bag(
 ) -> list[Tensor]:
     result, *for_training = out
     if result is None or any(for_training) or mode not in (SUM, MEAN) or indices.rank != 1:
-        raise Unsupported("only the sums and means of bags are generated, and only for inference")
+        raise Unsupported("only the sums and means of bags are generated")
     if not isinstance(weight.shape[0], int) or weight.shape[0] > highest(torch.int32):
         raise Unsupported("its table's rows may not fit 32 bits")
 

@@ -38,13 +38,15 @@ from ..ir.dtypes import BITS, HALVES, computed_as
 from ..ir.index import Expression, ceil_divide
 from ..ir.program import Binding, Call, Mutation, Name, Program
 from ..ir.tensor import CHANNELS_LAST, Buffer, Origin, Shape, Tensor, dense_strides, stage_of
+from ..runtime.calls import CONTROL_FLOW, call_mutable
 from ..targets import Target
-from ..torch_compat import OpOverload, is_plain_tensor, runnable
+from ..torch_compat import HigherOrderOperator, OpOverload, is_plain_tensor
 from .building import converted, keep
 from .contractions import library_reason
 from .convolution import with_bias
 from .evaluation import EMPTY, Evaluator
 from .expansion import NOT_GENERATED
+from .flex_attention import flex_attention
 from .gpu_limits import require_gpu_support
 from .precision import unrounded_nodes
 from .registry import Result, Unsupported, aten
@@ -111,7 +113,8 @@ class _GraphLowering:
 
     def origin(self, node: Node) -> Origin:
         producer = node.args[0] if node.target is operator.getitem else node
-        name = operator_name(getattr(producer, "target", ""))
+        target = getattr(producer, "target", "")
+        name = operator_name(cast(Node, producer).args[0] if target is call_mutable else target)
         return Origin(node.name, name, source_line(node), node in self.weight_only)
 
     def adopt(self, node: Node, value: Any) -> None:
@@ -169,6 +172,8 @@ class _GraphLowering:
             raise Unsupported("auto-tuning found ATen faster")
         elif node.target is aten.convolution.default and target.has_libraries:
             self.convolve_in_library(node)
+        elif isinstance(node.target, HigherOrderOperator) and node.target.name() == "flex_attention":
+            self.attend(node, target)
         elif isinstance(node.target, OpOverload):
             self.compute(node, node.target, target)
         else:
@@ -209,6 +214,17 @@ class _GraphLowering:
             self.values[node] = result
         else:
             self.define(node, result)
+
+    def attend(self, node: Node, on: Target) -> None:
+        constants = self.program.constants
+        functions = {x: each for x in node.all_input_nodes if isinstance(each := constants.get(x.name), GraphModule)}
+        operands = map_arg(node.args, lambda source: functions[source] if source in functions else self.operand(source))
+        used = {cast(int, user.args[1]) for user in node.users}
+        evaluator = Evaluator(self.sizes, self.fake_mode, on)
+        self.values[node] = flex_attention(evaluator, operands, used, self.scheduled)
+        for source in functions:  # They are part of the kernel now, so nothing has to be stored for them.
+            if all(user in self.values and user not in self.named for user in source.users):
+                del constants[source.name]
 
     def convolve_in_library(self, node: Node) -> None:
         """cuDNN gets the layout that its tensor cores take, and the bias joins whatever follows."""
@@ -362,9 +378,7 @@ class _GraphLowering:
         args, kwargs = map_arg((node.args, node.kwargs), self.handle)
         reads = list(dict.fromkeys(buffer for source in node.all_input_nodes for buffer in self.buffers_behind(source)))
         assert callable(node.target)
-        call = Call(
-            node.name, runnable(node.target), args, kwargs, self.origin(node), reason, reads, is_view=is_view(node)
-        )
+        call = Call(node.name, node.target, args, kwargs, self.origin(node), reason, reads, is_view=is_view(node))
         self.program.steps.append(call)
         self.named.add(node)
         return call
@@ -372,7 +386,7 @@ class _GraphLowering:
     def call(self, node: Node, reason: str) -> None:
         value = node.meta.get("val")
         is_scalar = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
-        is_bookkeeping = node.target is operator.getitem or is_view(node) or is_scalar
+        is_bookkeeping = node.target in (operator.getitem, *CONTROL_FLOW) or is_view(node) or is_scalar
         call = self.append_call(node, None if is_bookkeeping else reason)
         for target in written_by(node):
             if written := self.buffers.get(base_of(target)):

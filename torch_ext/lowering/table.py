@@ -20,6 +20,7 @@ from . import (
     padding,
     pooling,
     prims,
+    recurrent,
     reductions,
     scatter,
     searching,
@@ -32,7 +33,7 @@ from .registry import Lowering
 _FAMILIES = (
     *(activations, arithmetic, assembly, attention, convolution, creation, indexing),
     *(losses, matmul, normalization, padding, pooling, prims, reductions, scatter, searching, special, views),
-    *(bags, generation, packed, sparse),
+    *(bags, generation, packed, recurrent, sparse),
 )
 LOWERINGS: Mapping[OpOverload, Lowering] = {
     operator: lowering for family in _FAMILIES for operator, lowering in family.lowers.items()

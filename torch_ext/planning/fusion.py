@@ -132,7 +132,11 @@ class _Fuser:
 
     def new_group(self, nest: Nest) -> Group:
         if nest.contraction:
-            return RoutineGroup([nest], nest.contraction, self.schedule.operands[nest.contraction])
+            operands, score_mod = (
+                self.schedule.operands[nest.contraction],
+                self.schedule.score_mods.get(nest.contraction),
+            )
+            return RoutineGroup([nest], nest.contraction, operands, score_mod)
         is_ragged = nest.chunks is not None and len(nest.axes) == 1 and nest.chunks[0] % nest.chunks[1] != 0
         return RowGroup([nest], nest.position.extent, nest.chunks if is_ragged else None)
 

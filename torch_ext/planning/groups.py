@@ -157,11 +157,13 @@ class RoutineGroup(Group):
 
     contraction: Contraction
     operands: Operands
+    score_mod: Nest | None = None
     positions: dict[Nest, Index] = field(default_factory=dict)  # Where each later nest is, by the first one's axes.
 
     @property
     def reads(self) -> list[Buffer]:
-        return [*(operand.buffer for operand in self.operands.values()), *super().reads]
+        captured = self.score_mod.loads if self.score_mod else ()
+        return [*(each.buffer for each in (*self.operands.values(), *captured)), *super().reads]  # type: ignore[attr-defined]
 
     @property
     def writes(self) -> list[Buffer]:

@@ -7,6 +7,7 @@ row, and not its whole length.
 import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 from ..ir.program import Call
 from ..ir.rewriting import Rewriter
@@ -49,7 +50,8 @@ def reuse_in_place(schedule: Schedule) -> Schedule:
         contraction: {name: replace(each, buffer=final(each.buffer)) for name, each in placed.items()}
         for contraction, placed in schedule.operands.items()
     }
-    return Schedule(schedule.targets, steps, operands)
+    score_mods: Any = {contraction: _moved(nest, homes) for contraction, nest in schedule.score_mods.items()}
+    return Schedule(schedule.targets, steps, operands, score_mods)
 
 
 def _positions_of_uses(schedule: Schedule) -> dict[Buffer, set[float]]:
@@ -60,7 +62,11 @@ def _positions_of_uses(schedule: Schedule) -> dict[Buffer, set[float]]:
                 uses[buffer].add(math.inf if step.is_view else position)
             continue
         operands = schedule.operands[step.contraction].values() if step.contraction else ()
-        for buffer in (step.buffer, *(access.buffer for access in (*step.loads, *operands))):
+        mod = schedule.score_mods.get(step.contraction) if step.contraction else None
+        for buffer in (
+            step.buffer,
+            *(access.buffer for access in (*step.loads, *operands, *(mod.loads if mod else ()))),
+        ):
             uses[buffer].add(position)
         for side in step.contraction.side_results if step.contraction else ():
             uses[side].add(math.inf)

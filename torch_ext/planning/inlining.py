@@ -44,6 +44,7 @@ class Schedule:
     targets: dict[torch.device, Target]
     steps: list[Nest | Call] = field(default_factory=list)
     operands: dict[Contraction, Operands] = field(default_factory=dict)
+    score_mods: dict[Contraction, Nest] = field(default_factory=dict)
 
 
 def inline(program: Program) -> Schedule:
@@ -71,6 +72,8 @@ class _Inliner:
                 self.count_stage(stage)
             for stage in step.contraction.operands.values() if step.contraction else ():
                 self.count_stage(stage, by_routine=True)
+            if step.contraction and step.contraction.score_mod:
+                self.count_stage(step.contraction.score_mod)
         return True
 
     def count_stage(self, stage: Stage, by_routine: bool = False) -> None:
@@ -190,6 +193,9 @@ class _Inliner:
                 operand = in_place(contraction, name, element, stage.indices, target)
                 assert operand is not None
             placed[name] = operand
+        if mod := contraction.score_mod:  # The scores exist only as the routine's tile.
+            scores, value = Buffer((), torch.float32, device=result.device), self.expander({}).scalar(mod.value)
+            self.schedule.score_mods[contraction] = Nest(scores, mod.indices[2], value, mod.axes, result.origin)
 
 
 def _points(stage: Stage) -> int:

@@ -7,6 +7,7 @@ from ..ir.contraction import (
     Attention,
     Contraction,
     Convolution,
+    Lstm,
     PackedGemm,
     PagedAttention,
     Sampling,
@@ -83,7 +84,7 @@ def in_place(
             return None
         if name == "input" and any(divide_exactly(stride, contraction.per_word) is None for stride in strides[:3]):
             return None
-    elif isinstance(contraction, Attention | PagedAttention | Sampling | Sddmm | Spmm):
+    elif isinstance(contraction, Attention | Lstm | PagedAttention | Sampling | Sddmm | Spmm):
         is_broadcast_mask = name == "mask" and strides[1] == 0
         if not (is_broadcast_mask or follows((0, 1), first=1)):
             return None

@@ -22,7 +22,7 @@ _MIN_ELEMENTS = 32 * 1024  # Below this a gather finds its lines in the first ca
 
 
 def tile_transposes(schedule: Schedule) -> Schedule:
-    result = Schedule(schedule.targets, [], dict(schedule.operands))
+    result = Schedule(schedule.targets, [], dict(schedule.operands), schedule.score_mods)
     for step in schedule.steps:
         if isinstance(step, Nest) and _may_gain(step) and not schedule.targets[step.buffer.device].runs_blocks:
             result.steps += _tiled(step, result) or [step]

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.fx import Node
+
 from ..compiler import Compilation
 from ..graph.layers import layer_of
-from ..graph.nodes import source_line
+from ..graph.nodes import base_of, module_path, source_line
 from ..graph.values import value_of
 from ..ir.dtypes import name_of
 from ..weights.quantization.census import WeightSummary
@@ -20,11 +22,12 @@ from .rehearsal import can_rehearse, rehearsing
 @dataclass(frozen=True)
 class LayerSummary:
     operator: str
-    weight: list[int]  # Its shape.
+    weight: list[int]  # Its shape, as the model has it.
     kind: str  # A format's name, or "int8-rows".
     error: float | None
     reason: str  # Why it has more bits than were asked for.
     line: str | None
+    module: str | None  # Its path in the model.
 
 
 def summarize_weights(compilation: Compilation) -> list[WeightSummary]:
@@ -49,6 +52,12 @@ def summarize_layers(compilation: Compilation, inputs: Sequence[Any] | None) -> 
             weight, is_unchanged = value_of(site.weight), recipe.kind == UNCHANGED
             if values:
                 error = 0 if is_unchanged else relative_error(computed(site, choice, read), read(node))
-            facts = str(node.target), list(weight.shape), name_of(weight.dtype) if is_unchanged else recipe.kind
-            summaries.append(LayerSummary(*facts, error, recipe.reason, source_line(node)))
+            facts = str(node.target), _own_shape(site.weight), name_of(weight.dtype) if is_unchanged else recipe.kind
+            summaries.append(LayerSummary(*facts, error, recipe.reason, source_line(node), module_path(node)))
     return summaries
+
+
+def _own_shape(weight: Node) -> list[int]:
+    """A linear layer multiplies by its weight transposed, and so by a view of what the user knows."""
+    base = value_of(base_of(weight))
+    return list((base if base.numel() == value_of(weight).numel() else value_of(weight)).shape)

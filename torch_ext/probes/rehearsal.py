@@ -18,7 +18,9 @@ def written_inputs(graph: Graph) -> list[int]:
 
 def can_rehearse(graph: Graph) -> bool:
     """Not if it prints, has other declared effects, or talks to processes that would not rehearse along."""
-    names = (str(node.target) for node in graph.nodes if node.op == "call_function")
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    # The check after a factorization counts as an effect, but only raises.
+    names = (str(node.target) for node in calls if torch.ops.aten._linalg_check_errors.default not in node.args[1:2])
     return not any("c10d" in name or name.startswith(("with_effects", "aten._print")) for name in names)
 
 

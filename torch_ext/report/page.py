@@ -14,6 +14,7 @@ from .summary import Fallback, GraphSummary, KernelSummary, Launches, by_format,
 from .text import NO_GRAPH, arena_size, breaks_headline, duration, savings
 
 _GOLDEN_ANGLE = 137.5
+_MODULES_SHOWN = 3
 _FIRST_HUE, _HUES = 60, 270  # Reds and oranges are left to ATen.
 
 
@@ -23,6 +24,13 @@ class _Card:
     launches: Launches
     hue: int | None
     lines: list[str]
+
+    @property
+    def title(self) -> str:
+        """The modules that it is a part of, or else its operators."""
+        work, modules = self.launches.first, self.launches.modules
+        shown = modules[:_MODULES_SHOWN] + [f"{len(modules) - _MODULES_SHOWN} more"] * (len(modules) > _MODULES_SHOWN)
+        return ", ".join(shown) or short_operators([work.operator] if isinstance(work, Fallback) else work.operators)
 
 
 @dataclass(frozen=True)

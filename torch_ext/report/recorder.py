@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ..backend import compile_module
 from ..capture.breaks import Breaks
 from ..compiler import Compilation
+from ..driver import compile_dynamo_graph
 from ..options import parse_options
 from ..probes.timing import measure
 from ..runtime.runner import Runner
@@ -33,7 +33,7 @@ class Recorder:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         checked = parse_options({**(options or {}), **self.overrides}, mode)
-        return compile_module(module, inputs, replace(checked, keep_graphs=True), self._observe, self.breaks.note)
+        return compile_dynamo_graph(module, inputs, replace(checked, keep_graphs=True), self._observe, self.breaks.note)
 
     def _observe(self, compilation: Compilation) -> Runner:
         is_first = True

@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..compiler import Compilation
+from ..graph.nodes import module_path
 from ..graph.pipeline import PassRecord
 from ..ir.program import Call
+from ..ir.tensor import Origin
 from ..loops.ir import Kernel, Loop, flatten
 from ..loops.text import format_kernel
 from ..probes.precision import LayerSummary, summarize_layers, summarize_weights
@@ -32,6 +34,7 @@ class KernelSummary:
     source: str
     nodes: list[str]  # The names of the graph nodes that it computes.
     seconds: float | None
+    modules: list[str]  # The paths of those that it computes a part of. A routine's own comes first.
 
     @property
     def identity(self) -> Hashable:
@@ -45,6 +48,7 @@ class Fallback:
     line: str | None
     node: str
     seconds: float | None
+    modules: list[str]
 
     @property
     def identity(self) -> Hashable:
@@ -73,8 +77,16 @@ class FormatShare:
 
     format: str
     share: float  # Of the number of all the weights.
-    names: list[str]  # Those of repeated layers stand once, with * for their numbers.
+    names: list[str]
     reason: str
+
+
+def as_patterns(paths: Iterable[str]) -> list[str]:
+    """Those of repeated layers stand once, with * for their numbers."""
+    alike: dict[str, dict[str, None]] = defaultdict(dict)
+    for path in paths:
+        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path)][path] = None
+    return [pattern if len(found) > 1 else next(iter(found)) for pattern, found in alike.items()]
 
 
 def by_format(weights: Sequence[WeightSummary]) -> list[FormatShare]:
@@ -83,10 +95,7 @@ def by_format(weights: Sequence[WeightSummary]) -> list[FormatShare]:
         groups[each.format, each.reason].append(each)
     total, shares = sum(each.elements for each in weights) or 1, []
     for (format, reason), members in groups.items():
-        alike: dict[str, list[str]] = defaultdict(list)
-        for each in members:
-            alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", each.name)].append(each.name)
-        names = [pattern if len(found) > 1 else found[0] for pattern, found in alike.items()]
+        names = as_patterns(each.name for each in members)
         shares.append(FormatShare(format, sum(each.elements for each in members) / total, names, reason))
     return sorted(shares, key=lambda each: -each.share)
 
@@ -105,6 +114,10 @@ class Launches(Generic[Work]):
     @property
     def first(self) -> Work:
         return self.all[0]
+
+    @property
+    def modules(self) -> list[str]:
+        return as_patterns(path for each in self.all for path in each.modules)
 
 
 def by_time(work: Sequence[Work], graph: GraphSummary) -> list[Launches[Work]]:
@@ -126,16 +139,25 @@ def summarize(
 ) -> GraphSummary:
     seconds = timings.steps if timings else {}
     kernels = operators_of(compilation)
+    paths = {node.name: path for node in compilation.module.graph.nodes if (path := module_path(node))}
     calls = [step for step in compilation.steps if isinstance(step, Call)]
     return GraphSummary(
         role=compilation.role,
         passes=compilation.history.passes,
         joint_passes=compilation.joint.passes if compilation.joint and compilation.role == "forward" else [],
         kernels=[
-            _summarize_kernel(kernel, compilation, names, seconds.get(kernel)) for kernel, names in kernels.items()
+            _summarize_kernel(kernel, compilation, names, seconds.get(kernel), paths)
+            for kernel, names in kernels.items()
         ],
         fallbacks=[
-            Fallback(call.origin.operator, call.reason, call.origin.line, call.origin.node, seconds.get(call))
+            Fallback(
+                call.origin.operator,
+                call.reason,
+                call.origin.line,
+                call.origin.node,
+                seconds.get(call),
+                _modules([call.origin], paths),
+            )
             for call in calls
             if call.reason
         ],
@@ -158,7 +180,7 @@ def _arena_bytes(plan: LaunchPlan) -> int | str:
 
 
 def _summarize_kernel(
-    kernel: Kernel, compilation: Compilation, operators: list[str], seconds: float | None
+    kernel: Kernel, compilation: Compilation, operators: list[str], seconds: float | None, paths: Mapping[str, str]
 ) -> KernelSummary:
     source = compilation.sources[kernel]
     return KernelSummary(
@@ -171,7 +193,12 @@ def _summarize_kernel(
         source=source.text,
         nodes=list(dict.fromkeys(origin.node for origin in kernel.origins)),
         seconds=seconds,
+        modules=_modules(kernel.origins, paths),
     )
+
+
+def _modules(origins: Sequence[Origin], paths: Mapping[str, str]) -> list[str]:
+    return list(dict.fromkeys(paths[origin.node] for origin in origins if origin.node in paths))
 
 
 def _kind(kernel: Kernel) -> str:

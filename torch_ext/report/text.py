@@ -62,6 +62,7 @@ def _graph_lines(graph: GraphSummary, number: int) -> Iterator[str]:
     for layer in graph.layers:
         error = "" if layer.error is None else f"{layer.error:.1e}"
         notes = (
+            layer.module,
             f"{short_operators([layer.operator])} {layer.weight}",
             layer.line and short_line(layer.line),
             layer.reason,
@@ -74,6 +75,8 @@ def _graph_lines(graph: GraphSummary, number: int) -> Iterator[str]:
         kernel = launches.first
         results = ", ".join(kernel.results) or "only checks its operands"
         yield f"{_cost(launches)}{_clipped(short_operators(kernel.operators))} -> {_clipped(results)}"
+        if launches.modules:
+            yield margin + _clipped(", ".join(launches.modules))
         yield margin + "  ".join([kernel.name, *(_clipped(short_line(line)) for line in kernel.lines[:1])])
     if graph.fallbacks:
         yield "\nLeft to ATen"

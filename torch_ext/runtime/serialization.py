@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..torch_compat import OpOverload
+from ..torch_compat import OpOverload, OpOverloadPacket
+from . import calls
 from . import plan as records
 from .gpu import records as gpu_records
 from .plan import LaunchPlan
@@ -24,34 +25,40 @@ _NAMES = {kind: name for name, kind in _RECORDS.items()}
 _named = functools.cache(pkgutil.resolve_name)  # Each call would try an import.
 
 
+class Unstorable(TypeError):
+    pass
+
+
 def to_json(plan: LaunchPlan) -> str:
-    return json.dumps({"version": VERSION, "plan": plan}, default=_encode)
+    return json.dumps({"version": VERSION, "plan": plan}, default=encode)
 
 
 def from_json(text: str) -> LaunchPlan:
     if (version := json.loads(text).get("version")) != VERSION:
         raise ValueError(f"This launch plan has format version {version}; this release reads version {VERSION}.")
-    plan: LaunchPlan = json.loads(text, object_hook=_decode)["plan"]
+    plan: LaunchPlan = json.loads(text, object_hook=decode)["plan"]
     return plan
 
 
-def _encode(value: Any) -> Any:
+def encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {"@record": _NAMES[type(value)], **vars(value)}
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         return {"@name": str(value)}
-    if isinstance(value, OpOverload):
+    if isinstance(value, OpOverload | OpOverloadPacket):
         return {"@operator": str(value)}
     if isinstance(value, torch.device):
         return {"@device": str(value)}
     if isinstance(value, complex):
         return {"@complex": [value.real, value.imag]}
+    if any(value is each for each in calls.BY_NAME.values()):
+        return {"@call": value.__name__}
     if callable(value) and getattr(value, "__module__", None) in ("_operator", "math", "torch"):
         return {"@name": f"{value.__module__}.{value.__name__}"}
-    raise TypeError(f"A launch plan cannot be saved with {value!r} among its calls.")
+    raise Unstorable(f"A launch plan cannot be saved with {value!r:.200} among its calls.")
 
 
-def _decode(fields: dict[str, Any]) -> Any:
+def decode(fields: dict[str, Any]) -> Any:
     match fields:
         case {"@record": kind, **rest}:
             return _RECORDS[kind](**rest)
@@ -62,6 +69,8 @@ def _decode(fields: dict[str, Any]) -> Any:
                 return operator.attrgetter(name)(torch.ops)
             except AttributeError:
                 raise ValueError(f"The program calls the operator {name}. Import what defines it first.") from None
+        case {"@call": name}:
+            return calls.BY_NAME[name]
         case {"@device": name}:
             return torch.device(name)
         case {"@complex": parts}:

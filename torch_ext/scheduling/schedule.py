@@ -45,8 +45,9 @@ def plan_launches(
     sources: Mapping[Kernel, Source],
     is_backward: bool,
     is_replayed: bool = False,
+    is_body: bool = False,
 ) -> LaunchPlan:
-    """Dynamo guards a forward graph's inputs. Nothing guards a backward graph's, so those are checked."""
+    """Dynamo guards a forward graph's inputs. Nothing guards a backward graph's or a body's, so those are checked."""
     runs: list[Sequence[Kernel | Call]] = []
     for _, (*alike,) in itertools.groupby(steps, key=lambda step: isinstance(step, Kernel) and step.device):
         kernels = [step for step in alike if isinstance(step, Kernel)]
@@ -57,7 +58,9 @@ def plan_launches(
     viewed = {buffer for step in steps if isinstance(step, Call) and step.is_view for buffer in step.reads}
     exists = {*program.inputs, *program.constants}
 
-    planned: list[Step] = [Conform(_layout(b)) for b in read if is_backward and b.tensor in program.inputs]
+    called = [buffer for step in steps if isinstance(step, Call) and is_body for buffer in step.reads]
+    checked = dict.fromkeys([*read, *called] if is_backward or is_body else ())
+    planned: list[Step] = [Conform(_layout(buffer)) for buffer in checked if buffer.tensor in program.inputs]
     for run in runs:
         kernels = [step for step in run if isinstance(step, Kernel)]
         fresh = {b.tensor: b for kernel in kernels for b in kernel.writes if b.tensor and b.tensor not in exists}

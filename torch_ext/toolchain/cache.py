@@ -1,7 +1,7 @@
-"""The folder of built libraries.
+"""The folder of built libraries and stored plans.
 
-An entry is a shared library followed by a seal, which the dynamic loader ignores. The seal ties the bytes to the key,
-so a damaged or misplaced file is noticed before it is mapped, where it would crash the process.
+An entry is a shared library or a plan, and then a seal, which the dynamic loader ignores. The seal ties the bytes to
+the key, so a damaged or misplaced file is noticed before it is mapped, where it would crash the process.
 Entries appear by rename, so sharing a folder is safe without locks. The lock on a build only saves doing it twice.
 """
 
@@ -27,7 +27,7 @@ DEFAULT_LIMIT = 1 << 30
 ENGINES_LIMIT = 32 << 30  # They hold weights, so they have a limit of their own.
 
 # The folder may be one that holds other things. Nothing is ever deleted unless its name has this form.
-_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|cpp|choice|engine|lock|[0-9a-f]{16}\.tmp)")
+_OUR_NAME = re.compile(r"kiln-v\d+-[0-9a-f]{32}\.(so|plan|cpp|choice|engine|lock|[0-9a-f]{16}\.tmp)")
 _SEAL_BYTES = hashlib.sha256().digest_size
 _ABANDONED_AFTER_SECONDS = 3600
 _LONGEST_WAIT_SECONDS = 60  # For another process's build. It may have been suspended.
@@ -61,6 +61,16 @@ class Cache:
     def find(self, key: str) -> Path | None:
         """The library stored under `key`, if it is there and intact."""
         path = self._path(key, ".so")
+        return None if self._unsealed(key, path) is None else path
+
+    def find_plan(self, key: str) -> bytes | None:
+        return self._unsealed(key, self._path(key, ".plan"))
+
+    def store_plan(self, key: str, plan: bytes) -> None:
+        if len(plan) <= self.limit // 4:  # One with very large constants would push out all else.
+            self._write(self._path(key, ".plan"), plan + _seal(key, plan))
+
+    def _unsealed(self, key: str, path: Path) -> bytes | None:
         try:
             content = path.read_bytes()
         except OSError:
@@ -69,7 +79,7 @@ class Cache:
             return None
         with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
             os.utime(path)  # Access times are often switched off.
-        return path
+        return content[:-_SEAL_BYTES]
 
     @contextlib.contextmanager
     def building(self, key: str) -> Iterator[None]:

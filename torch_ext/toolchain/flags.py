@@ -61,6 +61,12 @@ def recipe_digest() -> str:
     return digest([flags.replace(str(_HERE), ""), digest_files(sources)])
 
 
+@functools.cache
+def package_digest() -> str:
+    """Covers the whole compiler, so that it also changes between two releases."""
+    return digest([recipe_digest(), digest_files(sorted(_HERE.parent.rglob("*.py")))])
+
+
 def digest_files(paths: Iterable[Path]) -> str:
     return digest(part for path in paths for part in (path.name, path.read_text(encoding="utf-8")))
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchkiln.torch_ext import sparse
-from torchkiln.torch_ext.backend import compile_module
+from torchkiln.torch_ext.driver import compile_dynamo_graph
 from torchkiln.torch_ext.graph.algebra.cost import cost_of, elements
 from torchkiln.torch_ext.graph.nodes import is_view
 from torchkiln.torch_ext.graph.values import is_plain
@@ -49,7 +49,7 @@ def compile_formula(function, dynamic=None, **options):
     compilations = []
 
     def backend(module, inputs):
-        return compile_module(module, inputs, parse_options(DEFAULTS | options), compilations.append)
+        return compile_dynamo_graph(module, inputs, parse_options(DEFAULTS | options), compilations.append)
 
     return Compiled(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), compilations)
 

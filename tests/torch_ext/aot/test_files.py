@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -21,7 +22,7 @@ from ..harness import assert_close
 
 
 def model_and_input():
-    """As it was when program-1.kiln was exported, with a dynamic batch."""
+    """As it was when the fixtures were exported, with a dynamic batch."""
     layers = nn.Conv1d(8, 16, 3), nn.GELU(), nn.Flatten(), nn.Linear(64, 5), nn.Softmax(1)
     model = nn.Sequential(*layers).requires_grad_(False)
     for weight in model.parameters():
@@ -41,10 +42,36 @@ def test_a_file_of_format_1_opens():
     assert_close(load(Path(__file__).with_name("program-1.kiln"))(x[1:]), model(x[1:]))
 
 
+def branching(x):
+    """As it was when program-2.kiln was exported."""
+    weight = torch.arange(36.0).sin().view(6, 6)
+    return torch.cond(x.sum() > 0, lambda t: t @ weight, lambda t: t.exp(), (x,)).max(1)
+
+
+def test_a_file_of_format_2_opens():
+    program = load(Path(__file__).with_name("program-2.kiln"))
+    for x in torch.rand(2, 6), -torch.rand(2, 6):
+        torch.testing.assert_close(program(x), branching(x))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weights_are_read_in_the_file_and_a_new_export_leaves_them(tmp_path):
+    model, x = nn.Linear(1024, 1024).requires_grad_(False), torch.randn(1, 1024)
+    export(model, (x,), path := tmp_path / "model.kiln")
+    program = load(path)
+    weight = max(program._contents.tensors.values(), key=torch.numel)
+    [whole] = [each for each in psutil.Process().memory_maps(grouped=False) if each.path == str(path)]
+    assert weight.data_ptr() in range(*(int(end, 16) for end in whole.addr.split("-"))) and whole.anonymous == 0
+    export(nn.ReLU(), (x,), path)
+    assert_close(program(x), model(x))
+
+
 ELSEWHERE = """
 import json, sys, torch
 from torchkiln.torch_ext import load
 print(json.dumps(load(sys.argv[1])(torch.arange(3 * 8 * 6).cos().view(3, 8, 6)).tolist()))
+stages = "graph", "weights", "lowering", "cpp", "compiler"
+assert not {"torch._dynamo", "sympy", *(f"torchkiln.torch_ext.{name}" for name in stages)} & sys.modules.keys()
 """
 
 
@@ -93,8 +120,8 @@ def test_any_damage_is_noticed_or_harmless(exported, tmp_path):
 
 
 def test_a_newer_file_another_kind_of_file_and_no_file(tmp_path):
-    write_archive(tmp_path / "newer.kiln", "torchkiln program", 2, Contents({}, {}))
-    with pytest.raises(ValueError, match=r"format version 2, and this release reads version 1.*newer torchkiln"):
+    write_archive(tmp_path / "newer.kiln", "torchkiln program", 3, Contents({}, {}))
+    with pytest.raises(ValueError, match=r"format version 3, and this release reads version 2.*newer torchkiln"):
         load(tmp_path / "newer.kiln")
     safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "weights.safetensors")
     with pytest.raises(ValueError, match="no torchkiln program"):

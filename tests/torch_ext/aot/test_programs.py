@@ -2,6 +2,9 @@
 
 import collections
 import copy
+import dataclasses
+import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +17,7 @@ from benchmarks import accuracy
 from torchkiln.torch_ext import export, load
 from torchkiln.torch_ext.backend import backend
 
-from ..harness import assert_close
+from ..harness import Compiled, assert_close
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -40,7 +43,7 @@ def test_a_transformer_at_any_batch_and_length(reloaded):
             "input_ids": torch.randint(90, shape),
         }
         actual, expected = program(**given), model(**given)
-        assert type(actual) is dict and list(actual) == ["last_hidden_state", "pooler_output"]
+        assert type(actual) is type(expected) and list(actual) == ["last_hidden_state", "pooler_output"]
         assert all(accuracy.relative_error(actual[name], expected[name]) < 1e-5 for name in actual)
     assert "packed_gemm" in program.graph
     with pytest.raises(ValueError, match=r"input_ids has shape \[1, 600\], but its dimension 1 must be from 1 to 512"):
@@ -206,3 +209,73 @@ def test_state_that_shares_memory_is_refused(reloaded):
 
     with pytest.raises(ValueError, match=r"whole, which shares memory with .*part"):
         reloaded(Aliased(), (torch.ones(2),))
+
+
+@dataclasses.dataclass
+class Scores:
+    logits: torch.Tensor
+    best: tuple
+    loss: torch.Tensor | None = None
+
+
+torch.export.register_dataclass(Scores)
+
+
+class Scorer(nn.Linear):
+    def forward(self, x, scale=1, extras=None):
+        return Scores(logits := super().forward(x) * scale, logits.max(1))
+
+
+def test_results_keep_their_class_and_fixed_arguments_may_be_left_out(reloaded, monkeypatch):
+    model, x = Scorer(4, 3).requires_grad_(False), torch.randn(2, 4)
+    program, expected = reloaded(model, (x, 2), kwargs={"extras": {"name": "a"}}), model(x, 2)
+    for found in program(x), program(x, 2), program(x=x, extras={"name": "a"}):
+        assert type(found) is Scores and type(found.best) is torch.return_types.max and found.loss is None
+        assert_close(found.logits, expected.logits)
+    with pytest.raises(ValueError, match="scale was 2 when"):
+        program(x, 3)
+    monkeypatch.delattr(sys.modules[__name__], "Scores")  # As in a process without the model's source.
+    found = pickle.loads(pickle.dumps(program(x)))
+    assert type(found).__name__ == "Scores" and found.loss is None and found.logits is found["logits"] is found[0]
+
+
+def test_a_program_is_a_module_that_pickles_with_its_state(reloaded):
+    class Counter(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.calls.add_(1)
+
+    model, x = Counter(4, 3).requires_grad_(False), torch.randn(2, 4)
+    model.register_buffer("calls", torch.zeros(1))
+    program = reloaded(model, (x,))
+    first, outer = program(x), nn.Sequential(program, nn.Identity()).eval()
+    for each in pickle.loads(pickle.dumps(outer)), copy.deepcopy(outer), torch.compile(outer, backend="kiln"):
+        assert_close(each(x), first + 1)
+
+
+def test_a_program_is_one_operator_to_torch_compile(reloaded, tmp_path):
+    model, x = Scorer(4, 3).requires_grad_(False), torch.randn(5, 4)
+    program = reloaded(model, (x,), kwargs={"scale": 2}, dynamic_shapes={"x": {0: Dim("rows")}, "scale": None})
+    compiled = Compiled(lambda x: program(x=x.sin(), scale=2).logits + 1, dynamic=True)
+    for given in x, torch.randn(9, 4):
+        assert_close(compiled(given), model(given.sin(), 2).logits + 1)
+    assert compiled.fallbacks == ["call"] and len(compiled.compilations) == 1
+    with pytest.raises(ValueError, match="Export the original model"):
+        export(lambda x: program(x).logits, (x,), tmp_path / "outer.kiln")
+
+
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_an_exported_program_is_taken_as_it_is(reloaded, is_functional, tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, *, total):
+            total.add_(x.sum())
+            return super().forward(x.float())
+
+    model, x, total = Model(4, 3), torch.randn(5, 4), torch.zeros(())
+    exported = torch.export.export(model, (x,), {"total": total}, dynamic_shapes=({0: Dim("rows")}, None))
+    torch.export.save(exported.run_decompositions({}) if is_functional else exported, tmp_path / "model.pt2")
+    exported = torch.export.load(tmp_path / "model.pt2")
+    before, program = str(exported.graph), reloaded(exported, ())
+    assert_close(program(x[:3], total=total), model(x[:3], total=(expected := torch.zeros(()))).detach())
+    assert torch.allclose(total, expected) and str(exported.graph) == before
+    with pytest.raises(ValueError, match="has its dynamic shapes already"):
+        reloaded(exported, (), dynamic_shapes=({}, None))

@@ -8,7 +8,7 @@ import weakref
 import torch
 from torch import nn
 
-from torchkiln.torch_ext import backend, explain, recording
+from torchkiln.torch_ext import driver, explain, recording
 from torchkiln.torch_ext.options import Options
 from torchkiln.torch_ext.probes import timing
 from torchkiln.torch_ext.probes.wording import short_line
@@ -132,7 +132,7 @@ def test_a_plain_compile_keeps_nothing_for_reports():
         assert compilation.history.versions == []
         seen.append(weakref.ref(compilation))
 
-    compiled = torch.compile(torch.cos, backend=lambda *graph: backend.compile_module(*graph, Options(), observe))
+    compiled = torch.compile(torch.cos, backend=lambda *graph: driver.compile_dynamo_graph(*graph, Options(), observe))
     compiled(torch.ones(3))
     gc.collect()
     assert [each() for each in seen] == [None]
@@ -142,3 +142,21 @@ def test_paths_are_short(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert short_line(f"{tmp_path}/models/net.py:3: y = f(x)") == "models/net.py:3: y = f(x)"
     assert short_line("/env/lib/site-packages/timm/mlp.py:40: x = x / 2") == "timm/mlp.py:40: x = x / 2"
+
+
+def test_kernels_and_layers_are_named_by_module_and_timed_beside_a_factorization(tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(*x)) for x in ((96, 64), (64, 32)))
+
+        def forward(self, x):
+            return torch.linalg.inv(self.blocks[1](self.blocks[0](x)))
+
+    with torch.no_grad():
+        report = explain(Model(), torch.randn(32, 96), options={"quantize": "int8"})
+    assert [(x.module, x.weight) for x in report.layers] == [("blocks.0.0", [64, 96]), ("blocks.1.0", [32, 64])]
+    assert {"blocks.0.0", "blocks.1.0"} <= {path for kernel in report.kernels for path in kernel.modules}
+    assert all(each.seconds for each in (*report.kernels, *report.fallbacks, *report.graphs))
+    report.save(tmp_path / "report.html")
+    assert "<b>blocks.0.0" in (tmp_path / "report.html").read_text()

@@ -118,6 +118,17 @@ struct Attention {
   int64_t causal;     // Query i sees keys 0 to i.
   float scale;
   float* logsumexp;   // Dense [batch, query], or null.
+  // FlexAttention. With this, a query that sees no key has a logsumexp of minus infinity.
+  Epilogue score_mod;  // Rewrites a tile of unscaled scores [key, query] in place. Its `apply` may be null.
+  Matrices blocks;     // int32 [block of queries, block of keys]: zero where nothing is seen.
+  int64_t query_block, key_block;
+};
+
+// One layer in one direction. result[step] is the hidden state at each position, and result[steps] the last cell state.
+// `gates` is what the input adds to them at each step. All matrices have a column stride of 1.
+struct Lstm {
+  int64_t steps, rows, units, is_reversed;
+  Matrices gates, weight, hidden, cell;  // The weight is [4 * units, units], for the gates i, f, g and o.
 };
 
 // The result is the gradient of the query. All matrices have a column stride of 1.

@@ -11,15 +11,13 @@ from typing import Any
 import torch
 
 from ...aot.bundling import Standalone
-from ...aot.signature import evaluate
 from ...cpp import libraries
 from ...devices import Devices
 from ...options import Options
-from ...runtime.runner import make_runner
 from ...storage import Contents
 from ...targets import Target
 from ...toolchain import current_toolchain, missing_compiler_message
-from ...torch_compat import uncompiled
+from ...torch_compat import evaluate_size, uncompiled
 from ..description import Description
 from ..programs import Programs
 from . import models
@@ -79,10 +77,7 @@ def _compile(model: Any, options: Options, cache_dtype: torch.dtype) -> Programs
         for name, each in compiled.items():
             contents.add_section(name, each.contents(toolchain))
         return Programs.from_contents(contents)
-    runners = {
-        name: make_runner(each.plan, each.weights, each.compilation.native, each.compilation.gpu)
-        for name, each in compiled.items()
-    }
+    runners = {name: each.runner() for name, each in compiled.items()}
     return Programs(description, runners["step"], runners.get("encoder"), model.device)
 
 
@@ -115,6 +110,6 @@ def _longest(traced: Traced, limit: int) -> int:
     """The number of tokens up to which all that tracing assumed holds."""
 
     def holds(length: int) -> bool:
-        return all(evaluate(condition, {traced.length: length}) for condition in traced.conditions)
+        return all(evaluate_size(condition, {traced.length: length}) for condition in traced.conditions)
 
     return max(itertools.takewhile(holds, range(2, limit + 1)), default=1)

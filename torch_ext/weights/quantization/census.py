@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, GraphModule, Node
 
-from ...graph.frozen import Frozen
+from ...graph.frozen import IN_BODY, WEIGHT_NAME, Frozen
 from ...graph.layers import layer_of
 from ...graph.nodes import base_of, is_view, operator_name
 from ...graph.values import is_plain, is_static, value_of
 from ...torch_compat import origin_of_input
 from .recipes import UNCHANGED, Recipe
 
-_NAME = "weight_name"  # In a placeholder's meta: its path in the model.
 # A weight that is left as it was gets a warning from this size, or from this share of all the weights.
 _LARGE, _LARGE_SHARE, _SMALL = 1 << 20, 0.1, 1 << 12
 _NAMES_SHOWN = 8
@@ -32,7 +31,7 @@ def name_inputs(graph: GraphModule, names: Sequence[str]) -> None:
     """`names` are those of the inputs that the graph was traced from."""
     for node in graph.graph.find_nodes(op="placeholder"):
         if (origin := origin_of_input(node)) is not None:
-            node.meta[_NAME] = ".".join([names[origin[0]], *origin[1]])
+            node.meta[WEIGHT_NAME] = ".".join([names[origin[0]], *origin[1]])
 
 
 class Census:
@@ -48,18 +47,22 @@ class Census:
                 self.weights[source] = replace(known, reason=recipe.reason)
 
     def finish(self) -> list[WeightSummary]:
-        found = list(self.weights.values())
-        least = min(_LARGE, max(_SMALL, _LARGE_SHARE * sum(each.elements for each in found)))
-        if left := [each for each in found if not each.is_quantized and each.elements >= least]:
-            lines = [f"  {x.name}, {x.elements:,} weights in {x.format}: {x.reason}" for x in left[:_NAMES_SHOWN]]
-            lines += [f"  and {len(left) - _NAMES_SHOWN} more, which explain() lists"] * (len(left) > _NAMES_SHOWN)
-            warnings.warn("\n".join(["torchkiln did not quantize these weights:", *lines]), RuntimeWarning, 2)
+        if warning := warning_about(found := list(self.weights.values())):
+            warnings.warn(warning, RuntimeWarning, 2)
         return found
+
+
+def warning_about(weights: Sequence[WeightSummary]) -> str | None:
+    least = min(_LARGE, max(_SMALL, _LARGE_SHARE * sum(each.elements for each in weights)))
+    left = [each for each in weights if not each.is_quantized and each.elements >= least]
+    lines = [f"  {x.name}, {x.elements:,} weights in {x.format}: {x.reason}" for x in left[:_NAMES_SHOWN]]
+    lines += [f"  and {len(left) - _NAMES_SHOWN} more, which explain() lists"] * (len(left) > _NAMES_SHOWN)
+    return "\n".join(["torchkiln did not quantize these weights:", *lines]) if left else None
 
 
 def take_census(graph: Graph) -> Census:
     """Before the layers are rewritten. It counts frozen matrices, and large inputs that are used as weights."""
-    reasons = {node: _why_no_site(node) for node in Frozen(graph).weights if node.users}
+    reasons = {node: _why_no_site(node) for node in Frozen(graph).weights if node.users and IN_BODY not in node.meta}
     for layer in filter(None, (layer_of(node, anywhere=True) for node in graph.nodes)):
         source = base_of(layer.weight)
         if source.op == "placeholder" and source not in reasons and value_of(source).numel() >= _LARGE:
@@ -73,7 +76,7 @@ def take_census(graph: Graph) -> Census:
 def _summary(node: Node, reason: str) -> WeightSummary:
     value = value_of(node)
     return WeightSummary(
-        node.meta.get(_NAME, node.name), value.numel(), str(value.dtype).removeprefix("torch."), reason
+        node.meta.get(WEIGHT_NAME, node.name), value.numel(), str(value.dtype).removeprefix("torch."), reason
     )
 
 

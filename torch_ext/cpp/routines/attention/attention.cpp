@@ -19,7 +19,8 @@ class ManyQueries {
 
   bool reserve() {
     // A panel's scores stay in the first-level cache.
-    block_keys = even_piece(attention.keys, lesser(16 * 1024 / sizeof(float) / panel_columns * 3 / 2, 128), 16);
+    block_keys = even_piece(is_flex() ? lesser(attention.keys, attention.key_block) : attention.keys,
+                            lesser(16 * 1024 / sizeof(float) / panel_columns * 3 / 2, 128), 16);
     const int64_t queries = lesser(round_up(attention.queries, panel_columns), block_queries);
     result_stride = round_up(attention.value_depth, lane_count);
     sums_floats = (attention.value_depth + spare_rows) * panel_columns;
@@ -49,8 +50,11 @@ class ManyQueries {
     for (int64_t v = 0; v * lane_count < packed.columns; ++v) softmaxes[v] = RunningSoftmax::start();
 
     const int64_t keys_end = visible_keys(attention, queries.end);
-    for (int64_t first_key = 0; first_key < keys_end; first_key += block_keys) {
-      const Range block = {first_key, lesser(first_key + block_keys, keys_end)};
+    if (is_flex()) __builtin_memset(buffers[sums_buffer], 0, divide_up(packed.columns, panel_columns) * sums_floats * 4);
+    for (Range block = {0, 0}; block.end < keys_end;) {
+      block = {block.end, lesser(block.end + block_keys, keys_end)};
+      if (is_flex()) block.end = lesser(block.end, round_up(block.begin + 1, attention.key_block));
+      if (!sees_any(head, queries, block.begin)) continue;
       View<float> values = head.value.slice(block, value_depth).transposed();
       int64_t strip_stride = 0;
       if (wants_packed_strips(values) && packed.columns > 2 * lane_count) {
@@ -60,16 +64,17 @@ class ManyQueries {
       for (int64_t column = 0; column < packed.columns; column += panel_columns) {
         const Range panel = {queries.begin + column, lesser(queries.begin + column + panel_columns, queries.end)};
         const Range keys = {block.begin, lesser(block.end, visible_keys(attention, panel.end))};
-        if (length(keys) <= 0) continue;
+        if (length(keys) <= 0 || !sees_any(head, panel, keys.begin)) continue;
         float* scores = buffers[scores_buffer];
         float* sums = buffers[sums_buffer] + column / panel_columns * sums_floats;
         multiply(head.key.slice(keys, depth), 0,
                  Panels<float>{packed.data + packed.offset(column), length(panel), width, 0}, {scores, width, false},
                  upcoming);
+        if (is_flex()) modify(head, panel, keys, width);
         weigh(head, panel, keys, softmaxes + column / lane_count, sums, width);
         values.columns = length(keys);
-        multiply(values, strip_stride, Panels<float>{scores, length(panel), width, 0}, {sums, width, first_key > 0},
-                 upcoming);
+        multiply(values, strip_stride, Panels<float>{scores, length(panel), width, 0},
+                 {sums, width, block.begin > 0 || is_flex()}, upcoming);
       }
     }
 
@@ -82,6 +87,30 @@ class ManyQueries {
 
  private:
   enum Buffer { queries_buffer, scores_buffer, mask_buffer, values_buffer, sums_buffer, result_buffer, buffer_count };
+
+  bool is_flex() const { return attention.score_mod.apply; }
+
+  // Whether the block mask lets any of these queries see the key.
+  bool sees_any(const Head& head, Range queries, int64_t key) const {
+    if (!is_flex()) return true;
+    for (int64_t row = queries.begin / attention.query_block; row * attention.query_block < queries.end; ++row) {
+      if (*head.blocks.at(row, key / attention.key_block)) return true;
+    }
+    return false;
+  }
+
+  void modify(const Head& head, Range queries, Range keys, int64_t width) const {
+    float* scores = buffers[scores_buffer];
+    attention.score_mod.apply(team, attention.score_mod.arguments,
+                              {scores, width, head.batch, keys.begin, length(keys), queries.begin, length(queries)});
+    for (Range some = {0, queries.begin}; some.end < queries.end;) {  // A panel may reach into a masked block.
+      some = {some.end, lesser(round_up(some.end + 1, attention.query_block), queries.end)};
+      if (sees_any(head, some, keys.begin)) continue;
+      for (int64_t key = 0; key < length(keys); ++key) {
+        for (int64_t query = some.begin; query < some.end; ++query) scores[key * width + query - queries.begin] = minus_infinity;
+      }
+    }
+  }
 
   // Scales and masks a vector of queries' scores, and returns the largest.
   template <class Adjust>
@@ -139,7 +168,8 @@ class ManyQueries {
     scale_sums(sums, stride, 1.f / softmax.divisor());
     copy_matrix<float>({sums, length(queries), attention.value_depth, 1, stride}, buffers[result_buffer], result_stride);
     if (attention.logsumexp) {
-      store(attention.logsumexp + batch * attention.queries + queries.begin, softmax.logsumexp(), length(queries));
+      const Floats logsumexp = is_flex() ? softmax.shift() + log(softmax.total) : softmax.logsumexp();
+      store(attention.logsumexp + batch * attention.queries + queries.begin, logsumexp, length(queries));
     }
     epilogue.apply(team, epilogue.arguments,
                    {buffers[result_buffer], result_stride, batch, queries.begin, length(queries), 0,
@@ -235,7 +265,7 @@ void attend_one_by_one(const Team& team, const Attention& attention, const Epilo
 }  // namespace
 
 KILN_EXPORT void kiln_attention(const Team& team, const Attention& attention, const Epilogue& epilogue) {
-  if (attention.queries <= lane_count / 4) return attend_one_by_one(team, attention, epilogue);
+  if (attention.queries <= lane_count / 4 && !attention.score_mod.apply) return attend_one_by_one(team, attention, epilogue);
   attend_by_panels(team, attention, epilogue);
 }
 

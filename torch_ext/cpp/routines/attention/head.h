@@ -7,6 +7,7 @@ namespace kiln {
 struct Head {
   int64_t batch;
   View<float> query, key, value, mask;  // The mask's data is null where there is none.
+  View<int32_t> blocks;
 };
 
 inline Head locate_head(const Attention& attention, int64_t batch, const Epilogue& epilogue) {
@@ -16,7 +17,8 @@ inline Head locate_head(const Attention& attention, int64_t batch, const Epilogu
   return {batch, view(attention.query, attention.queries, attention.depth),
           view(attention.key, attention.keys, attention.depth),
           view(attention.value, attention.keys, attention.value_depth),
-          attention.mask.locate ? view(attention.mask, attention.queries, attention.keys) : View<float>{}};
+          attention.mask.locate ? view(attention.mask, attention.queries, attention.keys) : View<float>{},
+          attention.blocks.locate ? Batch<int32_t>::of(attention.blocks, 0, 0, epilogue)[batch] : View<int32_t>{}};
 }
 
 inline int64_t visible_keys(const Attention& attention, int64_t queries_end) {

@@ -1,0 +1,1 @@
+"""Models and jobs from transformers, timm, diffusers, peft and sentence-transformers."""

@@ -1,0 +1,1 @@
+"""The plan cache: what compiling a graph came to, kept for the next process."""
