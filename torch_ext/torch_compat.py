@@ -484,8 +484,8 @@ def tracing_settings() -> str:
         from torch._functorch import config as aot_config
         from torch.fx.experimental import _config as shapes_config
 
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) or ()  # type: ignore[attr-defined]
-        settings = [config.get_config_copy() for config in (aot_config, shapes_config)]  # type: ignore[attr-defined]
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) or ()
+        settings = [config.get_config_copy() for config in (aot_config, shapes_config)]
     inlined = [each.code for each in hooks if isinstance(each, GraphModule)]
     return repr([settings, inlined, compiles_autograd()])
 
@@ -543,12 +543,23 @@ def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     module._compiled_call_impl = call
 
 
+def forward_hooks_of(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_hooks
+
+
+def never_start_tracing_at(function: Callable[..., Any]) -> None:
+    """Dynamo still traces through it, and into what it calls."""
+    with _private_api():
+        from torch._dynamo.eval_frame import skip_code
+    skip_code(function.__code__)
+
+
 def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
     """What applies them in a microsecond, and returns what takes them back."""
     with _private_api():
         from torch._dynamo import config as dynamo_config
 
-        return dynamo_config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
+        return dynamo_config._make_closure_patcher(**settings)
 
 
 def sizes_given(sizes: Sequence[Any], symbols: Sequence[tuple[Any, int]]) -> list[int] | None:
@@ -603,8 +614,12 @@ class _Forgettable(Exception):
     """A call's result depends on more than its operands' types and layouts."""
 
 
+def _is_ordinary_fake(value: Any) -> bool:
+    return type(value) is FakeTensor and value.constant is None and is_plain_tensor(value)
+
+
 def _facts_of(value: Any) -> Hashable:
-    if type(value) is FakeTensor and value.constant is None and is_plain_tensor(value):
+    if _is_ordinary_fake(value):
         sizes = (*value.shape, *value.stride(), value.storage_offset())
         return value.dtype, value.fake_device, *(each if type(each) is int else each.node._expr for each in sizes)
     if isinstance(value, list | tuple):
@@ -636,7 +651,7 @@ def recall_fake(known: dict[Hashable, Any], call: tuple[Any, Any, Any], compute:
     if key in known:
         return _copy_of_fake(known[key])
     result = compute()
-    if key and type(result) is FakeTensor and result.constant is None and is_plain_tensor(result):
+    if key and _is_ordinary_fake(result):
         known[key] = _copy_of_fake(result)
     return result
 

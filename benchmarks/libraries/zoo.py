@@ -59,7 +59,7 @@ def whisper() -> Case:
 
 
 def clip() -> Case:
-    towers = {name: {"num_hidden_layers": _LAYERS} for name in ("text_config", "vision_config")}
+    towers: dict[str, Any] = {name: {"num_hidden_layers": _LAYERS} for name in ("text_config", "vision_config")}
     return Case(_model("clip", **towers), (), {"input_ids": torch.randint(1000, (4, 32)), "pixel_values": _pictures()})
 
 
@@ -138,7 +138,7 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     },
     "convnext": _case(from_timm, "convnext_tiny", depths=[_LAYERS] * 4, ls_init_value=0.5),
     "poolformer": _case(from_timm, "poolformer_s12"),
-    "mixer": lambda: Case(timm.models.MlpMixer(num_blocks=_LAYERS, embed_dim=768), (_pictures(),), {}),
+    "mixer": lambda: Case(timm.models.MlpMixer(num_blocks=_LAYERS, embed_dim=768, num_classes=0), (_pictures(),), {}),
     "eva02": _case(from_timm, "eva02_small_patch14_224", depth=_LAYERS),
     "mobilevit": _case(from_timm, "mobilevit_xxs"),
     "sd-unet": stable_diffusion_unet,

@@ -39,8 +39,9 @@ def test_checkpointed_layers_are_compiled():
     twin, ids = copy.deepcopy(model), torch.randint(50, (2, 6))
     compile_module(model).gradient_checkpointing_enable()
     for each in model, twin:
+        each.get_input_embeddings().requires_grad_(False)  # As under LoRA.
         each(ids, labels=ids).loss.backward()
-    for mine, theirs in zip(model.parameters(), twin.parameters()):
+    for mine, theirs in [*zip(model.parameters(), twin.parameters())][1:]:
         assert_close(mine.grad, theirs.grad)
     assert not products_in_eager(lambda: model(ids, labels=ids).loss.backward())
 

@@ -66,4 +66,4 @@ def restore_backward(content: bytes, shapes: Shapes, tangents: Sequence[int], un
                 node.meta["val"] = mode.from_tensor(constants[node], static_shapes=True)
             elif node.op == "call_function":
                 node.meta["val"] = infer(node, mode)
-    return without_unused(GraphModule({node.target: each for node, each in constants.items()}, graph), tangents, unused)
+    return without_unused(GraphModule({node.name: each for node, each in constants.items()}, graph), tangents, unused)

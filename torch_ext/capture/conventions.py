@@ -22,7 +22,8 @@ def convention_of(
         return None
     if (call := traced_call(graph, backward, len(inputs))) is None:
         return None
-    if (training := backward and _training(call, inputs, graph, backward)) is None and backward:
+    training = _training(call, inputs, graph, backward) if backward else None
+    if backward and not training:
         return None
     dynamic_dims = [(position, each.dynamic_dims) for position, each in enumerate(call.results) if each.dynamic_dims]
     has_modes = torch.is_grad_enabled() or is_any_autocast_enabled()
@@ -39,7 +40,11 @@ def _training(call: TracedCall, inputs: Sequence[Any], forward: GraphModule, bac
     saved, tangents = values[len(call.results) :], list(tangents_of(backward.graph))
     tensors, arrivals = sum(map(torch.is_tensor, saved)), backward.graph.find_nodes(op="placeholder")
     layouts = [size for each in tangents for size in (*value_of(each).shape, *value_of(each).stride())]
-    if not all(map(_is_plain, saved)) or arrivals[len(saved) :] != tangents or None in map(hint_of, layouts):
+    if (
+        not all(map(_is_plain, saved))
+        or arrivals[len(saved) :] != tangents
+        or any(hint_of(size) is None for size in layouts)
+    ):
         return None
     results = list(enumerate(call.results))
     return Training(

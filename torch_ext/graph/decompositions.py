@@ -141,7 +141,7 @@ def _takes_bags(grad: Tensor, indices: Tensor, mode: int) -> bool:
 
 
 def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
-    rows, scales_by_frequency, mode, is_sparse, weights, padding = (*rest[3:], -1)[:6]
+    (rows, scales_by_frequency, mode, is_sparse, weights), padding = rest[3:8], rest[8] if rest[8:] else -1
     if is_sparse or scales_by_frequency or not _takes_bags(grad, indices, mode):
         return NotImplemented
     terms = _gradient_by_index(grad, indices, offsets, padding, mode == MEAN)

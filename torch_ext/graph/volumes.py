@@ -46,9 +46,11 @@ def _as_volumes(images: Tensor, batch: Any) -> Tensor:
 
 
 def _split(x: Tensor, weight: Tensor, settings: Sequence[Sequence[int]], groups: int) -> tuple[_Depth, Any] | None:
-    """The window's depth, and the rest of the settings. Eager's layouts follow the operands' unless those are plain."""
-    is_plain = x.ndim == 5 and x.is_cpu and x.dtype in PACKED_TYPES and x.is_contiguous() and weight.is_contiguous()
-    if not is_plain or x.numel() == 0 or (groups > 1 and weight.shape[1] == 1):  # ATen is faster at depthwise layers.
+    """The window's depth, and the rest of the settings. None with channels last, which eager's results would follow."""
+    is_plain = x.ndim == 5 and x.is_cpu and x.dtype in PACKED_TYPES
+    if not is_plain or not all(each.is_contiguous() or each.stride(4) < each.stride(1) for each in (x, weight)):
+        return None
+    if x.numel() == 0 or (groups > 1 and weight.shape[1] == 1):  # ATen is faster at depthwise layers.
         return None
     full = [list(each) * (3 // len(each)) for each in settings]
     depth = _Depth(weight.shape[2], *(each[0] for each in full[:3]))

@@ -29,7 +29,7 @@ def build_kernel(group: Group, private: Container[Buffer], target: Target) -> Ke
     if isinstance(group, RoutineGroup):
         kernel.routine = Routine(group.contraction, group.operands, group.nests[0].value.indices)
         _write_epilogue(writer, group)
-        kernel.prologue = group.score_mod and _score_kernel(group, group.score_mod)
+        kernel.prologue = _score_kernel(group, group.score_mod) if group.score_mod else None
     else:
         assert isinstance(group, RowGroup)
         _write_rows(writer, group)

@@ -217,7 +217,9 @@ class _GraphLowering:
 
     def attend(self, node: Node, on: Target) -> None:
         constants = self.program.constants
-        functions = {x: each for x in node.all_input_nodes if isinstance(each := constants.get(x.name), GraphModule)}
+        functions: dict[Node, Any] = {
+            x: each for x in node.all_input_nodes if isinstance(each := constants.get(x.name), GraphModule)
+        }
         operands = map_arg(node.args, lambda source: functions[source] if source in functions else self.operand(source))
         used = {cast(int, user.args[1]) for user in node.users}
         evaluator = Evaluator(self.sizes, self.fake_mode, on)

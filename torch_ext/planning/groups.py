@@ -163,7 +163,7 @@ class RoutineGroup(Group):
     @property
     def reads(self) -> list[Buffer]:
         captured = self.score_mod.loads if self.score_mod else ()
-        return [*(each.buffer for each in (*self.operands.values(), *captured)), *super().reads]  # type: ignore[attr-defined]
+        return [*(each.buffer for each in (*self.operands.values(), *captured)), *super().reads]
 
     @property
     def writes(self) -> list[Buffer]:

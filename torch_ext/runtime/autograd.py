@@ -40,6 +40,7 @@ class Convention:
 
 
 def with_convention(convention: Convention, forward: Runner, backward: Backward | None) -> Runner:
+    run: Runner
     if convention.training and backward:
         run = _Differentiable(convention.training, forward, backward).run
     else:

@@ -19,7 +19,7 @@ def cond(condition: Any, if_true: Body, true_operands: Values, if_false: Body, f
 
 def while_loop(test: Body, test_operands: Values, body: Body, operands: Values, start: Values, stacks: bool) -> Values:
     """With `stacks`, the results hold every round's values, which the backward pass needs."""
-    carried, rounds = start, []
+    carried, rounds = start, list[Values]()
     while test([*carried, *test_operands])[0]:
         carried = body([*carried, *operands])
         rounds += [carried] * stacks

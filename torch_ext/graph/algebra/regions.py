@@ -72,7 +72,7 @@ class Regions:
         pending = [source for node in region for source in node.all_input_nodes]
         while pending:
             node = pending.pop()
-            is_free = is_view(node) or node.target in DIAGONALS or node.target is aten.full.default
+            is_free = is_view(node) or node.target in (*DIAGONALS, aten.full.default, aten.clone.default)
             if (
                 node not in found
                 and node not in region
