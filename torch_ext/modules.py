@@ -42,7 +42,10 @@ def compile_module(model: Model, options: Mapping[str, Any] | None = None) -> Mo
     entries: dict[Any, Callable[..., Any]] = {}
     # Checkpointing runs a layer twice, and with this its effects on Python objects happen in the first run alone.
     apply_settings = dynamo_settings(
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True, recompile_limit=_MAX_GRAPHS, allow_rnn=True
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        recompile_limit=_MAX_GRAPHS,
+        allow_rnn=True,
+        skip_nnmodule_hook_guards=False,  # Layers that share a graph may differ in their hooks.
     )
     for module in (each for root in roots for each in root.modules()):
         weights = tuple(

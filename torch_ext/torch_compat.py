@@ -150,6 +150,13 @@ def split_at_min_cut(joint: GraphModule, inputs: Sequence[Any], **settings: Any)
         return min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
+def fused_multiply_add() -> OpOverloadPacket | None:
+    """Dynamo writes `addcmul_` with it. Torch defines it late, as when the partitioner is imported."""
+    with _private_api():
+        import torch._functorch.partitioners
+    return getattr(torch.ops.prims, "fma", None)
+
+
 def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
     """Torch's own decomposition of an operator into simpler ones."""
     if operator in decomposition_table:

@@ -263,6 +263,28 @@ class TestTheBackwardPass:
 
         assert_close(gradient(Compiled(function)), gradient(function))
 
+    def test_what_is_left_to_aten_gets_no_casts_from_autocast(self):
+        def function(a, w):
+            with torch.autocast("cpu", enabled=False):
+                return torch.cdist(a, a, compute_mode="use_mm_for_euclid_dist"), F.bilinear(a, a, w)
+
+        with torch.no_grad(), torch.autocast("cpu"):
+            Compiled(function).check(torch.eye(4) / 3, finite(2, 4, 4))
+
+    def test_a_returned_view_of_an_input_takes_part_in_autograd(self):
+        view, _ = Compiled(lambda x: (x[1:], x + 1))(torch.zeros(4))
+        view += (weight := trainable(3))
+        assert torch.autograd.grad(view.sum(), weight)[0].tolist() == [1] * 3
+
+    def test_a_sparse_or_missing_gradient(self):
+        class Silent(torch.autograd.Function):
+            forward, backward = staticmethod(lambda ctx, x: x.sum()), staticmethod(lambda ctx, gradient: None)
+
+        compiled, table = Compiled(lambda w: w * 2), trainable(3, 2)
+        assert torch.autograd.grad(Silent.apply(compiled(table)), table, allow_unused=True) == (None,)
+        F.embedding(torch.tensor([1]), compiled(table), sparse=True).sum().backward()
+        assert table.grad.tolist() == [[0, 0], [2, 2], [0, 0]]
+
     def test_batched_gradients(self):
         def function(x):
             return (x.t() @ x).relu().flatten(), x.sqrt()

@@ -53,6 +53,13 @@ def test_gradients_pass_through(function):
     assert {each.role for each in compiled.compilations if each.is_body} == {"forward", "backward"}
 
 
+def test_a_scan_whose_first_gradient_is_expanded():
+    def product(start, factors):
+        return scan(lambda state, row: (state * row, state.clone()), start, factors)[0].sum()
+
+    Compiled(product).check(trainable(3), trainable(2, 3))
+
+
 def test_a_loop_that_never_runs_returns_copies():
     x = -torch.ones(4, 4)
     assert Compiled(loop)(x, x.clone())[1].data_ptr() != x.data_ptr()

@@ -60,6 +60,13 @@ def test_a_pipeline_its_parts_hooks_and_copies():
     assert seen
 
 
+@torch.no_grad()
+def test_equal_layers_may_differ_in_their_hooks():
+    layers = compile_module(nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+    layers[1][0].register_forward_hook(lambda module, args, result: result * 0)
+    assert [bool(layer(torch.ones(4)).any()) for layer in layers] == [True, False]
+
+
 def test_mistakes_are_named_at_once():
     with pytest.raises(TypeError, match="not a function"):
         compile_module(lambda x: x)

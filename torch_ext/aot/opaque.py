@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,25 +15,36 @@ _LIBRARY = torch.library.Library("kiln_programs", "DEF")
 _LIBRARY.define("call(int handle, Tensor[] tensors) -> Tensor[]")
 call = torch.ops.kiln_programs.call.default
 
-_programs: dict[int, tuple[weakref.WeakMethod[Any], Signature]] = {}
+_programs: dict[int, tuple[weakref.WeakMethod[Any], Signature, set[int]]] = {}
 _handles = itertools.count()
 
 
-def register(method: Callable[[Sequence[Tensor]], list[Tensor]], signature: Signature) -> int:
+def register(
+    method: Callable[[Sequence[Tensor]], list[Tensor]], signature: Signature, weights: Iterable[Tensor]
+) -> int:
     handle = next(_handles)
-    _programs[handle] = weakref.WeakMethod(method, lambda _: _programs.pop(handle)), signature
+    _programs[handle] = (
+        weakref.WeakMethod(method, lambda _: _programs.pop(handle)),
+        signature,
+        set(map(_address, weights)),
+    )
     return handle
 
 
 @torch.library.impl("kiln_programs::call", "CompositeExplicitAutograd", lib=_LIBRARY)
 def _run(handle: int, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """An operator's results may share no memory with its operands or with each other."""
-    results, seen = _programs[handle][0]()(tensors), {each.untyped_storage().data_ptr() for each in tensors}  # type: ignore[misc]
+    """Compilers may overwrite an operator's results, so those share no memory with anything that lasts."""
+    run, _, weights = _programs[handle]
+    results, taken = run()(tensors), weights | set(map(_address, tensors))  # type: ignore[misc]
     for position, result in enumerate(results):
-        if (address := result.untyped_storage().data_ptr()) in seen or result.storage_offset():
-            results[position] = result.clone()
-        seen.add(address)
+        if _address(result) in taken or result.storage_offset() or not result.is_contiguous():
+            results[position] = result.clone(memory_format=torch.contiguous_format)
+        taken.add(_address(result))
     return results
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @torch.library.register_fake("kiln_programs::call", lib=_LIBRARY)
@@ -41,8 +52,8 @@ def _trace(handle: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     signature = _programs[handle][1]
     sizes = signature.sizes_for(tensors)
     return [
-        tensors[0].new_empty_strided(
-            *([evaluate_size(size, sizes) for size in each] for each in (output.shape, output.strides)),
+        tensors[0].new_empty(
+            [evaluate_size(size, sizes) for size in output.shape],
             dtype=getattr(torch, output.dtype.removeprefix("torch.")),
         )
         for output in signature.outputs or ()

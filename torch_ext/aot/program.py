@@ -60,7 +60,7 @@ class Program(nn.Module):
         self._needs_care = bool(calls_aten or self._written or self._complex)
         self._accepted: dict[tuple[Any, ...], _Accepted] = {}
         is_pure = signature.outputs is not None and not contents.manifest["written"] and not self._written
-        self._handle = opaque.register(self._run_flat, signature) if is_pure else None
+        self._handle = opaque.register(self._run_flat, signature, contents.tensors.values()) if is_pure else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With its weights, and the present values of the buffers that it writes to."""

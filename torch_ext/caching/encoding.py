@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import hashlib
 import importlib
+import os
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from ..torch_compat import HigherOrderOperator, is_plain_tensor, outside_compila
 _PACKAGE = __name__.rsplit(".", 2)[0]
 _LITERALS = (type(None), bool, int, float, str)
 _TRUSTED = ("torch", "_operator", "math", "builtins")  # Their versions are part of the key. Other code may change.
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN_CALLS = tuple(calls.BY_NAME.values())
 
 
@@ -68,7 +70,12 @@ def _record(value: Any, other: Callable[[Any], Any]) -> Any:
 
 def _name_of(function: Any) -> str:
     module, name = function.__module__ or "", function.__name__
-    if module.partition(".")[0] not in _TRUSTED or getattr(sys.modules.get(module), name, None) is not function:
+    is_wrapper = isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith(_TORCH)
+    if (
+        is_wrapper
+        or module.partition(".")[0] not in _TRUSTED
+        or getattr(sys.modules.get(module), name, None) is not function
+    ):
         raise Unstorable(f"It calls {module}.{name}, whose code could change unnoticed.")
     return f"{module}:{name}"
 

@@ -9,11 +9,11 @@ from torch.fx import GraphModule, Node
 from ..graph.nodes import leaves_in
 from ..graph.values import memory_order, value_of
 from ..runtime.autograd import Convention, Training
-from ..torch_compat import TracedCall, hint_of, is_any_autocast_enabled, is_plain_tensor, tangents_of, traced_call
+from ..torch_compat import TracedCall, hint_of, is_plain_tensor, tangents_of, traced_call
 
 
 def convention_of(
-    module: GraphModule, inputs: Sequence[Any], graph: GraphModule, backward: GraphModule | None
+    module: GraphModule, inputs: Sequence[Any], graph: GraphModule, backward: GraphModule | None, has_modes: bool
 ) -> Convention | None:
     """While `graph`, which was traced from Dynamo's `module`, is being compiled. None if it needs torch's wrappers."""
     results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
@@ -22,11 +22,12 @@ def convention_of(
         return None
     if (call := traced_call(graph, backward, len(inputs))) is None:
         return None
+    if has_modes and any(each.kind == "input" for each in call.results):  # Such a view must know that gradients are on.
+        return None
     training = _training(call, inputs, graph, backward) if backward else None
     if backward and not training:
         return None
     dynamic_dims = [(position, each.dynamic_dims) for position, each in enumerate(call.results) if each.dynamic_dims]
-    has_modes = torch.is_grad_enabled() or is_any_autocast_enabled()
     return Convention(call.written, dynamic_dims, has_modes, training)
 
 

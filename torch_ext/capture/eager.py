@@ -74,7 +74,7 @@ def with_eager_fallback(module: GraphModule, run: Callable[[list[Any]], Any], no
 def backward_or_eager(
     compiled: Callable[[Unused], Runner], graph: Callable[[Unused], GraphModule], tangents: Sequence[int]
 ) -> Backward:
-    """`tangents` are positions among the inputs. Batched or sparse ones have no memory that a kernel could read."""
+    """`tangents` are positions among the inputs. Batched ones have no memory that a kernel could read."""
     compiled, graph = functools.cache(compiled), functools.cache(graph)
 
     def run(unused: Unused, inputs: list[Any]) -> Any:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
 from torch.fx import GraphModule
 
 from ..runtime.autograd import Backward, Convention, Unused, with_convention
 from ..runtime.runner import Runner
-from ..torch_compat import is_first_called_on_fakes, trace_to_aten
+from ..torch_compat import is_any_autocast_enabled, is_first_called_on_fakes, trace_to_aten
 from .conventions import convention_of
 from .eager import InputCheck, NeedsEager, NoteBreak, backward_or_eager, in_eager, with_eager_fallback
 from .inputs import input_check, separated
@@ -35,12 +36,13 @@ class Capture:
 
     def run(self, inputs: Sequence[Any], note_break: NoteBreak) -> Callable[..., Any]:
         module, unused_outputs, forwards = self.module, UnusedOutputs(), list[Runner]()
+        has_modes = torch.is_grad_enabled() or is_any_autocast_enabled()  # AOTAutograd compiles with both off.
 
         def compile_forward(role: str, graph: GraphModule) -> Runner:
             if role == "inference":
                 require_accepted(graph.graph)
             self.check = input_check(graph.graph, module)
-            self.convention = convention_of(module, inputs, graph, self.backward)
+            self.convention = convention_of(module, inputs, graph, self.backward, has_modes)
             forwards.append(self.check.before(self.compile_forward(role, graph)))
             return forwards[-1]
 

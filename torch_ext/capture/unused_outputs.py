@@ -72,7 +72,7 @@ def tangent_positions(backward: GraphModule) -> list[int]:
 
 def without_unused(whole: GraphModule, positions: Sequence[int], unused: Unused) -> GraphModule:
     """`positions` are those of the tangents among the backward graph's inputs."""
-    if len(positions) == 1:
+    if len(positions) == 1 and not any(whole.children()):  # Compiling leaves such a graph fit for eager.
         return whole
     module = GraphModule(whole, copy.deepcopy(whole.graph))
     graph = module.graph

@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Node
 from ..runtime import calls
 from ..torch_compat import hint_of
 from .frozen import IN_BODY, WEIGHT_NAME
-from .nodes import leaves_in, written_nodes
+from .nodes import is_pure, leaves_in, written_nodes
+from .values import fake_mode_of, has_overlapping_windows, infer, is_plain, set_value, value_of, without_guards
 
 # It takes a name, the body, and for the positions of the body's weights, those among the outer graph's inputs.
 CompileBody: TypeAlias = Callable[[str, GraphModule, Mapping[int, int]], calls.Body]
@@ -36,7 +37,7 @@ def compile_bodies(module: GraphModule, weights: Collection[int], compile: Compi
 
     for node in nodes:
         sources = [each for each in node.all_input_nodes if each.op == "get_attr"]
-        if node.kwargs.get("mutated_arg_indices"):
+        if node.kwargs.get("mutated_arg_indices") or not _spreads_carried(module, node):
             continue
         match getattr(node.target, "__name__", ""), node.args:
             case "cond", (condition, Node() as if_true, Node() as if_false, [*operands]):
@@ -60,6 +61,38 @@ def compile_bodies(module: GraphModule, weights: Collection[int], compile: Compi
         for source in sources:
             if not source.users:
                 graph.erase_node(source)
+
+
+def _spreads_carried(module: GraphModule, loop: Node) -> bool:
+    """A loop is traced at its first values. If one is expanded, its layout could not hold those of later rounds.
+
+    So such a body is described again for dense ones. False if its views do not allow that.
+    """
+    bodies = {"scan": 1, "while_loop": 2, "while_loop_stack_output": 2}.get(getattr(loop.target, "__name__", ""), 0)
+    arguments: Any = loop.args
+    for source in arguments[:bodies]:
+        graph = getattr(module, source.target).graph
+        carried = [each for each in graph.find_nodes(op="placeholder")[: len(arguments[bodies])] if is_plain(each)]
+        if not (
+            shared := [
+                x for x in carried if 0 in map(hint_of, value_of(x).stride()) or has_overlapping_windows(value_of(x))
+            ]
+        ):
+            continue
+        mode = fake_mode_of(graph)
+        with mode, without_guards(mode):
+            values: dict[Node, Any] = {each: value_of(each).new_empty(value_of(each).shape) for each in shared}
+        for node in graph.nodes:
+            if node.op == "call_function" and not values.keys().isdisjoint(node.all_input_nodes):
+                if not is_pure(node):
+                    return False
+                try:
+                    values[node] = infer(node, mode, values)
+                except (RuntimeError, ValueError):
+                    return False
+        for node, value in values.items():
+            set_value(node, value)
+    return True
 
 
 def _has_steps(sequences: Sequence[Any]) -> bool:

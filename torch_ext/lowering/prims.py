@@ -7,6 +7,7 @@ import torch
 from ..ir.index import Index
 from ..ir.scalar import Scalar, apply
 from ..ir.tensor import Tensor
+from ..torch_compat import fused_multiply_add
 from . import arithmetic, assembly, creation, reductions, views
 from .building import broadcast, converted
 from .pointwise import PointwiseTable, binary
@@ -67,9 +68,9 @@ def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     return arithmetic.where(condition, a, b)
 
 
-if hasattr(prims, "fma"):  # Dynamo writes `addcmul_` with it.
+if _fma := fused_multiply_add():
 
-    @lowers.pointwise(prims.fma)
+    @lowers.pointwise(_fma)
     def fma(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
         return apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c
 

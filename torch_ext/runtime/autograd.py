@@ -97,6 +97,8 @@ class _Differentiable:
         return tuple(results)
 
     def _differentiate(self, context: Any, gradients: Sequence[Tensor | None]) -> Sequence[Any]:
+        if all(each is None for each in gradients):
+            return [None] * (len(context.needs_input_grad) - 1)
         inputs, unused = [*context.sizes, *context.saved_tensors], list[int]()
         context.maybe_clear_saved_tensors()  # Each is then freed after its last use.
         for number, (position, order) in enumerate(self.training.tangents):
@@ -104,7 +106,7 @@ class _Differentiable:
                 shape, dtype, device = context.layouts[number]
                 tangent = torch.empty_permuted(shape, order, dtype=dtype, device=device).zero_()
                 unused.append(number)
-            inputs.append(_laid_out(tangent, order))
+            inputs.append(_laid_out(tangent if tangent.layout == torch.strided else tangent.to_dense(), order))
 
         def run(values: list[Any]) -> Any:
             return self.backward(frozenset(unused), values)

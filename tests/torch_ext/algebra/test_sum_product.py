@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.torch_ext.algebra.harness import assert_near, check, compile_formula
+from tests.torch_ext.harness import Compiled
 from torchkiln.torch_ext import explain
 from torchkiln.torch_ext.ir.index import hint
 
@@ -211,3 +212,9 @@ def test_a_tall_matrix_is_read_once(name, rows, columns, dynamic, two_threads):
         check(compiled.function, STREAMED[name], x, p, torch.randn(50, columns) / 7)
     (compilation,) = compiled.compilations
     assert sum(any(list(map(hint, each.shape)) == [rows, 50] for each in step.reads) for step in compilation.steps) == 1
+
+
+def test_the_mean_of_a_linear_layer_over_batches_needs_no_product_for_its_gradients():
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((4, 50, 16), (200, 16), (200,)))
+    compiled = Compiled(lambda *operands: F.linear(*operands).mean()).check(x, weight, bias)
+    assert "matmul" not in {kernel.kind for kernel in compiled.report.kernels}

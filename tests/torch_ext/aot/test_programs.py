@@ -279,3 +279,12 @@ def test_an_exported_program_is_taken_as_it_is(reloaded, is_functional, tmp_path
     assert torch.allclose(total, expected) and str(exported.graph) == before
     with pytest.raises(ValueError, match="has its dynamic shapes already"):
         reloaded(exported, (), dynamic_shapes=({}, None))
+
+
+def test_the_operators_results_are_dense_and_their_own(reloaded):
+    table = torch.arange(4.0)
+    program, x = reloaded(lambda x: ((x * 2)[:, 1:3], table, x), (torch.ones(3, 4),)), torch.ones(3, 4)
+    for result in torch.compile(lambda x: program(x), backend="eager", fullgraph=True)(x):
+        assert result.is_contiguous()
+        result.zero_()
+    assert torch.equal(program(x)[1], table) and x.all()

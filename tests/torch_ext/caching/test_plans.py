@@ -1,6 +1,7 @@
 """The plan cache: what a hit spares, what must be a miss, and what may happen to its files."""
 
 import contextlib
+import functools
 import os
 import random
 import subprocess
@@ -115,12 +116,14 @@ def test_a_custom_operator_is_traced_again_and_keeps_its_plan(start):
         assert gradients(start(function), [trainable(2)], [0])[0].tolist() == [slope] * 2 and start.work == work
 
 
-def test_code_that_dynamo_does_not_see_may_change(start):
+def test_code_that_dynamo_does_not_see_may_change(start, monkeypatch):
     factors = []
+    monkeypatch.setattr(F, "softsign", functools.wraps(F.softsign)(lambda x: x * factors[-1]))
     hidden = torch.compiler.allow_in_graph(lambda x: x * factors[-1])
     for factor in 2, 3:
         factors.append(factor)
         assert start(lambda x: hidden(x))(torch.ones(1)).item() == factor
+        assert start(lambda x: F.softsign(x))(torch.ones(1)).item() == factor
 
 
 def test_quantizing_depends_on_the_weights_and_warns_again(start):
