@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import shutil
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -68,8 +69,9 @@ def rows(folder: Path) -> Rows:
     yield ["quantize", "MiB", "ms", "GB/s", "share of the bare loop's"]
     for option, most_error in _MOST_ERROR.items():
         export(model, (x,), path := folder / f"{option}.kiln", options={"quantize": option})
-        # Smaller weights would partly stay in cache, so several copies of the program run in turn.
-        programs = [load(path) for _ in range(math.ceil(_BYTES / path.stat().st_size))]
+        # Smaller weights would partly stay in cache, so several copies of the file run in turn.
+        copies = [shutil.copy(path, folder / f"{n}.kiln") for n in range(math.ceil(_BYTES / path.stat().st_size))]
+        programs = list(map(load, copies))
         size = len(programs) * path.stat().st_size
         if not (error := relative_error(programs[0](x), model(x))) <= most_error:
             raise RuntimeError(f"With quantize={option!r} the relative error is {error:.2f}.")
@@ -77,7 +79,8 @@ def rows(folder: Path) -> Rows:
         times = take_turns({"kiln": functools.partial(_run_each, programs, x), **loops}, _ROUNDS)
         share, seconds = min(paired_speedup(times[x], times["kiln"]) for x in loops), statistics.median(times["kiln"])
         yield [option or "none", size / 2**20, seconds * 1e3, size / seconds / 1e9, f"{share:.0%}"]
-        path.unlink()
+        for each in path, *copies:
+            Path(each).unlink()
 
 
 if __name__ == "__main__":

@@ -73,18 +73,17 @@ class Program(nn.Module):
         return f"<Program of ({', '.join(self._signature.parameters)}): {tensors}>"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() and (self._handle is None or torch.compiler.is_exporting()):
-            return never_traced(Program._call_apart)(self, args, kwargs)
-        is_flat = len(args) == self._flat_count and not kwargs
-        tensors = args if is_flat else self._bind(args, kwargs)
-        if is_compiling():
-            return self._build(opaque.call(self._handle, [each.detach() for each in tensors]))
-        return self._build(self._run_flat(tensors))
+        tensors = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
+        if not is_compiling():
+            return self._build(self._run_flat(tensors))
+        if self._handle is None or torch.compiler.is_exporting():
+            return self._build(never_traced(Program._run_apart)(self, tensors))
+        return self._build(opaque.call(self._handle, [each.detach() for each in tensors]))
 
-    def _call_apart(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run_apart(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         if torch.compiler.is_exporting():
             raise ValueError("A loaded program cannot be exported as a part of another. Export the original model.")
-        return self._build(self._run_flat(self._bind(args, kwargs)))
+        return self._run_flat(tensors)
 
     def _run_flat(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         try:

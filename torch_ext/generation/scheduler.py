@@ -23,6 +23,7 @@ MAX_RUNNING = 64
 _CHUNK_BESIDE_STREAMS = 64  # A prompt's tokens in a step that others are waiting for.
 _MAX_LOGITS_ROWS = 64
 _MAX_GUESSING_ROWS = 8  # A larger step is bound by arithmetic, and then guesses are not free.
+_THREAD_NAME = "kiln-engine"
 
 
 class Scheduler:
@@ -54,7 +55,7 @@ class Scheduler:
         with self._locked():
             self.waiting += sequences
             if not self._is_serving:
-                thread = threading.Thread(target=self._serve, name="kiln-engine", daemon=True)
+                thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
                 thread.start()
                 self._thread, self._is_serving = thread, True
 
@@ -214,9 +215,6 @@ class Scheduler:
         with self._locked():
             for sequence in (*self.running, *self.waiting):
                 self._finish(sequence, "cancelled")
-            thread = self._thread
-        if thread:
-            thread.join()
 
     def after_fork(self) -> None:
         """The child has neither the thread nor the callers."""
@@ -233,5 +231,13 @@ def _for_each(method: Callable[[Scheduler], None]) -> None:
         method(scheduler)
 
 
-atexit.register(_for_each, Scheduler.stop)  # Python would end the thread in the middle of a native call.
+@atexit.register
+def _stop_all() -> None:
+    """Python would end a thread in the middle of a native call, or while it frees an engine that nobody holds."""
+    _for_each(Scheduler.stop)
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join()
+
+
 os.register_at_fork(after_in_child=lambda: _for_each(Scheduler.after_fork))

@@ -92,12 +92,23 @@ assert not {"transformers", "torchkiln.torch_ext.compiler"} & sys.modules.keys()
 weights = [each for each in engine._programs.contents.tensors.values() if each.ndim == 4]
 assert weights and all(int(span[0], 16) < x.data_ptr() < int(span[1], 16) and x.data_ptr() % 64 == 0 for x in weights)
 stream = engine.stream([5], 390, stop_ids=[])
+
+import threading, time
+class SlowToFree:
+    def __del__(self):
+        freeing.set(), time.sleep(0.3), print("freed")
+dropped, freeing, go = Engine.load(sys.argv[1]), threading.Event(), threading.Event()
+dropped._scheduler.marker, dropped._scheduler._plan = SlowToFree(), lambda: (go.wait(), ([], []))[1]
+dropped._scheduler.submit([])  # Its thread comes to hold the last reference.
+del dropped
+go.set(), freeing.wait(60)
 """
     environment = os.environ | {"CXX": "", "PATH": "", "OMP_WAIT_POLICY": "active"}
     printed = subprocess.check_output([sys.executable, "-c", program, checkpoint[1]], env=environment, text=True)
     engine = Engine.load(checkpoint[1])
     assert (
-        printed == f"{engine.generate([[5] * 300, [6]], 20)} {engine.generate([{'role': 'user', 'content': 'Hi'}])!a}\n"
+        printed
+        == f"{engine.generate([[5] * 300, [6]], 20)} {engine.generate([{'role': 'user', 'content': 'Hi'}])!a}\nfreed\n"
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import logging
 import threading
@@ -42,7 +43,13 @@ def build(model: Any, options: Options, cache_dtype: torch.dtype | None) -> Prog
     cache_dtype = cache_dtype or (torch.float32 if is_exact else torch.float16)
     with refusing(type(model)):
         models.require_servable(type(model), model.config)
-        with _tracing, torch.inference_mode(False), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        with (
+            _tracing,
+            _rare_collections(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(model.device.type, enabled=False),
+        ):
             programs = _compile(model, dataclasses.replace(options, freeze=True), cache_dtype)
         require_separate_sequences(programs)
     return programs
@@ -54,6 +61,17 @@ def refusing(kind: type) -> Iterator[None]:
         yield
     except Unservable as reason:
         raise ValueError(f"Engine cannot serve {kind.__name__}: {reason}.") from reason.__cause__
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Compiling makes millions of objects and little garbage, and each full collection walks all of transformers."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _compile(model: Any, options: Options, cache_dtype: torch.dtype) -> Programs:

@@ -127,7 +127,7 @@ class PackedGemmRunner {
       band = {band.end, band.end + (rest <= band_rows ? rest : rest < band_rows * 3 / 2 ? band_rows / 2 : band_rows)};
       float* sums = buffers[sums_buffer] + (block_depth < depth ? band.begin * sums_stride : 0);
       place.row = first_row + band.begin;
-      Tiling(used, length(band), length(columns), widest, length(piece))
+      Tiling(used, length(band), length(columns), widest)
           .multiply(left.slice(band, words), weights, piece.begin, columns.begin, widens ? length(piece) : chain,
                     {sums, sums_stride, !is_first}, upcoming, is_last ? &place : nullptr);
       if (!is_last) continue;

@@ -13,8 +13,6 @@ constexpr int tallest_strip = 8;  // Each row takes an address register.
 
 // A tile this short is bound by memory. It asks for its weights so far ahead, and then reads as fast as a bare loop.
 constexpr int streaming_rows = 4, streaming_distance = 1024;
-// A stream is prefetched across the end of its panel only if it is the only one, so shorter panels are read one by one.
-constexpr int long_panel_bytes = 32 * 1024;
 // One row takes this many vectors at once. Across panels they are several streams, which memory serves faster than one.
 constexpr int gemv_vectors = greater(panel_vectors, 4);
 
@@ -136,9 +134,9 @@ struct Destination {
 // A block of rows and columns, cut into the microkernel's tiles: strips of rows, by runs of vectors.
 class Tiling {
  public:
-  Tiling(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest, int64_t groups = 0)
+  Tiling(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest)
       : kernel(kernel),
-        runs(divide_up(columns, lane_count), run_vectors(kernel, rows, columns, widest, groups)),
+        runs(divide_up(columns, lane_count), run_vectors(kernel, rows, columns, widest)),
         strips(rows, kernel.heights[runs[0]]) {}
 
   int64_t steps(int64_t groups) const { return runs.count * strips.count * divide_up(groups, kernel.groups_a_step); }
@@ -165,9 +163,9 @@ class Tiling {
   }
 
  private:
-  static int64_t run_vectors(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest, int64_t groups) {
-    const bool is_short = kernel.prepare && groups * kernel.group_bytes < long_panel_bytes;
-    if (rows == 1 && is_short) return clamped(panel_width / lane_count, 1, panel_vectors);
+  static int64_t run_vectors(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest) {
+    // Quantized panels are short, and only a single stream can be prefetched across their ends.
+    if (rows == 1 && kernel.prepare) return clamped(panel_width / lane_count, 1, panel_vectors);
     if (rows == 1 && columns % (gemv_vectors * lane_count) == 0) return gemv_vectors;
     return rows <= kernel.heights[widest] ? widest : lesser(widest, kernel.widest);
   }
