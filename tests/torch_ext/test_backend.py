@@ -34,11 +34,6 @@ def small_model():
     return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 3))
 
 
-def test_a_second_process_builds_nothing(tmp_path):
-    assert "Built" in run_script(KILN_CACHE_DIR=str(tmp_path))
-    assert "Built" not in run_script(KILN_CACHE_DIR=str(tmp_path))
-
-
 def test_without_a_compiler_there_is_one_warning_and_the_right_result():
     messages = run_script(CXX="no-such-compiler")
     assert messages.count("RuntimeWarning") == 1

@@ -245,14 +245,16 @@ def test_writers_may_race_and_the_limit_holds(tmp_path):
 
 
 SCRIPT = """
-import sys, torch
+import logging, sys, torch
+logging.basicConfig(stream=sys.stdout)
+logging.getLogger("torchkiln.build").setLevel(logging.INFO)
 x = torch.linspace(0, 1, 5, requires_grad=True)
-torch.compile(lambda x: x.exp() * 13, backend="kiln")(x).sum().backward()
+torch.compile(lambda x: x.exp().flip(0).roll(2) * 13, backend="kiln")(x).sum().backward()
 assert torch.allclose(x.grad, x.exp() * 13)
-print(sorted({"torchkiln.torch_ext.compiler"} & sys.modules.keys()))
+print("torchkiln.torch_ext.compiler" in sys.modules)
 """
 
 
-def test_a_second_process_does_not_import_the_compiler():
+def test_a_second_process_builds_nothing_and_does_not_import_the_compiler():
     first, second = (subprocess.check_output([sys.executable, "-c", SCRIPT], text=True) for _ in range(2))
-    assert "compiler" in first and second == "[]\n"
+    assert "Built" in first and first.endswith("True\n") and second == "False\n"
