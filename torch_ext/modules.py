@@ -34,11 +34,9 @@ def compile_module(model: Model, options: Mapping[str, Any] | None = None) -> Mo
     held = [holder] if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {}).values()
     if not (roots := [each for each in held if isinstance(each, nn.Module)]):
         raise TypeError(f"compile_module takes a torch.nn.Module or a pipeline of them, not a {type(model).__name__}.")
-    for function in (
-        call_uncompiled,
-        _CompiledCall.__call__,
-    ):  # After a graph break, all modules would share their graphs.
-        never_start_tracing_at(function)
+    # After a graph break Dynamo would start at these, and all modules would share their graphs.
+    never_start_tracing_at(call_uncompiled)
+    never_start_tracing_at(_CompiledCall.__call__)
     entries: dict[Any, Callable[..., Any]] = {}
     # Checkpointing runs a layer twice, and with this its effects on Python objects happen in the first run alone.
     apply_settings = dynamo_settings(

@@ -1,5 +1,6 @@
 """A loaded program. A small model takes microseconds, so a call with known layouts does next to nothing in Python."""
 
+import itertools
 import operator
 import os
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from ..runtime.faults import conform
 from ..runtime.overlap import bytes_spanned, writes_overlap
 from ..runtime.plan import PythonCall
 from ..storage import Contents, read_archive
-from ..torch_compat import evaluate_size, never_traced
+from ..torch_compat import FakeTensor, evaluate_size, never_traced
 from . import FORMAT, VERSION, opaque
 from .loading import runner_in
 from .signature import Signature
@@ -49,12 +50,8 @@ class Program(nn.Module):
         self._addresses_storage = "as_strided" in graph
         self._build = builder(signature.results)
         self._required = [name for name, each in signature.parameters.items() if any(paths_in(each, name))]
-        structures = list(signature.parameters.values())
-        tensors = sum("leaf" in each for each in structures)
-        is_flat = tensors == len(self._required) <= signature.positional and all(
-            "leaf" in x for x in structures[:tensors]
-        )
-        self._flat_count = tensors if is_flat else -1
+        leading = list(itertools.takewhile(lambda each: "leaf" in each, signature.parameters.values()))
+        self._flat_count = len(leading) if len(self._required) == len(leading) <= signature.positional else -1
         self._written = [position for position, tensor in enumerate(signature.tensors) if tensor.is_written]
         self._complex = [position for position, tensor in enumerate(signature.tensors) if "complex" in tensor.dtype]
         self._needs_care = bool(calls_aten or self._written or self._complex)
@@ -81,7 +78,7 @@ class Program(nn.Module):
         return self._build(opaque.call(self._handle, [each.detach() for each in tensors]))
 
     def _run_apart(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() and any(isinstance(x, FakeTensor) for x in tensors):  # Or another thread is.
             raise ValueError("A loaded program cannot be exported as a part of another. Export the original model.")
         return self._run_flat(tensors)
 

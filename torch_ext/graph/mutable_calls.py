@@ -1,5 +1,6 @@
 """Custom operators that write. Tracing makes each work on copies, and this gives it the real memory where it can."""
 
+import functools
 import operator
 from collections.abc import Mapping
 
@@ -8,7 +9,7 @@ from torch.fx import Graph, Node
 
 from ..runtime.calls import call_mutable
 from ..torch_compat import MutableCall, mutable_call
-from .nodes import is_pure, is_view
+from .nodes import is_pure, is_view, leaves_in
 from .views import SIMPLE_VIEWS
 
 aten = torch.ops.aten
@@ -21,7 +22,7 @@ def write_in_place(graph: Graph) -> None:
     donated: set[tuple[Node, Node]] = set()  # Calls, each with a base that it may overwrite.
     of_inputs: set[Node] = set()  # The values that an input takes on its way through the calls.
     for node, call in calls.items():
-        for base in call.bases:
+        for base in filter(functools.partial(_is_only_written, call), call.bases):
             if base.op == "placeholder" and (found := _way_back(base, node, calls, places)):
                 steps, store = found
                 donated.update(steps)
@@ -33,6 +34,11 @@ def write_in_place(graph: Graph) -> None:
         copied = [position for position, base in enumerate(call.bases) if (node, base) not in donated]
         node.target, node.kwargs = call_mutable, {}
         node.args = call.operator, call.bases, copied, call.views, call.others
+
+
+def _is_only_written(call: MutableCall, base: Node) -> bool:
+    """A pass may have merged it with an equal operand of the same call."""
+    return sum(each is base for each in leaves_in([call.bases, call.others])) == 1
 
 
 def _is_temporary(node: Node, calls: Mapping[Node, MutableCall]) -> bool:
@@ -62,7 +68,9 @@ def _way_back(
     steps: list[tuple[Node, Node]] = []
     call: Node | None = first
     value: Node | None = source
-    while store and value and call and _is_last_use(value, call, places, store):
+    while (
+        store and value and call and _is_only_written(calls[call], value) and _is_last_use(value, call, places, store)
+    ):
         steps.append((call, value))
         position = len(call.meta["val"]) - len(calls[call].bases) + calls[call].bases.index(value)
         pieces = [user for user in call.users if user.args[1] == position]
