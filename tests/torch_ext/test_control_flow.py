@@ -26,7 +26,7 @@ def loop(x, w):
 
 def running(x, w):
     def step(state, row):
-        return (state := (state @ w + row).tanh()), state.sum(0, keepdim=True)
+        return state * row.cos() + row @ w, state.sum(0, keepdim=True)
 
     return scan(step, x.new_zeros(4), x)
 

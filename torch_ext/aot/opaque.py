@@ -14,6 +14,7 @@ from .signature import Signature
 _LIBRARY = torch.library.Library("kiln_programs", "DEF")
 _LIBRARY.define("call(int handle, Tensor[] tensors) -> Tensor[]")
 call = torch.ops.kiln_programs.call.default
+NOT_EXPORTED = "A loaded program cannot be exported as a part of another. Export the original model."
 
 _programs: dict[int, tuple[weakref.WeakMethod[Any], Signature, set[int]]] = {}
 _handles = itertools.count()

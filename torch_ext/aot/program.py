@@ -73,13 +73,13 @@ class Program(nn.Module):
         tensors = args if len(args) == self._flat_count and not kwargs else self._bind(args, kwargs)
         if not is_compiling():
             return self._build(self._run_flat(tensors))
-        if self._handle is None or torch.compiler.is_exporting():
+        if self._handle is None:
             return self._build(never_traced(Program._run_apart)(self, tensors))
         return self._build(opaque.call(self._handle, [each.detach() for each in tensors]))
 
     def _run_apart(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        if torch.compiler.is_exporting() and any(isinstance(x, FakeTensor) for x in tensors):  # Or another thread is.
-            raise ValueError("A loaded program cannot be exported as a part of another. Export the original model.")
+        if any(isinstance(each, FakeTensor) for each in tensors):
+            raise ValueError(opaque.NOT_EXPORTED)
         return self._run_flat(tensors)
 
     def _run_flat(self, tensors: Sequence[torch.Tensor]) -> list[Any]:

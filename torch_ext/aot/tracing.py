@@ -18,7 +18,7 @@ from ..capture.eager import NeedsEager
 from ..capture.interpolation import substitute_interpolation
 from ..capture.refusals import require_accepted
 from ..graph.decompositions import DECOMPOSITIONS
-from ..graph.nodes import leaves_in, written_nodes
+from ..graph.nodes import calls_any, leaves_in, written_nodes
 from ..graph.values import is_plain, is_static, value_of
 from ..torch_compat import (
     capture_fakes,
@@ -33,6 +33,7 @@ from ..torch_compat import (
     tree_map_tensors,
 )
 from ..weights.quantization.census import name_inputs
+from . import opaque
 from .signature import Signature, SymbolSource, TensorType
 from .structure import Leaf, describe
 
@@ -101,6 +102,9 @@ def trace(exported: ExportedProgram) -> Trace:
     by_target = {spec.target or node.name: node for node, spec in specs.items()}
     substitute_interpolation(source := _copied(exported.graph_module))
     module = capture_fakes(run, [*sizes, *(node.meta["val"] for node in order)], DECOMPOSITIONS)
+    parts = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    if any(calls_any(graph, opaque.call) for graph in parts):  # Its handle means something only in this process.
+        raise ValueError(opaque.NOT_EXPORTED)
     try:
         require_accepted(module.graph)
     except NeedsEager as refusal:
