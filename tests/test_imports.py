@@ -11,10 +11,10 @@ ROOT = Path(__file__).resolve().parent.parent
 COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
-    *("torch_compat", "units", "progress", "targets", "library", "storage", "toolchain", "runtime"),
+    *("torch_compat", "fakes", "units", "progress", "targets", "library", "storage", "toolchain", "runtime"),
     *("sparsity", "graph", "weights", "ir", "lowering", "planning", "loops", "cpp", "gpu", "scheduling"),
     *("capture", "options", "devices", "linking", "caching", "compiler", "autotuning", "inference", "probes"),
-    *("driver", "backend", "modules"),
+    *("driver", "head_start", "backend", "modules"),
     *("calibration", "aot", "generation", "report", "hosting", "__init__"),
 ]
 SERVER_LAYERS = [

@@ -1,28 +1,46 @@
 """`torch.compile(model, backend="kiln")`. A graph that the plan cache holds imports none of the compiler's stages."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from .caching.plans import PlanCache
+from .head_start import start_likely_routines
 from .linking import Built
 from .options import parse_options
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes many objects and little garbage. Walking them again and again takes a tenth of a compile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def backend(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     settings = parse_options(options, mode)
-    plans = PlanCache(module, inputs, settings)
+    with _without_collections():
+        plans = PlanCache(module, inputs, settings)
+        if (recalled := plans.recall_capture(functools.partial(_build_backward, plans))) is not None:
+            return recalled
+        start_likely_routines(module, settings)
+        from .driver import compile_dynamo_graph
 
-    def build_backward(graph: GraphModule) -> Built:
-        from .driver import GraphBuilder
+        return compile_dynamo_graph(module, inputs, settings, plans=plans)
 
-        return GraphBuilder(settings, plans.places).build("backward", graph)
 
-    if (recalled := plans.recall_capture(build_backward)) is not None:
-        return recalled
-    from .driver import compile_dynamo_graph
+def _build_backward(plans: PlanCache, graph: GraphModule) -> Built:
+    from .driver import GraphBuilder
 
-    return compile_dynamo_graph(module, inputs, settings, plans=plans)
+    return GraphBuilder(plans.options, plans.places).build("backward", graph)

@@ -16,8 +16,7 @@ from .capture.eager import NoteBreak
 from .capture.partition import partition
 from .capture.tracing import Capture, Variant
 from .compiler import Compilation, compile_graph
-from .cpp import libraries
-from .devices import Devices, find_toolchain, places_of
+from .devices import Devices, places_of
 from .graph.control_flow import compile_bodies
 from .graph.decompositions import DECOMPOSITIONS
 from .graph.history import History, run_passes
@@ -31,7 +30,6 @@ from .runtime.runner import Runner
 from .sparsity.gradients import with_sparse_gradients
 from .targets import Target
 from .torch_compat import input_names, real_inputs, weight_positions
-from .weights.freezing import fingerprints
 from .weights.quantization.census import name_inputs, warning_about
 
 Observe: TypeAlias = Callable[[Compilation], Runner | None]
@@ -90,10 +88,6 @@ class GraphBuilder:
         useless = ["shrink_saved"] * (not targets) + ["upload_scalars"] * (not self.on_gpu)
         self.options, self.observe = dataclasses.replace(options, disable=options.disable.union(useless)), observe
         self.joint: History | None = None
-        if targets and not self.on_gpu and (toolchain := find_toolchain()):
-            # Nearly every model needs these, and capture leaves cores idle.
-            for name in ("matmul", libraries.RUNNER, *[fingerprints.ROUTINE] * options.freeze):
-                libraries.start_routine(toolchain, name)
 
     def partition(self, joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
         options = self.options

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 import operator
 import re
 import sys
@@ -53,7 +52,6 @@ with _private_api():
         unset_fake_temporarily,
     )
     from torch.autograd import forward_ad
-    from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -80,6 +78,7 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "as_if_compiling",
+    "detect_fake_mode",
     "disable_current_modes",
     "empty_strided_cpu",
     "empty_strided_cuda",
@@ -90,7 +89,6 @@ __all__ = [
     "without_autocast",
 ]
 
-_LITERALS = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _RESULT_KINDS = {"non_alias": "own", "unsafe_view_alias": "view", "is_input": "input", "alias_of_input": "input"}
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 clear_cublas_workspaces: Any = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
@@ -111,6 +109,11 @@ def is_accumulating_gradient() -> bool:
     """Whether autograd is storing a leaf's `.grad` just now."""
     running = _current_autograd_node()
     return running is not None and running.name().endswith("AccumulateGrad")
+
+
+def raw_expression_of(size: torch.SymInt) -> Any:
+    """Sooner than `expression_of`, since it replaces no symbol by what guards have made it equal."""
+    return size.node._expr
 
 
 def expression_of(size: torch.SymInt) -> Any:
@@ -497,47 +500,10 @@ def tracing_settings() -> str:
     return repr([settings, inlined, compiles_autograd()])
 
 
-class Shapes:
-    """What is known of the symbolic sizes in the frame that Dynamo is compiling."""
-
-    def __init__(self, inputs: Sequence[Any]) -> None:
-        context = TracingContext.try_get()
-        self._environment: Any = context and context.fake_mode and context.fake_mode.shape_env
-        self._inputs = [each for each in inputs if isinstance(each, torch.SymInt)]
-        self.symbols = {str(each): each for each in self._inputs}
-
-    def facts(self) -> list[str]:
-        """All that a compiler may rely on, and each symbol's order of magnitude, by which it weighs costs."""
-        if not (environment := self._environment):
-            return []
-        asserts = (each for some in environment.deferred_runtime_asserts.values() for each in some)
-        hints = [hint_of(each) for each in self._inputs]
-        return [
-            *sorted(f"{symbol} in {values}" for symbol, values in environment.var_to_range.items()),
-            *(str(each.expr) for each in (*environment.guards, *asserts)),
-            *(str(hint.bit_length()) for hint in hints if isinstance(hint, int)),
-        ]
-
-    def are_all_inputs(self) -> bool:
-        """Whether no symbol is a float or depends on data, so that `guards` leaves nothing out."""
-        symbols = self._environment.var_to_range if self._environment else ()
-        return all(symbol.name.startswith("s") for symbol in symbols)
-
-    def guards(self) -> str | None:
-        if not self._inputs:
-            return None
-        guards = self._environment.get_pruned_guards(self._inputs)
-        return self._environment.produce_guards_expression(self._inputs, guards=guards)
-
-    def adopt(self, guards: str | None) -> bool:
-        """Whether they hold for this call. If so, Dynamo checks them for every later one."""
-        if guards is None:
-            return True
-        holds = functools.partial(self._environment.evaluate_guards_expression, guards)
-        return bool(holds([*map(hint_of, self._inputs)]) and holds(self._inputs))
-
-    def fake_mode(self) -> FakeTensorMode:
-        return FakeTensorMode(shape_env=self._environment or None, allow_non_fake_inputs=True, static_shapes=True)
+def shape_env_of_frame() -> Any:
+    """That of the frame which Dynamo is compiling, or None."""
+    context = TracingContext.try_get()
+    return context and context.fake_mode and context.fake_mode.shape_env
 
 
 def call_uncompiled(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -617,87 +583,22 @@ def capture_fakes(
     return module
 
 
-class _Forgettable(Exception):
-    """A call's result depends on more than its operands' types and layouts."""
-
-
-def _is_ordinary_fake(value: Any) -> bool:
-    return type(value) is FakeTensor and value.constant is None and is_plain_tensor(value)
-
-
-def _facts_of(value: Any) -> Hashable:
-    if _is_ordinary_fake(value):
-        sizes = (*value.shape, *value.stride(), value.storage_offset())
-        return value.dtype, value.fake_device, *(each if type(each) is int else each.node._expr for each in sizes)
-    if isinstance(value, list | tuple):
-        return list, *map(_facts_of, value)
-    if isinstance(value, torch.SymInt):
-        return value.node._expr
-    if value is None or isinstance(value, _LITERALS):
-        return repr(value)
-    raise _Forgettable
-
-
-@functools.cache
-def _follows_from_layouts(target: Any) -> bool:
-    is_ours = isinstance(target, OpOverload) and target.namespace in ("aten", "kiln") and not target._schema.is_mutable
-    return is_ours and not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(target.tags)
-
-
-def recall_fake(known: dict[Hashable, Any], call: tuple[Any, Any, Any], compute: Callable[[], Any]) -> Any:
-    """The fake result of an operator, its arguments and its keywords. Repeated layers make the same calls.
-
-    With symbolic sizes, torch takes a millisecond to build one even from its own cache, and a copy takes a fiftieth of
-    that. A copy has the right layout, but not the right storage.
-    """
-    target, args, kwargs = call
-    try:
-        key = _follows_from_layouts(target) and (target, _facts_of(args), _facts_of([*kwargs.items()]))
-    except _Forgettable:
-        key = False
-    if key in known:
-        return _copy_of_fake(known[key])
-    result = compute()
-    if key and _is_ordinary_fake(result):
-        known[key] = _copy_of_fake(result)
-    return result
-
-
-def _copy_of_fake(fake: FakeTensor) -> FakeTensor:
+def copy_of_fake(fake: FakeTensor) -> FakeTensor:
+    """It has the same layout, and is made without the dispatcher's Python."""
     with no_python_dispatcher(), in_kernel_invocation_manager(fake.fake_mode):
         return FakeTensor(fake.fake_mode, torch.ops.aten.detach.default(fake), fake.fake_device)
 
 
-class _RecallingMode(FakeTensorMode):
-    known: dict[Hashable, Any] | None = None
-
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        compute = functools.partial(super().dispatch, func, types, args, kwargs or {})
-        return compute() if self.known is None else recall_fake(self.known, (func, args, kwargs or {}), compute)
-
-
-def capture_quickly(
-    function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
-) -> GraphModule | None:
-    """As `capture_fakes`, and far sooner, for those of `fake_mode_with_symbols`. None if it writes to a tensor."""
+def describe_as_inputs(placeholders: Iterable[Node]) -> None:
+    """As AOTAutograd does, for `origin_of_input`."""
     with _private_api():
         from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-    mode: Any = detect_fake_mode(fakes)
-    mode.known = {}  # Only a trace that looks at no storage can use it.
-    try:
-        with torch.no_grad(), enable_python_dispatcher(), mode:
-            module: GraphModule = make_fx(function, dict(decompositions))(*fakes)
-    finally:
-        mode.known = None
-    if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes):
-        return None
-    module.graph.eliminate_dead_code()
-    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+    for position, node in enumerate(placeholders):
         node.meta["desc"] = PlainAOTInput(position)
-    return module
 
 
-def fake_mode_with_symbols(*hints: int) -> tuple[FakeTensorMode, list[torch.SymInt]]:
+def new_symbols(*hints: int) -> tuple[Any, list[torch.SymInt]]:
+    """With their shape environment."""
     with _private_api():
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -706,7 +607,7 @@ def fake_mode_with_symbols(*hints: int) -> tuple[FakeTensorMode, list[torch.SymI
         source = ConstantSource(f"size{number}")
         symbol = environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
         symbols.append(environment.create_symintnode(symbol, hint=hint, source=source))
-    return _RecallingMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True), symbols
+    return environment, symbols
 
 
 def symbolic_size(tensors: Iterable[Any], name: str) -> torch.SymInt:
@@ -729,11 +630,6 @@ def _printed(expression: Any) -> str:
     with _private_api():
         from torch.utils._sympy.printers import PythonPrinter
     return PythonPrinter().doprint(expression)
-
-
-def evaluate_size(size: int | str, symbols: Mapping[str, Any]) -> Any:
-    """Undoes `python_text`."""
-    return size if isinstance(size, int) else eval(size, {"math": math, "torch": torch, **symbols})
 
 
 def guard_texts(symbols: Sequence[Any]) -> list[str]:

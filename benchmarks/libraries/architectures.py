@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..accuracy import TOLERANCE, relative_error
 from ..contestants import prepare
+from ..frozen.peak import flops_of, peak_flops
 from ..machine import describe_machine
 from ..operators import share_outside_aten
 from ..tables import Rows, print_markdown
@@ -34,7 +35,7 @@ class _Floats(nn.Module):
 
 
 def heat(name: str, peers: Sequence[str], rounds: int) -> tuple[list[float], list[float]]:
-    """Our error, share and milliseconds, and then our speed over each peer's."""
+    """Our error, share, milliseconds and FLOP/s, and then our speed over each peer's."""
     torch.compiler.reset()
     gc.collect()
     case = zoo.build(name)
@@ -44,18 +45,23 @@ def heat(name: str, peers: Sequence[str], rounds: int) -> tuple[list[float], lis
     if not max(errors) <= TOLERANCE:
         raise RuntimeError(f"{name} is wrong: its relative error is {max(errors):.1e}.")
     times = take_turns(steps, rounds)
-    facts = [max(errors), share_outside_aten(steps["kiln"]), statistics.median(times["kiln"]) * 1e3]
+    seconds = statistics.median(times["kiln"])
+    facts = [max(errors), share_outside_aten(steps["kiln"]), seconds * 1e3, flops_of(model, args) / seconds]
     return facts, [paired_speedup(times[peer], times["kiln"]) for peer in peers]
 
 
 def race(names: Sequence[str], peers: Sequence[str], rounds: int) -> Rows:
-    yield ["architecture", "error", "outside ATen", "kiln, ms", *(f"over {peer}" for peer in peers)]
-    rows = []
+    yield ["architecture", "error", "outside ATen", "kiln, ms", "of peak", *(f"over {peer}" for peer in peers)]
+    rows, peak = [], peak_flops()
     for name in names:
-        (error, share, milliseconds), speedups = heat(name, peers, rounds)
-        rows.append(speedups)
-        yield [name, f"{error:.0e}", f"{share:.1%}", milliseconds, *(f"{each:.2f}x" for each in speedups)]
-    yield ["geometric mean", "", "", "", *(f"{statistics.geometric_mean(column):.2f}x" for column in zip(*rows))]
+        (error, share, milliseconds, flops), speedups = heat(name, peers, rounds)
+        rows.append([flops / peak, *speedups])
+        yield [name, f"{error:.0e}", f"{share:.1%}", milliseconds, *_ratios(rows[-1])]
+    yield ["geometric mean", "", "", "", *_ratios([*map(statistics.geometric_mean, zip(*rows))])]
+
+
+def _ratios(row: Sequence[float]) -> list[str]:
+    return [f"{row[0]:.0%}", *(f"{each:.2f}x" for each in row[1:])]
 
 
 @torch.no_grad()

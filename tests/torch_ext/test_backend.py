@@ -1,5 +1,6 @@
 """The backend as `torch.compile` reaches it."""
 
+import gc
 import os
 import re
 import subprocess
@@ -102,3 +103,13 @@ def test_a_private_api_that_torch_has_dropped_is_named(monkeypatch):
     monkeypatch.delattr("torch._dynamo.eval_frame.reset_code")
     with pytest.raises(ImportError, match=rf"private API that torch {re.escape(torch.__version__)} .*'reset_code'"):
         explain(torch.sin, torch.ones(1))
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_garbage_collection_is_left_as_it_was(was_enabled):
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        torch.compile(lambda x: x.sin() + was_enabled, backend="kiln")(torch.ones(3))
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

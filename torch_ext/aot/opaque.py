@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_compat import evaluate_size
+from ..runtime.sizes import evaluate_size
 from .signature import Signature
 
 _LIBRARY = torch.library.Library("kiln_programs", "DEF")

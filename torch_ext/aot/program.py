@@ -13,8 +13,9 @@ from torch.compiler import is_compiling
 from ..runtime.faults import conform
 from ..runtime.overlap import bytes_spanned, writes_overlap
 from ..runtime.plan import PythonCall
+from ..runtime.sizes import evaluate_size
 from ..storage import Contents, read_archive
-from ..torch_compat import FakeTensor, evaluate_size, never_traced
+from ..torch_compat import FakeTensor, never_traced
 from . import FORMAT, VERSION, opaque
 from .loading import runner_in
 from .signature import Signature

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..torch_compat import FakeTensor, evaluate_size
+from ..runtime.sizes import evaluate_size
+from ..torch_compat import FakeTensor
 from .structure import Structure, paths_in
 
 Size = int | str  # A string is Python over the symbols.

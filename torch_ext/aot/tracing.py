@@ -17,13 +17,13 @@ from torch.fx.node import map_arg
 from ..capture.eager import NeedsEager
 from ..capture.interpolation import substitute_interpolation
 from ..capture.refusals import require_accepted
+from ..fakes import fake_mode_with_symbols
 from ..graph.decompositions import DECOMPOSITIONS
 from ..graph.nodes import calls_any, leaves_in, written_nodes
 from ..graph.values import is_plain, is_static, value_of
 from ..torch_compat import (
     capture_fakes,
     expression_of,
-    fake_mode_with_symbols,
     guard_texts,
     hint_of,
     is_plain_tensor,

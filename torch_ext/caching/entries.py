@@ -10,10 +10,11 @@ from torch.fx import GraphModule
 
 from ..runtime.autograd import Unused
 from ..runtime.serialization import Unstorable
-from ..torch_compat import Shapes, is_plain_tensor, outside_compilation
+from ..torch_compat import is_plain_tensor, outside_compilation
 from ..weights import define_operators
 from .encoding import decode, encode
 from .graphs import GraphRecord, record_of, record_of_graph, restore
+from .shapes import Shapes
 
 
 def dumps(entry: Any) -> bytes:

@@ -10,7 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from ..runtime.serialization import Unstorable
-from ..torch_compat import FakeTensorMode, evaluate_size, is_plain_tensor, python_text
+from ..runtime.sizes import evaluate_size
+from ..torch_compat import FakeTensorMode, is_plain_tensor, python_text
 
 Size = int | str
 

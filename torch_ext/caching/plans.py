@@ -20,10 +20,11 @@ from ..runtime.autograd import Backward, Convention, Unused, with_convention
 from ..runtime.runner import Runner
 from ..runtime.serialization import Unstorable
 from ..toolchain import current_cache
-from ..torch_compat import Shapes, input_names
+from ..torch_compat import input_names
 from .entries import dumps, loads, restore_backward, storable_backward
 from .graphs import record_of
 from .keys import context_key, dynamo_graph_facts, key_of, values_read
+from .shapes import Shapes
 
 logger = logging.getLogger("torchkiln.cache")
 

@@ -19,8 +19,8 @@ def _routine_source(name: str) -> str:
     return source_files()[f"{name}.cpp"].read_text(encoding="utf-8")
 
 
-def start_routine(toolchain: Toolchain, name: str) -> Future[ctypes.CDLL]:
-    return toolchain.build(_routine_source(name), openmp=name == RUNNER)
+def start_routine(toolchain: Toolchain, name: str, is_guess: bool = False) -> Future[ctypes.CDLL]:
+    return toolchain.build(_routine_source(name), openmp=name == RUNNER, is_guess=is_guess)
 
 
 class Library(NamedTuple):

@@ -9,7 +9,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher, expression_of, hint_of, recall_fake
+from ..fakes import recall_fake
+from ..torch_compat import FakeTensor, FakeTensorMode, enable_python_dispatcher, expression_of, hint_of
 
 Size = int | torch.SymInt
 _INFERRED = "kiln_inferred"  # An attribute of a graph, so that what `infer` has found dies with it.

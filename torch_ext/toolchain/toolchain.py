@@ -48,14 +48,14 @@ class Toolchain:
         flags = (*COMMON_FLAGS, *self.isa.flags, *self.extra_flags)
         return digest([recipe_digest(), self.compiler.identity, self.isa.name, *flags, f"{openmp=}", source])
 
-    def build(self, source: str, *, openmp: bool = False) -> Future[ctypes.CDLL]:
+    def build(self, source: str, *, openmp: bool = False, is_guess: bool = False) -> Future[ctypes.CDLL]:
         """Starts building `source`, or loading it from the cache. A failure is a BuildError in the future.
 
         With `openmp`, the source may use <omp.h>, `#pragma omp parallel num_threads(n)` and `#pragma omp barrier`.
         It runs on torch's threads, or as a team of one if the compiler has no OpenMP.
         """
         key = self.key(source, openmp=openmp)
-        return POOL.submit((self.cache.folder, key), lambda: self._obtain(key, source, openmp))
+        return POOL.submit((self.cache.folder, key), lambda: self._obtain(key, source, openmp), is_guess)
 
     def binary(self, source: str, *, openmp: bool = False) -> bytes:
         """The library's file. It is built here and now if the cache does not have it."""

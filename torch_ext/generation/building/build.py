@@ -15,10 +15,11 @@ from ...aot.bundling import Standalone
 from ...cpp import libraries
 from ...devices import Devices
 from ...options import Options
+from ...runtime.sizes import evaluate_size
 from ...storage import Contents
 from ...targets import Target
 from ...toolchain import current_toolchain, missing_compiler_message
-from ...torch_compat import evaluate_size, uncompiled
+from ...torch_compat import uncompiled
 from ..description import Description
 from ..programs import Programs
 from . import models

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from transformers.modeling_outputs import BaseModelOutput
 
+from ...fakes import capture_quickly, fake_mode_with_symbols
 from ...graph import sampling  # noqa: F401  It defines its operator.
 from ...graph.decompositions import DECOMPOSITIONS
 from ...graph.paging import PAGE
@@ -22,8 +23,6 @@ from ...lowering.lower import MAY_BE_ONE
 from ...torch_compat import (
     as_if_compiling,
     capture_fakes,
-    capture_quickly,
-    fake_mode_with_symbols,
     guard_texts,
     is_plain_tensor,
     real_inputs,
