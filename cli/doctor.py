@@ -4,7 +4,7 @@ import textwrap
 
 import typer
 
-from torchkiln.torch_ext.toolchain.diagnosis import Verdict, diagnose
+from torchkiln.torch_ext.diagnosis import Verdict, diagnose
 
 _COLOURS = {Verdict.OK: "green", Verdict.WARNING: "yellow", Verdict.FAILED: "red"}
 _MARGIN = " " * 22

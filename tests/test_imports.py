@@ -11,11 +11,11 @@ ROOT = Path(__file__).resolve().parent.parent
 COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
-    *("torch_compat", "fakes", "units", "progress", "targets", "library", "storage", "toolchain", "runtime"),
+    *("torch_compat", "fakes", "units", "progress", "system", "targets", "library", "storage", "toolchain", "runtime"),
     *("sparsity", "graph", "weights", "ir", "lowering", "planning", "loops", "cpp", "gpu", "scheduling"),
     *("capture", "options", "devices", "linking", "caching", "compiler", "autotuning", "inference", "probes"),
     *("driver", "head_start", "backend", "modules"),
-    *("calibration", "aot", "generation", "report", "hosting", "__init__"),
+    *("calibration", "aot", "generation", "report", "diagnosis", "hosting", "__init__"),
 ]
 SERVER_LAYERS = [
     *("errors", "logs", "background", "wire", "metrics", "config", "archives", "hardware"),

@@ -1,9 +1,7 @@
 """`torch.compile(model, backend="kiln")`. A graph that the plan cache holds imports none of the compiler's stages."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -12,25 +10,14 @@ from .caching.plans import PlanCache
 from .head_start import start_likely_routines
 from .linking import Built
 from .options import parse_options
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing makes many objects and little garbage. Walking them again and again takes a tenth of a compile."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+from .system import without_collection
 
 
 def backend(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     settings = parse_options(options, mode)
-    with _without_collections():
+    with without_collection():  # Tracing makes many objects and little garbage.
         plans = PlanCache(module, inputs, settings)
         if (recalled := plans.recall_capture(functools.partial(_build_backward, plans))) is not None:
             return recalled

@@ -3,17 +3,21 @@
 No other file reads the CPU's features or asks what kind of device a target is. Costs are in the unit of units.py.
 """
 
+import ctypes
 import enum
 import functools
 import itertools
+import os
 import platform
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
 from .units import LAUNCH, WORTH_THREADS
 
 _PROGRAMS_TO_A_PROCESSOR = 4  # A GPU needs several on each, to hide the latency of memory.
-_HALF_PRODUCTS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
+_LINUX_NAMES = {"fma3": "fma", "dot": "asimddp", **{f"avx512_{x}": f"avx512{x}" for x in ("f", "vl", "bw", "dq")}}
+_HALF_PRODUCTS = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
 
 
 @dataclass(frozen=True)
@@ -44,20 +48,42 @@ def gpu_target(processors: int, fuses_products: bool) -> Target:
     return Target("triton", workers, 25_000, 0, fuses_products, runs_blocks=True, has_libraries=True, has_streams=True)
 
 
-class DotProducts(enum.IntFlag):
-    """Instructions that a GEMM routine chooses between when it runs. Its dot_products.h has the same bits."""
+class Extensions(enum.IntFlag):
+    """Instructions that a GEMM routine chooses between when it runs. Its instructions.h has the same bits."""
 
-    BYTES = 1  # AVX-512 VNNI, or Arm's sdot.
-    BFLOAT16 = 2  # AVX-512 BF16.
+    BYTE_DOTS = 1
+    BFLOAT16_DOTS = 2
+    VEX_BYTE_DOTS = 4
+    BYTE_TILES = 8
+    BFLOAT16_TILES = 16
+    BYTE_MATRICES = 32
 
 
-def dot_products() -> DotProducts:
-    found = DotProducts(0)
-    if cpu_features() & {"avx512_vnni", "asimddp"} or (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        found |= DotProducts.BYTES
-    if "avx512_bf16" in cpu_features():
-        found |= DotProducts.BFLOAT16
-    return found
+_EXTENSIONS = {
+    **dict.fromkeys(("avx512_vnni", "asimddp"), Extensions.BYTE_DOTS),
+    **dict.fromkeys(("avx512_bf16", "bf16"), Extensions.BFLOAT16_DOTS),
+    "avx_vnni": Extensions.VEX_BYTE_DOTS,
+    "amx_int8": Extensions.BYTE_TILES,
+    "amx_bf16": Extensions.BFLOAT16_TILES,
+    "i8mm": Extensions.BYTE_MATRICES,
+}
+
+
+def extensions() -> Extensions:
+    """Those that this process may use."""
+    features = (name for name in cpu_features() & _EXTENSIONS.keys() if "amx" not in name or not tile_refusal())
+    return Extensions(sum({_EXTENSIONS[name] for name in features}))
+
+
+@functools.cache
+def tile_refusal() -> str | None:
+    """Why this process may not use the CPU's AMX tiles. Linux ends one that touches them without having asked."""
+    if sys.platform != "linux" or "amx_tile" not in cpu_features():
+        return None
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    if ctypes.CDLL(None, use_errno=True).syscall(arch_prctl, request_permission, tile_data) == 0:
+        return None
+    return f"Linux refuses this process the AMX tiles: {os.strerror(ctypes.get_errno())}"
 
 
 def cpu_name() -> str:
@@ -70,7 +96,13 @@ def cpu_name() -> str:
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """By Linux's names."""
-    return frozenset(_cpu_facts().get("flags", _cpu_facts().get("Features", "")).split())
+    if facts := _cpu_facts():
+        return frozenset(facts.get("flags", facts.get("Features", "")).split())
+    import torch  # Only here, so that on Linux the toolchain starts without it.
+
+    found = {_LINUX_NAMES.get(name, name) for name, value in torch.cpu.get_capabilities().items() if value is True}
+    # With bf16, live weights go to ATen, whose macOS builds have no library for those instructions.
+    return frozenset(found - {"bf16"} if sys.platform == "darwin" else found)
 
 
 @functools.cache

@@ -92,6 +92,7 @@ __all__ = [
 _RESULT_KINDS = {"non_alias": "own", "unsafe_view_alias": "view", "is_input": "input", "alias_of_input": "input"}
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 clear_cublas_workspaces: Any = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
+stop_allocating_to_pool: Any = getattr(torch._C, "_cuda_endAllocateToPool", None)
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 GraphCompiler: TypeAlias = Callable[[GraphModule], Boxed]

@@ -15,7 +15,8 @@ from torchkiln.torch_ext import sparse
 from .. import accuracy, contestants
 from ..timing import take_turns
 from ..workloads import TRAINING
-from .workloads import build
+from . import generation
+from .workloads import ENGINE, build
 
 MODES = ("default", "reduce-overhead")
 _WARM_UP = 4  # A graph is captured and replayed within so many calls.
@@ -26,6 +27,8 @@ def prepare(name: str, place: str) -> dict[str, float]:
     """Compiles every contestant, and returns its error."""
     torch.backends.cudnn.allow_tf32 = False  # As for products. TF32 alone would exceed the tolerance.
     torch.set_grad_enabled(name in TRAINING)
+    if name == ENGINE:
+        return generation.prepare(torch.device(place), MODES, _steps)
     model, args = build(name, torch.device(place))
     dense = [each.to_dense() for each in args]  # Only kiln takes a sparse matrix.
     own = [sparse(each) if each.is_sparse_csr else each for each in args]

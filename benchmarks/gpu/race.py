@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 
-from torchkiln.torch_ext.toolchain import usable_cores
+from torchkiln.torch_ext.system import usable_cores
 
 from ..accuracy import TOLERANCE
 from ..tables import Rows
 from ..timing import paired_speedup
 from . import heat
-from .workloads import BOUND_BY_MEMORY, MODELS
+from .workloads import BOUND_BY_MEMORY, ENGINE, HALVES, MODELS
+
+_HALF_TOLERANCE = 0.05  # From eager's result, which is rounded too.
 
 
 def race(names: Sequence[str], place: str, rounds: int, until_idle: Callable[[], object], failures: list[str]) -> Rows:
@@ -33,7 +35,7 @@ def race(names: Sequence[str], place: str, rounds: int, until_idle: Callable[[],
                     failures.append(f"{name} crashed: {crash.__cause__ or crash}")
                     continue
                 error = max(prepared[name].result()[f"kiln {mode}"] for mode in heat.MODES)
-                if error > TOLERANCE:
+                if not error <= (_HALF_TOLERANCE if name in HALVES else TOLERANCE):
                     failures.append(f"{name} is wrong: its relative error is {error:.1e}")
                     continue
                 timed = worker.submit(heat.time_steps, rounds)
@@ -42,8 +44,10 @@ def race(names: Sequence[str], place: str, rounds: int, until_idle: Callable[[],
                     continue
                 times = timed.result()
                 cells = [_compared(times[f"inductor {mode}"], times[f"kiln {mode}"]) for mode in heat.MODES]
-                if name not in BOUND_BY_MEMORY:
-                    speedups["models" if name in MODELS else "rewritable algebra"].append([c[-1] for c in cells])
+                if name not in (*BOUND_BY_MEMORY, ENGINE):
+                    speedups["models" if name in (*MODELS, *HALVES) else "rewritable algebra"].append(
+                        [c[-1] for c in cells]
+                    )
                 yield [name, statistics.median(times["eager"]) * 1e3, *cells[0], *cells[1], f"{error:.0e}"]
     for group, rows in speedups.items():
         means = map(statistics.geometric_mean, zip(*rows))

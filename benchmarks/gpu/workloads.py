@@ -33,7 +33,9 @@ MODELS: dict[str, tuple[Callable[[], workloads.Case], int]] = {
     "train-cnn": (workloads.train_cnn, 512),
     "train-transformer": (workloads.train_transformer, 256),
 }
-NAMES = [*MODELS, *ALGEBRA]
+HALVES = [f"{name}-bfloat16" for name in ("minilm", "distilgpt2", "resnet50")]
+ENGINE = "engine-step"
+NAMES = [*MODELS, *HALVES, ENGINE, *ALGEBRA]
 
 
 def build(name: str, device: torch.device) -> Case:
@@ -42,6 +44,10 @@ def build(name: str, device: torch.device) -> Case:
     if name in ALGEBRA:
         function, args = ALGEBRA[name]()
         return function, tuple(each.to(device) if device.type == "cuda" else _corner(each) for each in args)
+    if name in HALVES:
+        model, args = build(name.removesuffix("-bfloat16"), device)
+        assert isinstance(model, torch.nn.Module)
+        return model.bfloat16(), tuple(each.bfloat16() if each.is_floating_point() else each for each in args)
     make, batch = MODELS[name]
     model, args = make()
     rows = torch.arange(batch if device.type == "cuda" else 2)

@@ -8,6 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from torchkiln.cli.main import app
+from torchkiln.torch_ext import diagnosis
+from torchkiln.torch_ext.targets import Extensions
 from torchkiln.torch_ext.toolchain import current_toolchain
 
 
@@ -50,7 +52,7 @@ def test_a_bad_setting_is_a_message():
 
 def test_doctor_builds_a_kernel_and_leaves_nothing_behind(cache_folder):
     output = invoke("doctor")
-    for topic in "Python", "torch", "backend", "compiler", "cache", "trial build", "OpenMP":
+    for topic in "Python", "torch", "backend", "compiler", "cache", "trial build", "OpenMP", "GPU":
         assert re.search(rf"^ok +{topic} ", output, re.MULTILINE)
     assert list(cache_folder.iterdir()) == []
 
@@ -74,8 +76,16 @@ def test_doctor_only_warns_of_an_unwritable_cache(cache_folder):
     assert re.search(r"warning +cache .*\n.*KILN_CACHE_DIR", invoke("doctor"))
 
 
-def test_doctor_only_warns_of_a_compiler_without_openmp(tmp_path):
+def test_doctor_accepts_a_compiler_without_openmp(tmp_path):
     script = tmp_path / "c++"
     script.write_text(f'#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec {shutil.which("g++")} "$@"\n')
     script.chmod(0o755)
-    assert re.search(r"warning +OpenMP +kernels run on one thread", invoke("doctor", CXX=str(script)))
+    assert re.search(r"ok +OpenMP .*threads of their own", invoke("doctor", CXX=str(script)))
+
+
+def test_doctor_names_the_microkernels_that_it_would_choose(monkeypatch):
+    monkeypatch.setattr(diagnosis, "extensions", lambda: Extensions.BYTE_TILES)  # By itself, it suits no microkernel.
+    assert re.search(r"^ok +int8 +portable(; [\w -]+ is not available)*$", invoke("doctor"), re.MULTILINE)
+    finding = diagnosis.microkernel_finding("int8", [("AMX", 2), ("AVX-512 VNNI", 0), ("portable", 0)])
+    assert finding.verdict is diagnosis.Verdict.WARNING
+    assert finding.detail == "AVX-512 VNNI, checked against the portable kernel; AMX failed its check"

@@ -66,7 +66,7 @@ def _plan(contents: Contents, vector_bytes: int) -> LaunchPlan:
 
 def _load_built(contents: Contents) -> NativeCode:
     loaded: list[tuple[ctypes.CDLL, Mapping[str, str]]] = []
-    with tempfile.TemporaryDirectory(prefix="kiln-load-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kiln-load-", ignore_cleanup_errors=True) as folder:
         for number, symbols in enumerate(contents.manifest["native"]["symbols"]):
             (path := Path(folder, f"{number}.so")).write_bytes(contents.part(f"libraries/{number}"))
             loaded.append((ctypes.CDLL(str(path)), symbols))

@@ -16,27 +16,23 @@ _LIBRARY.define("call(int handle, Tensor[] tensors) -> Tensor[]")
 call = torch.ops.kiln_programs.call.default
 NOT_EXPORTED = "A loaded program cannot be exported as a part of another. Export the original model."
 
-_programs: dict[int, tuple[weakref.WeakMethod[Any], Signature, set[int]]] = {}
+_programs: dict[int, tuple[weakref.ref[Any], Callable[..., list[Tensor]], Signature, set[int]]] = {}
 _handles = itertools.count()
 
 
-def register(
-    method: Callable[[Sequence[Tensor]], list[Tensor]], signature: Signature, weights: Iterable[Tensor]
-) -> int:
+def register(method: Any, signature: Signature, weights: Iterable[Tensor]) -> int:
+    """The program whose `method` it is can still die. A `WeakMethod` would print an error if that came at exit."""
     handle = next(_handles)
-    _programs[handle] = (
-        weakref.WeakMethod(method, lambda _: _programs.pop(handle)),
-        signature,
-        set(map(_address, weights)),
-    )
+    _programs[handle] = weakref.ref(method.__self__), method.__func__, signature, set(map(_address, weights))
+    weakref.finalize(method.__self__, _programs.pop, handle).atexit = False
     return handle
 
 
 @torch.library.impl("kiln_programs::call", "CompositeExplicitAutograd", lib=_LIBRARY)
 def _run(handle: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Compilers may overwrite an operator's results, so those share no memory with anything that lasts."""
-    run, _, weights = _programs[handle]
-    results, taken = run()(tensors), weights | set(map(_address, tensors))  # type: ignore[misc]
+    program, run, _, weights = _programs[handle]
+    results, taken = run(program(), tensors), weights | set(map(_address, tensors))
     for position, result in enumerate(results):
         if _address(result) in taken or result.storage_offset() or not result.is_contiguous():
             results[position] = result.clone(memory_format=torch.contiguous_format)
@@ -50,7 +46,7 @@ def _address(tensor: Tensor) -> int:
 
 @torch.library.register_fake("kiln_programs::call", lib=_LIBRARY)
 def _trace(handle: int, tensors: Sequence[Tensor]) -> list[Tensor]:
-    signature = _programs[handle][1]
+    signature = _programs[handle][2]
     sizes = signature.sizes_for(tensors)
     return [
         tensors[0].new_empty(

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ..runtime.native import RUNNER, NativeCode, link
-from ..toolchain import Toolchain, usable_cores
+from ..system import usable_cores
+from ..toolchain import Toolchain
 from ..toolchain.flags import source_files
 
 SPECIAL_NAMESPACE = "special::"

@@ -53,10 +53,13 @@ class Statements:
         return product(ceil_divide(self.extent(loop), _grain(loop)) for loop in loops)
 
     def lines(self) -> Iterator[str]:
-        if self.divided:
-            yield f"const Range share = team.share({self.names.index(self.points(self.divided))});"
-            yield "if (share.begin >= share.end) return;"
-        yield from self.body(self.kernel.body, [])
+        body = self.body(self.kernel.body, [])
+        if not self.divided:
+            yield from body
+            return
+        yield f"for (const Range share : team.shares({self.names.index(self.points(self.divided))})) {{"
+        yield from indented(body)
+        yield "}"
 
     def body(self, statements: Sequence[Statement], blocks: Sequence[Block]) -> Iterator[str]:
         """Each statement that varies over the lanes is written once for each block."""

@@ -5,7 +5,6 @@ Callers only submit and cancel, so an interrupt in one of them cannot leave a st
 
 import atexit
 import contextlib
-import os
 import threading
 import weakref
 from collections import deque
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..graph.sampling import NO_TOKEN
+from ..system import at_fork
 from .pages import PagePool
 from .sequences import Sequence, Span
 from .steps import Stepper, mask_words
@@ -240,4 +240,4 @@ def _stop_all() -> None:
             thread.join()
 
 
-os.register_at_fork(after_in_child=lambda: _for_each(Scheduler.after_fork))
+at_fork(after_in_child=lambda: _for_each(Scheduler.after_fork))

@@ -20,7 +20,7 @@ class Arena:
     def __init__(self, size: int) -> None:
         self.size = size
         try:
-            self.memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            self.memory = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
         except (OSError, OverflowError) as error:
             raise MemoryError(f"Cannot allocate {size:,} bytes for a compiled graph.") from error
         mapped = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
@@ -73,7 +73,7 @@ def _part_of(block: Arena, start: int, like: torch.Tensor) -> torch.Tensor:
     """Its whole pages go back to the system when it dies, though its neighbours keep the block mapped."""
     flat = torch.frombuffer(block.memory, dtype=like.dtype, count=span_of(like), offset=block.start + start)
     first = block.start + start + -start % mmap.PAGESIZE
-    if (pages := (block.start + start + flat.nbytes - first) // mmap.PAGESIZE) > 0:
+    if (pages := (block.start + start + flat.nbytes - first) // mmap.PAGESIZE) > 0 and hasattr(mmap, "MADV_DONTNEED"):
         advice = mmap.MADV_DONTNEED, first, pages * mmap.PAGESIZE
         weakref.finalize(flat.untyped_storage(), block.memory.madvise, *advice).atexit = False
     return flat.as_strided(like.shape, like.stride())

@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -27,6 +27,8 @@ logger = logging.getLogger("torchkiln.replay")
 _MAX_GRAPHS = 32  # For one plan. Further sizes run without one.
 _MAX_KEYS = 4096
 _MAX_CAPTURES = 4  # For one set of sizes. After that, every input but the weights is copied.
+# `_foreach_copy_` has no kernel for these on a GPU, and flash attention saves its seeds in one.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @runtime_checkable
@@ -110,7 +112,13 @@ class Replayer:
         for position in list(entry.addresses) if entry.captures >= _MAX_CAPTURES else moved:
             if position not in self.weights:
                 del entry.addresses[position]
-        self.capture(entry, inputs)
+        try:
+            self.capture(entry, inputs)
+        except RuntimeError as error:  # Nothing has run. If capturing was not the cause, the plain run raises it again.
+            logger.warning("This graph runs without a CUDA graph: capturing it failed. %s", error)
+            self.facts = replace(self.facts, obstacle=str(error))
+            self.entries.clear()
+            return None
         return entry
 
     def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -200,7 +208,9 @@ def _memory_of(tensor: Tensor) -> Tensor:
 def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """In one launch for each type."""
     by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for pair in pairs:
-        by_type[pair[0].dtype].append(pair)
+    for target, source in pairs:
+        if signed := _SIGNED.get(target.dtype):
+            target, source = target.view(signed), source.view(signed)
+        by_type[target.dtype].append((target, source))
     for alike in by_type.values():
         copy_each([target for target, _ in alike], [source for _, source in alike])

@@ -1,4 +1,4 @@
-"""Writes the tables that cpp/routines/runner.cpp reads: a segment's launches, at one set of sizes."""
+"""Writes the tables that cpp/routines/threads/table.h reads: a segment's launches, at one set of sizes."""
 
 import itertools
 import struct
@@ -10,7 +10,8 @@ from .plan import Address, Launch, LaunchPlan, RoutineAddress, Segment, Size
 from .sizes import SizeText
 
 ZERO_SLOT, ARENA_SLOT, FIRST_TENSOR_SLOT = 0, 1, 2
-_WHOLE_TEAM = _BY_ADDRESS = -1
+_IN_PARTS = _BY_ADDRESS = -1
+_STAGED = RoutineAddress("lstm"), RoutineAddress("paged_attention")  # They repeat, so each has a round to itself.
 
 
 def tensors_of(segment: Segment, fixed: Container[str]) -> list[str]:
@@ -46,6 +47,11 @@ class TableWriter:
         return values[self._arena], [table.fill(values) for table in self._tables]
 
 
+def _round_of(start: tuple[Launch, int, int]) -> tuple[int, int | None]:
+    launch, position, _ = start
+    return launch.phase, position if any(each in _STAGED for each in launch.arguments) else None
+
+
 class _Table:
     def __init__(
         self,
@@ -56,14 +62,14 @@ class _Table:
     ) -> None:
         slots = {name: slot for slot, name in enumerate(tensors_of(segment, fixed), FIRST_TENSOR_SLOT)}
         words = self.words = array(
-            "q", [len(segment.launches), 0, max(len(each.arguments) for each in segment.launches)]
+            "q", [len(segment.launches), 0, max(len(each.arguments) + 1 for each in segment.launches)]
         )
         self.blanks: list[tuple[int, int]] = []
         starts: list[tuple[Launch, int, int]] = []
         for launch in segment.launches:
             starts.append((launch, len(words), reference(launch.work)))
-            words.extend([addresses[launch.kernel], 0, 0, len(launch.arguments)])
-            for argument in launch.arguments:
+            words.extend([addresses[launch.kernel], 0, 0, len(launch.arguments) + 1])
+            for argument in *launch.arguments, Size(launch.work):
                 value: SizeText
                 match argument:
                     case Address(str(name)) if name in fixed:
@@ -79,7 +85,7 @@ class _Table:
                 words.extend([slot, value if isinstance(value, int) else 0])
                 if isinstance(value, str):
                     self.blanks.append((len(words) - 1, reference(value)))
-        self.phases = [list(phase) for _, phase in itertools.groupby(starts, key=lambda start: start[0].phase)]
+        self.phases = [list(phase) for _, phase in itertools.groupby(starts, key=_round_of)]
 
     def fill(self, values: list[int]) -> bytes:
         words = self.words[:]
@@ -94,8 +100,8 @@ class _Table:
                 small_launches = itertools.count()  # They run side by side, each on one thread.
                 for launch, start, work in phase:
                     is_shared = launch.is_parallel and values[work] * 4 >= WORTH_THREADS
-                    words[start + 1] = _WHOLE_TEAM if is_shared else next(small_launches)
-            # Between phases that the first thread runs alone, there is nobody to wait for.
+                    words[start + 1] = _IN_PARTS if is_shared else next(small_launches)
+            # Phases that lie in the first queue alone run in order anyway, and make one round.
             words[phase[0][1] + 2] = number > 0 and (is_threaded or was_threaded)
             was_threaded = is_threaded
         return words.tobytes()

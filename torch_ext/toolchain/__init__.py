@@ -4,7 +4,6 @@ from .cache import Cache, CacheUsage, current_cache
 from .compiler import MISSING_COMPILER_ADVICE, Compiler, find_compiler, missing_compiler_message
 from .errors import BuildError, SettingError
 from .isa import ISAS, Isa, current_isa, supported_isas
-from .pool import usable_cores
 from .toolchain import Toolchain, current_toolchain
 
 __all__ = [
@@ -23,5 +22,4 @@ __all__ = [
     "find_compiler",
     "missing_compiler_message",
     "supported_isas",
-    "usable_cores",
 ]

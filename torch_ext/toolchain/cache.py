@@ -89,7 +89,7 @@ class Cache:
             # A timeout is an OSError too. `store` reports a folder that cannot be written.
             with contextlib.suppress(OSError, NotImplementedError):
                 stack.enter_context(filelock.FileLock(path, timeout=_LONGEST_WAIT_SECONDS))
-                stack.callback(path.unlink, missing_ok=True)
+                stack.callback(_delete, path)
             yield
 
     def store(self, key: str, library: bytes) -> Path | None:
@@ -118,7 +118,7 @@ class Cache:
         excess = _total(engines).bytes - ENGINES_LIMIT
         for file in engines:
             if excess > 0 and file.path != keeping:
-                file.path.unlink(missing_ok=True)
+                _delete(file.path)
                 excess -= file.size
 
     def usage(self) -> CacheUsage:
@@ -170,8 +170,7 @@ class Cache:
             excess = _total(files).bytes + size + self._room - self.limit
             for file in sorted(files):
                 if excess > 0 and not file.being_written:
-                    with contextlib.suppress(FileNotFoundError, PermissionError):  # Gone, or another user's.
-                        file.path.unlink()
+                    _delete(file.path)
                     excess -= file.size
 
     def _files(self) -> list[_File]:
@@ -205,6 +204,11 @@ def parse_size(text: str) -> int:
 @functools.cache
 def _shared_cache(folder: str, limit: int) -> Cache:
     return Cache(Path(folder), limit)
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # Gone, another user's, or in use on Windows.
+        path.unlink()
 
 
 def _seal(key: str, library: bytes) -> bytes:

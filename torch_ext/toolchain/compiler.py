@@ -14,7 +14,7 @@ CANDIDATES = ("g++", "c++", "clang++")
 
 MISSING_COMPILER_ADVICE = (
     "Install GCC or Clang: `apt install g++` on Debian and Ubuntu, `dnf install gcc-c++` on Fedora and RHEL, "
-    "`xcode-select --install` on macOS. CXX, if set, must name the compiler to use."
+    "`xcode-select --install` on macOS, MinGW-w64 on Windows. CXX, if set, must name the compiler to use."
 )
 
 
@@ -27,7 +27,7 @@ class Compiler:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Changes when the compiler does. Read from the file system, so that a warm start runs no process."""
+        """Changes when the compiler does. It is read from the file system."""
         return shlex.join(_identify(word) for word in self.command)
 
     @functools.cached_property
@@ -64,29 +64,41 @@ class Compiler:
 
 
 def find_compiler() -> Compiler | None:
-    """$CXX if it is set, else the first of g++, c++ and clang++ on the PATH.
+    """$CXX if it is set, else the first of g++, c++ and clang++ on the PATH that works.
 
     A $CXX that does not exist is never replaced by another compiler; `missing_compiler_message` names it.
     """
     chosen = split_setting("CXX")
     for program, *arguments in [chosen] if chosen else [(name,) for name in CANDIDATES]:
         if path := shutil.which(os.path.expanduser(program)):
-            return Compiler((os.path.abspath(path), *arguments))
+            compiler = Compiler((os.path.abspath(path), *arguments))
+            if chosen or _works(compiler):
+                return compiler
     return None
+
+
+def _works(compiler: Compiler) -> bool:
+    """Until the developer tools are installed, macOS has stubs of these names that only fail."""
+    try:
+        return bool(compiler.version)
+    except BuildError:
+        return False
 
 
 def missing_compiler_message() -> str:
     """Why `find_compiler` found nothing, and what to do about it."""
     if chosen := split_setting("CXX"):
         return f"No C++ compiler: CXX names {chosen[0]!r}, which is not a program here. {MISSING_COMPILER_ADVICE}"
-    return f"No C++ compiler: none of {', '.join(CANDIDATES)} is on the PATH. {MISSING_COMPILER_ADVICE}"
+    return f"No C++ compiler: none of {', '.join(CANDIDATES)} is on the PATH and works. {MISSING_COMPILER_ADVICE}"
 
 
 def split_setting(name: str) -> tuple[str, ...]:
     """The words of an environment variable, quoted as in a shell."""
     value = os.environ.get(name, "")
     try:
-        return tuple(shlex.split(value))
+        return tuple(
+            shlex.split(value.replace("\\", "\\\\") if os.sep == "\\" else value)
+        )  # Paths keep their separators.
     except ValueError as error:
         raise SettingError(f"{name} is {value!r}: {error}") from error
 

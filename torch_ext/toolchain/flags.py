@@ -3,14 +3,14 @@
 import functools
 import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
 _CPP = _HERE.parent / "cpp"
 INCLUDE_FOLDERS = (
     _CPP / "include",
-    *(_CPP / "routines" / each for each in ("", "gemm", "conv", "attention", "sparse")),
+    *(_CPP / "routines" / each for each in ("", "gemm", "conv", "attention", "sparse", "threads")),
 )
 _OPENMP_FOLDER = _HERE / "include"
 
@@ -26,23 +26,30 @@ COMMON_FLAGS = (
     "-fno-trapping-math",
     "-ffp-contract=off",  # A fused multiply-add rounds differently, so only code that asks for one gets it.
     "-fno-exceptions",
+    "-fno-rtti",
     "-fvisibility=hidden",
     "-Wno-psabi",
 )
+
+# Elsewhere torch has a runtime that the usual compiler does not call, and kernels get threads of their own.
+SHARES_OPENMP = sys.platform == "linux"
 
 # Our omp.h then describes a team of one.
 SERIAL_FLAGS = (f"-I{_OPENMP_FOLDER}",)
 
 
+def system_flags(is_clang: Callable[[], bool]) -> tuple[str, ...]:
+    """Python finds no DLL of MinGW's. Its GCC does not align the stack for the vectors that it spills (bug 54412)."""
+    return ("-static", *["-Wa,-muse-unaligned-vector-move"] * (not is_clang())) if sys.platform == "win32" else ()
+
+
 def openmp_flags(*, clang: bool) -> tuple[str, ...]:
-    """Flags that run parallel regions on the OpenMP runtime that torch has loaded."""
+    """Flags that run parallel regions on the OpenMP runtime that torch has loaded on Linux."""
     if not clang:
         return ("-fopenmp",)
     # A plain -fopenmp would link LLVM's runtime beside torch's: two thread pools, and omp_get_thread_num()
     # answered by the one that did not start the region.
     pragmas_only = ("-Xclang", "-fopenmp", f"-I{_OPENMP_FOLDER}")
-    if sys.platform == "darwin":
-        return (*pragmas_only, "-Wl,-undefined,dynamic_lookup")
     return (*pragmas_only, "-include", str(_OPENMP_FOLDER / "gomp_bridge.h"), "-l:libgomp.so.1")
 
 

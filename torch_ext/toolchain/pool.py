@@ -1,22 +1,11 @@
 """The threads that builds run on."""
 
 import ctypes
-import math
-import os
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-    except OSError:
-        return cores
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+from ..system import at_fork, usable_cores
 
 
 class BuildPool:
@@ -27,7 +16,7 @@ class BuildPool:
         self._executors: dict[bool, ThreadPoolExecutor] = {}  # By whether they run guesses.
         self._builds: dict[Hashable, Future[ctypes.CDLL]] = {}
         self._guesses: set[Hashable] = set()
-        os.register_at_fork(before=self._drain, after_in_parent=self._lock.release, after_in_child=self._lock.release)
+        at_fork(before=self._drain, after_in_parent=self._lock.release, after_in_child=self._lock.release)
 
     def submit(self, key: Hashable, build: Callable[[], ctypes.CDLL], is_guess: bool = False) -> Future[ctypes.CDLL]:
         with self._lock:

@@ -6,7 +6,6 @@ import logging
 import os
 import tempfile
 import time
-import warnings
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,16 @@ from pathlib import Path
 from .cache import Cache, current_cache
 from .compiler import Compiler, find_compiler, split_setting
 from .errors import BuildError
-from .flags import COMMON_FLAGS, INCLUDE_FOLDERS, SERIAL_FLAGS, digest, openmp_flags, recipe_digest
+from .flags import (
+    COMMON_FLAGS,
+    INCLUDE_FOLDERS,
+    SERIAL_FLAGS,
+    SHARES_OPENMP,
+    digest,
+    openmp_flags,
+    recipe_digest,
+    system_flags,
+)
 from .isa import Isa, current_isa
 from .pool import POOL
 
@@ -27,9 +35,6 @@ extern "C" __attribute__((visibility("default"))) void probe(int* ranks) {
   ranks[omp_get_thread_num()] = 1;
 }
 """
-
-# Marks a library that asked for OpenMP and did not get it, so that later processes know without asking the compiler.
-_SERIAL_MARK = "kiln_built_without_openmp"
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Toolchain:
         """Starts building `source`, or loading it from the cache. A failure is a BuildError in the future.
 
         With `openmp`, the source may use <omp.h>, `#pragma omp parallel num_threads(n)` and `#pragma omp barrier`.
-        It runs on torch's threads, or as a team of one if the compiler has no OpenMP.
+        It runs on torch's threads, or as a team of one and without `_OPENMP` if those are not to be had.
         """
         key = self.key(source, openmp=openmp)
         return POOL.submit((self.cache.folder, key), lambda: self._obtain(key, source, openmp), is_guess)
@@ -67,12 +72,10 @@ class Toolchain:
             return built.read_bytes()
 
     def _obtain(self, key: str, source: str, openmp: bool) -> ctypes.CDLL:
-        if not (library := self._load_cached(key)):
-            with self.cache.building(key):
-                library = self._load_cached(key) or self._build_new(key, source, openmp)
-        if openmp and hasattr(library, _SERIAL_MARK):
-            _warn_of_one_thread(self.compiler)
-        return library
+        if library := self._load_cached(key):
+            return library
+        with self.cache.building(key):
+            return self._load_cached(key) or self._build_new(key, source, openmp)
 
     def _load_cached(self, key: str) -> ctypes.CDLL | None:
         path = self.cache.find(key)
@@ -83,7 +86,8 @@ class Toolchain:
 
     def _build_new(self, key: str, source: str, openmp: bool) -> ctypes.CDLL:
         started = time.perf_counter()
-        with tempfile.TemporaryDirectory(prefix="kiln-build-") as scratch:
+        # Windows cannot delete a library that is loaded.
+        with tempfile.TemporaryDirectory(prefix="kiln-build-", ignore_cleanup_errors=True) as scratch:
             built = Path(scratch, f"{key}.so")
             try:
                 if openmp:
@@ -99,9 +103,13 @@ class Toolchain:
     def _compile(self, source: str, library: Path, flags: tuple[str, ...]) -> None:
         path = library.with_suffix(".cpp")
         path.write_text(source, encoding="utf-8")
-        self.compiler.run([str(path), "-o", str(library), *self.flags, *flags])
+        self.compiler.run(
+            [str(path), "-o", str(library), *self.flags, *flags, *system_flags(lambda: self.compiler.is_clang)]
+        )
 
     def _compile_parallel(self, source: str, library: Path) -> None:
+        if not SHARES_OPENMP:
+            return self._compile(source, library, SERIAL_FLAGS)
         flags = openmp_flags(clang=self.compiler.is_clang)
         try:
             self._compile(source, library, flags)
@@ -109,8 +117,7 @@ class Toolchain:
             # Only a compiler that lacks OpenMP is a reason to go without; a fault in the source must show.
             if self._compiles(_OPENMP_PROBE, library.with_name("probe.so"), flags):
                 raise
-            mark = f'\nextern "C" __attribute__((visibility("default"))) void {_SERIAL_MARK}() {{}}\n'
-            self._compile(source + mark, library, SERIAL_FLAGS)
+            self._compile(source, library, SERIAL_FLAGS)
 
     def _compiles(self, source: str, library: Path, flags: tuple[str, ...]) -> bool:
         try:
@@ -159,13 +166,3 @@ def _load(path: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"The library was built but does not load: {error}") from error
-
-
-@functools.cache
-def _warn_of_one_thread(compiler: Compiler) -> None:
-    warnings.warn(
-        f"{compiler} has no OpenMP, so torchkiln's kernels run on one thread. "
-        "Install GCC with libgomp, or set CXX to such a compiler, then run `torchkiln cache clear`.",
-        RuntimeWarning,
-        stacklevel=2,
-    )

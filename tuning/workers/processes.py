@@ -11,13 +11,16 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from ..storage.store import MOST_ATTEMPTS
 from ..study import POLL_SECONDS
 from .payload import pack, unpack_and_call
 from .shares import shares
 
 GRACE_SECONDS = 10
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*sys.argv[1:3])"
+_HAS_SIGNALS = hasattr(signal, "pthread_kill")  # On Windows, `terminate` gives a worker no time to hand its trial back.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import main; main(*sys.argv[1:4])"
 
 
 class WorkerError(RuntimeError):
@@ -46,7 +49,7 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
         environments = shares(workers)
 
         def start(place: int) -> subprocess.Popen[bytes]:
-            command = [sys.executable, *flags, "-c", _PROGRAM, folder, str(os.getpid()), *sys.path]
+            command = [sys.executable, *flags, "-c", _PROGRAM, folder, str(os.getpid()), str(place), *sys.path]
             return subprocess.Popen(command, env=os.environ | environments[place], stdin=subprocess.DEVNULL)
 
         running = {place: start(place) for place in range(workers)}
@@ -58,11 +61,12 @@ def run_in_processes(work: Callable[[], None], workers: int, count_ended: Callab
                     if process.poll() == 0:
                         del running[place]
                     elif process.returncode is not None:
-                        if (trouble := Path(folder, f"{process.pid}.error")).exists():
+                        if (trouble := Path(folder, f"{place}.error")).exists():
                             raise WorkerError(f"A worker could not go on:\n\n{trouble.read_text('utf-8')}")
                         toll.add(f"with status {process.returncode}")
                         running[place] = start(place)
         finally:
+            Path(folder, "stop").touch()
             _interrupt(list(running.values()))
 
 
@@ -70,7 +74,7 @@ def _interrupt(processes: list[subprocess.Popen[bytes]]) -> None:
     """Gives each time to hand its trial back."""
     end = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < end and any(process.poll() is None for process in processes):
-        for process in processes:
+        for process in processes if _HAS_SIGNALS else ():
             process.terminate()  # Again and again: a signal that another thread catches does not wake the main one.
         time.sleep(POLL_SECONDS)
     for process in processes:
@@ -78,7 +82,14 @@ def _interrupt(processes: list[subprocess.Popen[bytes]]) -> None:
         process.wait()
 
 
-def main(folder: str, parent: str) -> None:
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def main(folder: str, parent: str, place: str) -> None:
     main_thread = threading.get_ident()
 
     def leave(*_: object) -> None:
@@ -87,9 +98,9 @@ def main(folder: str, parent: str) -> None:
         raise KeyboardInterrupt
 
     def leave_with_parent() -> None:
-        while os.getppid() == int(parent):
+        while _is_alive(int(parent)) and not Path(folder, "stop").exists():
             time.sleep(1)
-        signal.pthread_kill(main_thread, signal.SIGTERM)
+        signal.pthread_kill(main_thread, signal.SIGTERM) if _HAS_SIGNALS else signal.raise_signal(signal.SIGINT)
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, leave)
@@ -99,5 +110,5 @@ def main(folder: str, parent: str) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except (Exception, SystemExit):  # The parent raises it. After sys.exit(0) it would take the work for done.
-        Path(folder, f"{os.getpid()}.error").write_text(traceback.format_exc(), "utf-8")
+        Path(folder, f"{place}.error").write_text(traceback.format_exc(), "utf-8")
         sys.exit(1)

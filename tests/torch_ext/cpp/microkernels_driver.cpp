@@ -3,7 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <initializer_list>
+
+#if defined(MODELLED)
+#include "instruction_models.h"
+#endif
+
 #include "formats.h"  // The test writes it, from the table of formats.
+#include "stand_in_worker.h"
 
 using namespace kiln;
 
@@ -14,18 +21,12 @@ struct Header {
   PackedGemm problem;
 } header;
 int32_t* result;
-void* scratch;
 
 // Of exactly that size, for a sanitizer.
 template <class T>
 const T* read_bytes(int64_t count) {
   void* data = malloc(count);
   return fread(data, count, 1, stdin) == 1 ? static_cast<const T*>(data) : nullptr;
-}
-
-void* reserve(const Team&, size_t bytes) {
-  free(scratch);
-  return memset(scratch = aligned_alloc(64, bytes), 0xff, bytes);
 }
 
 void store_tile(const Team&, const int64_t*, const Tile& tile) {
@@ -37,19 +38,24 @@ void store_tile(const Team&, const int64_t*, const Tile& tile) {
 
 }  // namespace
 
-int main(int, char** arguments) {
+// It takes the CPU's extensions. With a second argument, it only lists the microkernels and their verdicts.
+int main(int count, char** arguments) {
   const Routine<PackedGemm> routines[] = {ROUTINES};
   kiln_use_dot_products(atoi(arguments[1]));
-  while (fread(&header, sizeof header, 1, stdin) == 1) {
+  for (const auto judge : {JUDGES}) {
+    for (int index = 0, verdict; const char* name = count > 2 ? judge(index, &verdict) : nullptr; ++index) {
+      printf("%s,%d\n", name, verdict);
+    }
+  }
+  while (count == 2 && fread(&header, sizeof header, 1, stdin) == 1) {
     header.problem.input = read_bytes<float>(header.input_bytes);
     header.problem.weight = read_bytes<char>(header.weight_bytes);
     if (Experts& experts = header.problem.experts; experts.count) experts.ends = read_bytes<int32_t>(4 * experts.count);
     const int64_t count = header.rows * header.problem.output_channels;
     result = static_cast<int32_t*>(calloc(count, 4));
-    for (int rank = 0; rank < header.threads; ++rank) {
-      const Team team = {rank, int(header.threads), nullptr, nullptr, reserve, nullptr};
+    StandIn::run(header.threads, SIZE_MAX, [&](const Team& team) {
       routines[header.routine](team, header.problem, {store_tile, nullptr});
-    }
+    });
     fwrite(result, 4, count, stdout);
   }
 }

@@ -1,9 +1,6 @@
-// Stands in for the runner and for generated code: calls a routine on real threads and stores what it delivers.
-#include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
-
+// Stands in for the runner and for generated code: calls a routine and stores what it delivers.
 #include "contraction.h"
+#include "stand_in_worker.h"
 
 using namespace kiln;
 
@@ -18,15 +15,6 @@ struct Call {
   int64_t out_of_memory;
 };
 
-struct Member {
-  Team team;
-  Routine<char> routine;
-  const char* problem;
-  const Call* call;
-  void* scratch;
-  pthread_t thread;
-};
-
 template <int Operand>
 const void* locate(const int64_t* arguments, int64_t batch) {
   return reinterpret_cast<const Call*>(arguments)->matrices[Operand][batch];
@@ -37,27 +25,11 @@ void store_tile(const Team&, const int64_t* arguments, const Tile& tile) {
   for (int64_t i = 0; i < tile.rows; ++i) {
     const int64_t first = (tile.batch * call.rows + tile.row + i) * call.columns + tile.column;
     memcpy(call.result + first, tile.data + i * tile.stride, tile.columns * sizeof(float));
-    for (int64_t j = 0; j < tile.columns; ++j) __atomic_add_fetch(call.deliveries + first + j, 1, __ATOMIC_RELAXED);
+    for (int64_t j = 0; j < tile.columns; ++j) ++call.deliveries[first + j];
   }
   // Generated code may read this far, which a sanitizer then checks.
   const volatile float* end = tile.data + (tile.rows - 1) * tile.stride + tile.columns;
   (void)end[15];
-}
-
-// Exactly as much as is asked for, and full of NaN, so that any use of stale scratch shows.
-void* reserve(const Team& team, size_t bytes) {
-  Member& member = *static_cast<Member*>(team.state);
-  free(member.scratch);
-  member.scratch = nullptr;
-  if (member.call->out_of_memory || bytes > (4 << 20) || posix_memalign(&member.scratch, 64, bytes)) return nullptr;
-  return memset(member.scratch, 0xff, bytes);
-}
-
-void* work(void* state) {
-  Member& member = *static_cast<Member*>(state);
-  member.routine(member.team, *member.problem, {store_tile, reinterpret_cast<const int64_t*>(member.call)});
-  free(member.scratch);
-  return nullptr;
 }
 
 }  // namespace
@@ -67,13 +39,8 @@ KILN_EXPORT const void* locator(int operand) {
   return reinterpret_cast<const void*>(locators[operand]);
 }
 
-// The team has no barrier to offer: routines never wait.
 KILN_EXPORT void run(Routine<char> routine, const char* problem, const Call* call, int threads) {
-  Member* members = new Member[threads];
-  for (int rank = 0; rank < threads; ++rank) {
-    members[rank] = {{rank, threads, members + rank, nullptr, reserve, nullptr}, routine, problem, call, nullptr, {}};
-    pthread_create(&members[rank].thread, nullptr, work, members + rank);
-  }
-  for (int rank = 0; rank < threads; ++rank) pthread_join(members[rank].thread, nullptr);
-  delete[] members;
+  StandIn::run(threads, call->out_of_memory ? 0 : 4 << 20, [&](const Team& team) {
+    routine(team, *problem, {store_tile, reinterpret_cast<const int64_t*>(call)});
+  });
 }

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from torchkiln.torch_ext.graph.primitives import kiln
-from torchkiln.torch_ext.targets import dot_products
+from torchkiln.torch_ext.targets import Extensions, extensions
 from torchkiln.torch_ext.toolchain import ISAS, supported_isas
 from torchkiln.torch_ext.toolchain.flags import INCLUDE_FOLDERS
 from torchkiln.torch_ext.weights import operators  # noqa: F401  It defines `packed_gemm`.
@@ -24,12 +24,25 @@ from torchkiln.torch_ext.weights.formats import FORMATS
 COMPILER = shlex.split(os.environ.get("CXX", "g++"))
 FLAGS = ["-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-psabi"]
 FLAGS += [f"-I{folder}" for folder in INCLUDE_FOLDERS]
-# The command that builds. Then the emulator, and each set of dot products that the driver is told of.
-TARGETS = {isa.name: ([*COMPILER, "-O1", *isa.flags], [], {0, dot_products()}) for isa in supported_isas()}
-if "avx512" not in TARGETS:
-    TARGETS["16 lanes"] = ([*COMPILER, "-O0", "-DKILN_GENERIC", "-DKILN_EMULATE_AVX512"], [], {0})
+DOTS, EVERY = Extensions.BYTE_DOTS | Extensions.BFLOAT16_DOTS, ~Extensions(0)
+CHOOSING = ["int8", "bfloat16-pairs", "int4", "int6", "int8-groups"]
+MODELLED = [*COMPILER, "-DMODELLED"]
+# The command that builds. Then the emulator, and each set of extensions that the driver is told of.
+TARGETS = {
+    isa.name: ([*COMPILER, "-O1", *isa.flags], [], {0, extensions() & DOTS, extensions()}) for isa in supported_isas()
+}
+TARGETS["avx512, modelled"] = ([*MODELLED, "-O0", "-DKILN_GENERIC", "-DKILN_EMULATE_AVX512"], [], {0, DOTS, EVERY})
+if "avx2" in TARGETS:
+    TARGETS["avx2, modelled"] = ([*MODELLED, "-O0", *ISAS["avx2"].flags], [], {EVERY})
 if platform.machine() == "x86_64":
-    TARGETS["neon, emulated"] = (["aarch64-linux-gnu-g++", "-O1", "-static"], ["qemu-aarch64", "-cpu", "max"], {0, 1})
+    CROSS = ["aarch64-linux-gnu-g++", "-O1", "-static"]
+    TARGETS["neon, emulated"] = (CROSS, ["qemu-aarch64", "-cpu", "max"], {0, Extensions.BYTE_DOTS, EVERY})
+NAMES = {
+    "avx512, modelled": {"AMX", "AVX-512 VNNI", "AVX-512 BF16", "portable"},
+    "avx2, modelled": {"AVX-VNNI", "portable"},
+    "neon, emulated": {"i8mm", "sdot", "bfmmla", "bfdot", "portable"},
+}
+AGREES, LACKS_INSTRUCTIONS, DISAGREES = "012"
 
 
 def problem(format, x, stored, kernel=1, stride=1, padding=0, dilation=1, groups=1, zero=0, ends=()):
@@ -103,6 +116,7 @@ def problems():
     for format in FORMATS.values():
         found += [product(format, rows, 4 * size(80), size(100)) for rows in range(1, 14)]
         found += [product(format, *sizes) for sizes in ((1, 2560, 70), (100, 1152, 40), (230, 64, 300))]
+        found += [product(format, rows, 200, 40) for rows in (16, 17, 33, 47)]
         found += [product(format, 30, 128, 40, ends=[0, 9, 9, 10, 28])]
         found += [random_convolution(format) for _ in range(0 if format.rotates else 12)]
     return found
@@ -112,30 +126,55 @@ def source(folder):
     routines = [format.routine for format in FORMATS.values()]
     lines = [f'#include "{name}.cpp"' for name in routines]
     lines += [f"#define ROUTINES {', '.join(f'kiln_{name}' for name in routines)}"]
+    lines += [f"#define JUDGES {', '.join(f'kiln_judge_{FORMATS[name].routine}' for name in CHOOSING)}"]
     (folder / "formats.h").write_text("\n".join(lines))
     return [f"-I{folder}", Path(__file__).with_name("microkernels_driver.cpp")]
 
 
+def verdicts(command, choice):
+    lines = subprocess.check_output([*command, str(int(choice)), "list"], text=True).splitlines()
+    return {tuple(line.split(",")) for line in lines}
+
+
+def check_sums(command, choice, formats):
+    given, expected, names = zip(*(each for each in problems() if each[2] in formats))
+    printed = subprocess.check_output([*command, str(int(choice))], input=b"".join(given))
+    results = torch.frombuffer(bytearray(printed), dtype=torch.int32).split([len(each) for each in expected])
+    for sums, wanted, name in zip(results, expected, names):
+        tolerance = 1e-5 * wanted.abs().max().item() if wanted.is_floating_point() else 0
+        torch.testing.assert_close(sums.view(wanted.dtype), wanted, rtol=0, atol=tolerance, msg=f"{name}: {{}}".format)
+
+
 @pytest.mark.parametrize("target", TARGETS)
-def test_sums_are_the_definitions(target, tmp_path):
+def test_sums_are_the_definitions(target, tmp_path, monkeypatch):
     build, emulator, choices = TARGETS[target]
     if missing := [program for program in (build[0], *emulator[:1]) if not shutil.which(program)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     subprocess.run([*build, *FLAGS, *source(tmp_path), "-o", tmp_path / "driver"], check=True)
-    given, expected, names = zip(*problems())
+    command = [*emulator, tmp_path / "driver"]
+    # One that failed its own check would be passed over below.
+    found = verdicts(command, max(choices))
+    assert DISAGREES not in {verdict for _, verdict in found}
+    assert target not in NAMES or found == {(name, AGREES) for name in NAMES[target]}
     for choice in choices:
-        printed = subprocess.check_output([*emulator, tmp_path / "driver", str(int(choice))], input=b"".join(given))
-        results = torch.frombuffer(bytearray(printed), dtype=torch.int32).split([len(each) for each in expected])
-        for sums, wanted, name in zip(results, expected, names):
-            tolerance = 1e-5 * wanted.abs().max().item() if wanted.is_floating_point() else 0
-            torch.testing.assert_close(
-                sums.view(wanted.dtype), wanted, rtol=0, atol=tolerance, msg=f"{name}: {{}}".format
-            )
+        check_sums(command, choice, CHOOSING if choice else FORMATS)
+    if target == "avx2, modelled":
+        monkeypatch.setenv("BROKEN_INSTRUCTIONS", "1")
+        assert ("AVX-VNNI", DISAGREES) in verdicts(command, EVERY)
+        check_sums(command, EVERY, ["int8"])
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64" or "avx512" in TARGETS, reason="not x86, or it runs them above")
-@pytest.mark.parametrize(("name", "instruction"), [("int4", "vpdpbusd"), ("bfloat16-pairs", "vdpbf16ps")])
-def test_avx512_instructions_assemble(name, instruction, tmp_path):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="not x86")
+@pytest.mark.parametrize(
+    ("isa", "name", "instructions"),
+    [
+        ("avx2", "int8", ["{vex} vpdpbusd"]),
+        ("avx512", "int8", ["vpdpbusd", "ldtilecfg", "tileloadd", "tdpbusd %tmm7,%tmm5,%tmm3", "tilestored"]),
+        ("avx512", "bfloat16-pairs", ["vdpbf16ps", "tdpbf16ps %tmm6,%tmm4,%tmm0", "tilezero", "tilerelease"]),
+    ],
+)
+def test_x86_instructions_assemble(isa, name, instructions, tmp_path):
     [path] = (path for folder in INCLUDE_FOLDERS for path in folder.glob(f"{FORMATS[name].routine}.cpp"))
-    subprocess.run([*COMPILER, "-O0", *ISAS["avx512"].flags, *FLAGS, "-c", path, "-o", tmp_path / "o"], check=True)
-    assert instruction in subprocess.check_output(["objdump", "-d", tmp_path / "o"], text=True)
+    subprocess.run([*COMPILER, "-O0", *ISAS[isa].flags, *FLAGS, "-c", path, "-o", tmp_path / "o"], check=True)
+    listing = subprocess.check_output(["objdump", "-d", tmp_path / "o"], text=True)
+    assert [each for each in instructions if each not in listing] == []

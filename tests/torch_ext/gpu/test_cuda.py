@@ -1,11 +1,14 @@
 """What only a real GPU can show."""
 
+import copy
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+
+from torchkiln.torch_ext.runtime.gpu.discovery import device_for
 
 from ..harness import DEFAULTS, Compiled, assert_close
 
@@ -92,6 +95,28 @@ def test_a_graph_outlives_its_neighbours_and_the_mode_that_they_were_captured_in
 def test_a_sum_of_more_than_two_to_the_31_elements():
     flags = torch.ones(2**16, dtype=torch.bool).cuda().expand(2**15 + 1, -1)
     assert Compiled(lambda x: x.sum())(flags) == 2**31 + 2**16
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_training_through_attention(dtype, mode):
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 256, 0, batch_first=True).cuda()
+    exact, layer = copy.deepcopy(layer).double(), layer.to(dtype)
+    compiled = Compiled(layer, mode=mode)
+
+    def gradient(forward, x):
+        return torch.autograd.grad((forward(x := x.requires_grad_()) * weights).sum(), x)[0].double()
+
+    for _ in range(4):
+        x, weights = torch.randn(2, 4, 64, 128, device="cuda").to(dtype).unbind()
+        wanted = gradient(exact, x.double())
+        errors = [(gradient(forward, x.clone()) - wanted).norm() / wanted.norm() for forward in (compiled, layer)]
+        assert errors[0] < 2 * errors[1] + 1e-5
+
+
+def test_side_streams_are_not_those_that_torch_deals_out():
+    ours = device_for(torch.device("cuda", 0)).side_stream(1).cuda_stream
+    assert ours not in {torch.cuda.Stream().cuda_stream for _ in range(64)}
 
 
 BAD_INDEX = """

@@ -10,6 +10,7 @@ from torchkiln.torch_ext import devices
 from torchkiln.torch_ext.compiler import compile_graph
 from torchkiln.torch_ext.graph.decompositions import DECOMPOSITIONS
 from torchkiln.torch_ext.options import parse_options
+from torchkiln.torch_ext.runtime.gpu.discovery import launcher_obstacle
 from torchkiln.torch_ext.runtime.gpu.interpreter import Interpreter
 from torchkiln.torch_ext.runtime.plan import PythonCall
 from torchkiln.torch_ext.torch_compat import FakeTensorMode
@@ -73,3 +74,14 @@ def test_a_gpu_that_triton_cannot_serve_gets_a_warning_or_if_asked_for_an_error(
         assert calls(plan_of(lambda x: [x.exp()], ((5,), FIRST))) == ["exp"]
     with pytest.raises(RuntimeError, match="cannot run on cuda:0: it is too old"):
         plan_of(lambda x: [x.exp()], ((5,), FIRST), target="triton")
+
+
+def test_what_triton_needs_to_launch_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "C compiler" in launcher_obstacle()
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
+    assert "Python.h" in launcher_obstacle()
+    (tmp_path / "Python.h").touch()
+    assert launcher_obstacle() is None

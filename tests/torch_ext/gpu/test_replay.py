@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchkiln.torch_ext import devices
+from torchkiln.torch_ext.runtime import replay
 from torchkiln.torch_ext.runtime.gpu.interpreter import Interpreter
 from torchkiln.torch_ext.torch_compat import TorchDispatchMode
 
@@ -163,3 +164,30 @@ def test_what_may_wait_for_the_device_runs_without_a_graph(device, captures, cap
         assert_close(compiled(x), torch.linalg.inv(x + 1) * 2)
     assert not captures
     assert "without a CUDA graph" in caplog.text and "linalg_inv" in caplog.text
+
+
+def test_a_capture_that_fails_leaves_the_plain_run(device, monkeypatch, caplog):
+    graphs, attempts = devices.device_for(device) if device.type == "cuda" else Recorder(), []
+    monkeypatch.setattr(devices, "device_for", lambda _: graphs)
+
+    def refused():
+        attempts.append(1)
+        if device.type == "cuda":
+            torch.ones(1, device=device).item()  # Waiting for the device ends a capture.
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    capture = graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda run: capture(refused) if device.type == "cuda" else refused())
+    compiled, x = replayed(lambda x: x.softmax(0)), torch.randn(9, device=device)
+    for _ in range(4):
+        assert_close(compiled(x), x.softmax(0))
+    assert len(attempts) == 1 and "capturing it failed" in caplog.text
+    assert torch.rand(3, device=device).shape == (3,)
+
+
+def test_unsigned_words_are_copied_as_signed_ones(monkeypatch):
+    seen, copy_each = [], replay.copy_each
+    monkeypatch.setattr(replay, "copy_each", lambda to, of: seen.append(to[0].dtype) or copy_each(to, of))
+    seeds = torch.tensor([2**64 - 1, 5], dtype=torch.uint64)
+    replay._copy_all([(copied := torch.empty_like(seeds), seeds)])
+    assert copied.tolist() == seeds.tolist() and seen == [torch.int64]

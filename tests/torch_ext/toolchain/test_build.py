@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from torchkiln import torch_ext
+from torchkiln.torch_ext.system import usable_cores
 from torchkiln.torch_ext.toolchain import (
     ISAS,
     BuildError,
@@ -17,7 +18,6 @@ from torchkiln.torch_ext.toolchain import (
     current_isa,
     current_toolchain,
     find_compiler,
-    usable_cores,
 )
 
 
@@ -68,7 +68,7 @@ def test_the_key_follows_the_headers_but_not_where_they_are(tmp_path, run_python
     copy = tmp_path / "moved"
     for folder in "toolchain", "cpp/include", "cpp/routines":
         shutil.copytree(Path(torch_ext.__file__).parent / folder, copy / folder)
-    for name in "targets.py", "units.py":
+    for name in "system.py", "targets.py", "units.py":
         shutil.copy(Path(torch_ext.__file__).with_name(name), copy)
     print_key = f"""
         import sys

@@ -47,3 +47,14 @@ def test_the_identity_follows_the_program(launcher, wrap_compiler, monkeypatch):
     assert find_compiler().identity == before
     monkeypatch.setenv("CXX", f"{launcher}{wrap_compiler('# the next release')}")
     assert find_compiler().identity != before
+
+
+def test_a_stub_that_only_fails_is_passed_over(tmp_path, monkeypatch):
+    real, stub = shutil.which("g++"), tmp_path / "g++"
+    stub.write_text("#!/bin/sh\necho 'xcode-select: note: No developer tools were found'\nexit 1\n")
+    stub.chmod(0o755)
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_compiler() is None
+    (tmp_path / "c++").symlink_to(real)
+    assert find_compiler().command == (str(tmp_path / "c++"),)

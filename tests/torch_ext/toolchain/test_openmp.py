@@ -56,21 +56,9 @@ def test_a_region_runs_on_the_threads_of_torch(library):
     assert len([file for file in files if Path(file).name.startswith(("libgomp", "libomp", "libiomp"))]) == 1
 
 
-def test_without_openmp_there_is_one_thread_and_one_warning(wrap_compiler):
+def test_without_openmp_a_region_has_one_thread(wrap_compiler):
     wrap_compiler(NO_OPENMP)
-    with pytest.warns(RuntimeWarning, match="one thread") as caught:
-        libraries = [current_toolchain().build(SOURCE + "\n" * n, openmp=True).result() for n in range(2)]
-    assert len(caught) == 1
-    assert sums(libraries[0], 3) == [10, 0, 0, 0]
-
-
-def test_a_later_process_is_warned_without_running_the_compiler(wrap_compiler, run_python, tmp_path):
-    log = tmp_path / "log"
-    wrap_compiler(f"touch {log}\n{NO_OPENMP}")
-    run_python("answer(1, openmp=True)")
-    log.unlink()
-    assert "one thread" in run_python("answer(1, openmp=True)")
-    assert not log.exists()
+    assert sums(current_toolchain().build(SOURCE, openmp=True).result(), 3) == [10, 0, 0, 0]
 
 
 def test_a_fault_in_a_pragma_is_not_mistaken_for_a_lack_of_openmp():

@@ -89,11 +89,14 @@ inline double ndtri(double p) {
   return __builtin_copysign(invert_erf(abs(2 * p - 1), 2 * (p < 0.5 ? p : 1 - p)) * __builtin_sqrt(2.), p - 0.5);
 }
 
+// Clang has no builtins for these, and <math.h> is slow to parse.
+extern "C" double j0(double), j1(double), y0(double), y1(double);
+
 // At infinity ATen gives NaN, where the C library gives 0.
-inline double bessel_j0(double x) { return __builtin_j0(x) + (x - x); }
-inline double bessel_j1(double x) { return __builtin_j1(x) * (1 + (x - x)); }
-inline double bessel_y0(double x) { return __builtin_y0(x) + (x - x); }
-inline double bessel_y1(double x) { return __builtin_y1(x) + (x - x); }
+inline double bessel_j0(double x) { return j0(x) + (x - x); }
+inline double bessel_j1(double x) { return j1(x) * (1 + (x - x)); }
+inline double bessel_y0(double x) { return y0(x) + (x - x); }
+inline double bessel_y1(double x) { return y1(x) + (x - x); }
 
 // For large x: Hankel's expansion of I(order, x) e^-x sqrt(2 pi x). With -x, it is that of K(order, x) e^x sqrt(2x / pi).
 inline double hankel(int order, double x) {

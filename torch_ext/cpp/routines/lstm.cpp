@@ -1,5 +1,5 @@
-// The steps of an LSTM layer. Each thread keeps the weights of its own units packed in its cache, and after each step
-// the threads exchange their parts of the hidden state. A small layer gives each thread whole rows instead.
+// The steps of an LSTM layer. Each part keeps the weights of its own units packed in its thread's cache, and each step
+// is a stage, after which the parts exchange the hidden state. A small layer gives each part whole rows instead.
 #include "elementary.h"
 #include "packed_gemm.h"
 #include "pack.h"
@@ -7,7 +7,7 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t worth_a_barrier = 64 * 64 * 4;  // Weights.
+constexpr int64_t worth_a_stage = 64 * 64 * 4;  // Weights.
 
 class Recurrence {
  public:
@@ -20,14 +20,15 @@ class Recurrence {
         width(round_up(length(units), panel_width)),
         stride(round_up(problem.units, panel_width)) {}
 
-  bool reserve() {
-    const int64_t floats[] = {4 * width * problem.units, length(rows) * 4 * width, length(rows) * width,
-                              2 * (length(rows) + lane_count) * stride};
-    return reserve_buffers(team, floats, buffers);
+  // With `parts`, the memory is shared, and has a slice of each buffer for each. They all use one hidden state.
+  bool reserve(int64_t parts = 1) {
+    const int64_t widest = round_up(divide_up(stride, parts), panel_width);
+    const int64_t slices[] = {4 * widest * problem.units, length(rows) * 4 * widest, length(rows) * widest};
+    const int64_t floats[] = {parts * slices[0], parts * slices[1], parts * slices[2], 2 * (length(rows) + lane_count) * stride};
+    if (!reserve_buffers(team, floats, buffers, parts > 1)) return false;
+    for (int i = 0; i < states_buffer && parts > 1; ++i) buffers[i] += team.rank * slices[i];
+    return true;
   }
-
-  // Two matrices, which the steps read and write in turn.
-  float* states() const { return buffers[states_buffer]; }
 
   void start(bool writes_state) {
     const View<float> weight = matrix(problem.weight, 4 * problem.units, problem.units, 0);
@@ -46,10 +47,12 @@ class Recurrence {
     }
     copy_rows(matrix(problem.cell, problem.rows, problem.units, 0).slice(rows, units), buffers[cells_buffer], width);
     if (!writes_state) return;
-    copy_rows(matrix(problem.hidden, problem.rows, problem.units, 0).slice(rows, {0, problem.units}), states(), stride);
+    copy_rows(matrix(problem.hidden, problem.rows, problem.units, 0).slice(rows, {0, problem.units}),
+              buffers[states_buffer], stride);
   }
 
-  void step(int64_t number, float* states) {
+  void step(int64_t number) {
+    float* const states = buffers[states_buffer];  // Two matrices, which the steps read and write in turn.
     const int64_t position = problem.is_reversed ? problem.steps - 1 - number : number, size = length(rows) * stride;
     const View<float> hidden = {states + number % 2 * size, length(rows), problem.units, stride, 1};
     const View<float> gates = matrix(problem.gates, problem.rows, 4 * problem.units, position);
@@ -98,26 +101,20 @@ class Recurrence {
 
 KILN_EXPORT void kiln_lstm(const Team& team, const Lstm& problem, const Epilogue& epilogue) {
   const int64_t weights = 4 * problem.units * problem.units;
-  const bool divides_rows = weights <= worth_a_barrier || (problem.rows >= 12 * team.size && weights * 4 <= 2 * weights_budget);
-  if (team.size == 1 || divides_rows) {
+  const bool divides_rows = weights <= worth_a_stage || (problem.rows >= 12 * team.size && weights * 4 <= 2 * weights_budget);
+  if (team.size == 1 || divides_rows || problem.steps >= max_stages) {
     const Range rows = team.share(problem.rows);
     Recurrence own(team, problem, epilogue, rows, {0, problem.units});
     if (length(rows) <= 0 || !own.reserve()) return;
     own.start(true);
-    for (int64_t step = 0; step < problem.steps; ++step) own.step(step, own.states());
+    for (int64_t step = 0; step < problem.steps; ++step) own.step(step);
     return;
   }
   const Range units = part_of(problem.units, panel_width, team.rank, team.size);
   Recurrence own(team, problem, epilogue, {0, problem.rows}, units);
-  const bool is_ready = own.reserve();  // Without memory a thread still has to meet the others.
-  if (is_ready) own.start(team.rank == 0);
-  if (team.rank == 0) team.posts[0] = is_ready ? own.states() : nullptr;
-  team.barrier();
-  float* states = static_cast<float*>(team.posts[0]);
-  for (int64_t step = 0; step < problem.steps; ++step) {
-    if (is_ready && states && length(units) > 0) own.step(step, states);
-    team.barrier();
-  }
+  if (length(units) <= 0 || !own.reserve(team.size)) return;
+  team.stage == 0 ? own.start(units.begin == 0) : own.step(team.stage - 1);
+  if (team.stage < problem.steps) team.repeat();
 }
 
 }  // namespace kiln

@@ -179,16 +179,18 @@ class Sampler {
 }  // namespace
 
 KILN_EXPORT void kiln_sampling(const Team& team, const Sampling& problem, const Epilogue& epilogue) {
-  const Range rows = team.share(problem.rows);
   const int64_t vocabulary = problem.vocabulary;
   float* buffers[4];
-  if (length(rows) == 0 || !reserve_buffers(team, {vocabulary, vocabulary, vocabulary, result_columns}, buffers)) return;
+  if (length(team.share(problem.rows)) == 0) return;
+  if (!reserve_buffers(team, {vocabulary, vocabulary, vocabulary, result_columns}, buffers)) return;
   const auto* table = static_cast<const int32_t*>(problem.table.locate(epilogue.arguments, 0));
   const auto* logits = static_cast<const float*>(problem.logits.locate(epilogue.arguments, 0));
   const Sampler sampler(vocabulary, table, buffers);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    sampler.sample(logits + row * problem.logits.row_stride, reinterpret_cast<const Request*>(table + table[1])[row], buffers[3]);
-    epilogue.apply(team, epilogue.arguments, {buffers[3], result_columns, 0, row, 1, 0, result_columns});
+  for (const Range rows : team.shares(problem.rows)) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      sampler.sample(logits + row * problem.logits.row_stride, reinterpret_cast<const Request*>(table + table[1])[row], buffers[3]);
+      epilogue.apply(team, epilogue.arguments, {buffers[3], result_columns, 0, row, 1, 0, result_columns});
+    }
   }
 }
 

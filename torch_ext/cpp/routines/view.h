@@ -82,13 +82,14 @@ struct Batch {
   }
 };
 
-// Carves a thread's scratch into line-aligned buffers of the given sizes. Each is followed by a spare line, which
-// is what an epilogue may read past a tile. False when there is no memory.
+// Carves a thread's scratch, or what the team shares, into line-aligned buffers of the given sizes. Each is followed by
+// a spare line, which is what an epilogue may read past a tile. False when there is no memory.
 template <int Count>
-bool reserve_buffers(const Team& team, const int64_t (&floats)[Count], float* (&buffers)[Count]) {
+bool reserve_buffers(const Team& team, const int64_t (&floats)[Count], float* (&buffers)[Count], bool is_shared = false) {
   int64_t offsets[Count + 1] = {};
   for (int i = 0; i < Count; ++i) offsets[i + 1] = offsets[i] + round_up(floats[i], line_floats) + line_floats;
-  float* memory = static_cast<float*>(team.scratch(offsets[Count] * sizeof(float)));
+  const size_t bytes = offsets[Count] * sizeof(float);
+  float* memory = static_cast<float*>(is_shared ? team.shared(bytes) : team.scratch(bytes));
   if (!memory) return false;
   for (int i = 0; i < Count; ++i) buffers[i] = memory + offsets[i];
   return true;

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from ...toolchain import usable_cores
+from ...system import usable_cores
 from . import prelude
 from .device import python_function
 from .records import Function, Variant

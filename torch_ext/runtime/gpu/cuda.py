@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import math
 import threading
 import weakref
@@ -13,16 +12,19 @@ import torch
 import triton
 import triton.testing
 
+from ...system import without_collection
 from ...torch_compat import (
     clear_cublas_workspaces,
     empty_strided_cuda,
     enter_cuda_device,
     leave_cuda_device,
     raw_cuda_stream,
+    stop_allocating_to_pool,
 )
 from .binaries import Builder, settings_of
 from .device import Start
 from .records import Function, Variant
+from .streams import PrivateStream
 
 _WARM_UP_MS, _TIMED_MS = 1, 5
 
@@ -84,11 +86,11 @@ class Cuda:
     def queue(self) -> _Queue:
         return _Queue(self)
 
-    def side_stream(self, name: int | str) -> torch.cuda.Stream:
-        streams: dict[int | str, torch.cuda.Stream] = vars(self._of_thread).setdefault("streams", {})
-        if name not in streams:
-            streams[name] = torch.cuda.Stream(self.index)
-        return streams[name]
+    def side_stream(self, number: int) -> torch.cuda.Stream:
+        streams: dict[int, PrivateStream] = vars(self._of_thread).setdefault("streams", {})
+        if number not in streams:
+            streams[number] = PrivateStream(self.index)
+        return streams[number].stream
 
     def prepare(self, function: Function, variant: Variant) -> None:
         self._builder.start(function, variant)
@@ -125,20 +127,41 @@ class Cuda:
 
         All graphs of a device share their memory, so a replay and the copying of its results go under `replaying`.
         """
-        graph, stream = torch.cuda.CUDAGraph(), self.side_stream("capture")
         with torch.cuda.device(self.index):
             self._start_cublas()
             self.synchronize()
+            torch.cuda.empty_cache()  # A graph's pool cannot borrow from the cache, and a capture cannot free it.
             neighbour = next(iter(self._graphs), None)  # Held, since the memory goes with its last graph.
-            with _without_collection(), _own_cublas_workspaces(), torch.cuda.stream(stream):
-                with torch.inference_mode(False):  # The generator makes tensors here that every later graph writes.
-                    graph.capture_begin(pool=neighbour.pool() if neighbour else None, capture_error_mode="thread_local")
+            pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
+            with without_collection(), _own_cublas_workspaces():  # A capture does not survive another graph's end.
                 try:
-                    results = run()
-                finally:
-                    graph.capture_end()
+                    graph, results = self._record(run, pool)
+                except RuntimeError:
+                    self._recover(pool)
+                    raise
         self._graphs.add(graph)
         return graph.replay, results
+
+    @functools.cached_property
+    def _capturing(self) -> PrivateStream:
+        """One for all threads, since the allocator reuses a block only on the stream that freed it."""
+        return PrivateStream(self.index)
+
+    def _record(self, run: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capturing.stream):
+            with torch.inference_mode(False):  # The generator makes tensors here that every later graph writes.
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                return graph, run()
+            finally:
+                graph.capture_end()
+
+    def _recover(self, pool: Any) -> None:
+        """Torch may leave the allocator and the generator capturing. A capture that ends resets the latter."""
+        with contextlib.suppress(RuntimeError):  # It has stopped by itself.
+            stop_allocating_to_pool(self.index, pool)
+        self._record(lambda: torch.zeros(1, device=torch.device("cuda", self.index)), torch.cuda.graph_pool_handle())
 
     def follow_last_replay(self) -> None:
         stream = torch.cuda.current_stream(self.index)
@@ -160,18 +183,6 @@ def _own_cublas_workspaces() -> Iterator[None]:
         yield
     finally:
         clear_cublas_workspaces()
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """A capture does not survive the destruction of another graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 cuda_device = functools.cache(Cuda)

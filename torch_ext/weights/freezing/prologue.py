@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from ...graph.values import value_of
 from ...runtime.arena import lasting_tensors
 from ...runtime.runner import Runner
+from ...system import at_fork
 from ...torch_compat import version_of
 from .fingerprints import TIME_SHARE, Fingerprinter
 from .snapshots import Snapshot, snapshot_of
@@ -29,6 +30,7 @@ _recipes: weakref.WeakValueDictionary[Hashable, _Recipe] = weakref.WeakValueDict
 # By how they were computed, so that the graphs of one model at several shapes share them.
 _shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 _computing = threading.Lock()
+at_fork(before=_computing.acquire, after_in_parent=_computing.release, after_in_child=_computing.release)
 _address_of = Tensor.data_ptr
 
 

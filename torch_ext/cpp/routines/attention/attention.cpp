@@ -186,7 +186,7 @@ class ManyQueries {
   mutable Prefetcher next_queries;
 };
 
-// Where the thread of this rank starts, among the queries of all heads laid end to end and padded to `unit`.
+// Where the part of this rank starts, among the queries of all heads laid end to end and padded to `unit`.
 // Under a causal mask later queries take longer, so shares are equal in keys seen and not in queries.
 int64_t share_start(const Attention& attention, int64_t unit, int rank, int size) {
   const int64_t units = divide_up(attention.queries, unit), position = attention.batches * rank;
@@ -204,11 +204,16 @@ void attend_by_panels(const Team& team, const Attention& attention, const Epilog
                       share_start(attention, unit, team.rank + 1, team.size)};
   ManyQueries routine(team, attention, epilogue);
   if (length(span) <= 0 || !routine.reserve()) return;
+  Tasks tasks = team.tasks({0, divide_up(length(span), routine.block_queries)});
   for (int64_t batch = span.begin / padded; batch * padded < span.end; ++batch) {
-    const Head head = locate_head(attention, batch, epilogue);
     const int64_t end = lesser(span.end - batch * padded, attention.queries);
-    if ((batch + 1) * padded < span.end) routine.expect(locate_head(attention, batch + 1, epilogue), end);
+    Head head = {-1};
     for (int64_t first = greater(span.begin - batch * padded, 0); first < end; first += routine.block_queries) {
+      if (!tasks.includes((batch * padded + first - span.begin) / routine.block_queries)) continue;
+      if (head.batch != batch) {
+        head = locate_head(attention, batch, epilogue);
+        if ((batch + 1) * padded < span.end) routine.expect(locate_head(attention, batch + 1, epilogue), end);
+      }
       routine.attend(head, {first, lesser(first + routine.block_queries, end)});
     }
   }
@@ -223,7 +228,9 @@ void attend_one_by_one(const Team& team, const Attention& attention, const Epilo
   if (!reserve_buffers(team, {block_keys, value_depth.end, value_depth.end}, buffers)) return;
 
   const Range items = team.share(attention.batches * attention.queries);
+  Tasks tasks = team.tasks(items);
   for (int64_t item = items.begin; item < items.end; ++item) {
+    if (!tasks.includes(item)) continue;
     const Head head = locate_head(attention, item / attention.queries, epilogue);
     const int64_t query = item % attention.queries, keys_end = visible_keys(attention, query + 1);
     RunningSoftmax softmax = RunningSoftmax::start();  // The same in all lanes.

@@ -175,10 +175,11 @@ class AttentionGradients {
 }  // namespace
 
 KILN_EXPORT void kiln_attention_gradient(const Team& team, const AttentionGradient& problem, const Epilogue& epilogue) {
-  const Range batches = team.share(problem.attention.batches);
   AttentionGradients routine(team, problem, epilogue);
-  if (length(batches) <= 0 || !routine.reserve()) return;
-  for (int64_t batch = batches.begin; batch < batches.end; ++batch) routine.differentiate(batch);
+  if (length(team.share(problem.attention.batches)) <= 0 || !routine.reserve()) return;
+  for (const Range batches : team.shares(problem.attention.batches)) {
+    for (int64_t batch = batches.begin; batch < batches.end; ++batch) routine.differentiate(batch);
+  }
 }
 
 }  // namespace kiln

@@ -11,8 +11,9 @@ namespace {
 
 constexpr int page_tokens = 16, block_pages = 8, block_keys = block_pages * page_tokens;
 constexpr int item_rows = 48;        // They pass over a block while it is in the first-level cache.
-constexpr int max_shared_rows = 16;  // Threads divide the blocks of an item this small. Larger ones are many.
+constexpr int max_shared_rows = 16;  // Tasks divide the blocks of an item this small. Larger ones are many.
 constexpr int reading_cost = 3;      // Of a block, in the time that one row takes over it.
+constexpr int task_cost = 256;       // In the same unit. Each task walks all items.
 constexpr int query_pitch = 512 + line_floats, scores_pitch = block_keys + 5 * line_floats;
 
 struct Span {
@@ -108,64 +109,79 @@ class PagedRoutine {
     }
   }
 
-  // All blocks of all items are laid end to end, and each thread takes an equal share of their cost. An item belongs
-  // to the thread that has its first block. Other threads post what they have computed of it.
+  // Counts what `attend` divides, and finds memory for the items that it may cut. False if there is none.
+  bool prepare() {
+    int64_t floats = 0;
+    for_each_item([&](const Item& item) {
+      total_cost += cost_of(item) * length(item.blocks());
+      if (may_cut(item)) ++cuttable, floats += length(item.blocks()) * partial_floats(item);
+    });
+    return cuttable == 0 || reserve_buffers(team, {cuttable, floats}, posts, true);
+  }
+
+  bool has_posts() const { return cuttable > 0; }
+  void clear_posts() const { __builtin_memset(posts[counts_buffer], 0, cuttable * sizeof(int32_t)); }
+
+  // All blocks of all items are laid end to end, and each task is an equal share of their cost.
   void attend() {
-    int64_t total = 0, longest = 0;
-    for_each_item([&](const Item& item) {
-      total += cost_of(item) * length(item.blocks());
-      longest = greater(longest, item.rows <= max_shared_rows ? length(item.blocks()) * partial_floats(item) : 0);
-    });
-    const bool has_memory = reserve(team.size > 1 ? longest : 0);
-    Post post = {buffers[posted_buffer], 0};
-    Item unfinished = {};
-    int64_t start = 0, missing = 0;
-    const Range share = team.share(has_memory ? total : 0);
-    for_each_item([&](const Item& item) {
-      const Range blocks = item.blocks();
-      const int64_t count = length(blocks), cost = cost_of(item);
-      const auto before = [&](int64_t bound) {
-        if (item.rows > max_shared_rows) return bound > start ? count : 0;
-        return clamped(divide_up(bound - start, cost), 0, count);
-      };
-      const Range mine = {blocks.begin + before(share.begin), blocks.begin + before(share.end)};
-      start += cost * count;
-      if (length(mine) <= 0) return;
-      gather_queries(item);
-      if (mine.begin > blocks.begin) {
-        for (; post.blocks < length(mine); ++post.blocks) {
-          attend_block(item, mine.begin + post.blocks, partial_at(post.partials + post.blocks * partial_floats(item), item));
-        }
-        return;
-      }
-      begin(item);
-      for (int64_t block = mine.begin; block < mine.end; ++block) {
-        attend_block(item, block, partial_at(buffers[block_buffer], item));
-        merge(item, partial_at(buffers[block_buffer], item));
-      }
-      if (mine.end == blocks.end) return deliver(item);
-      unfinished = item, missing = blocks.end - mine.end;
-    });
-    if (team.size == 1 || longest == 0) return;
-    team.posts[team.rank] = &post;
-    team.barrier();
-    for (int rank = team.rank + 1; missing > 0 && rank < team.size; ++rank) {
-      const Post& other = *static_cast<Post*>(team.posts[rank]);
-      for (int64_t block = 0; block < other.blocks && missing > 0; ++block, --missing) {
-        merge(unfinished, partial_at(other.partials + block * partial_floats(unfinished), unfinished));
-      }
+    if (!reserve()) return;
+    const Range part = team.share(total_cost);
+    for (const Range task : team.tasks({0, divide_up(length(part), task_cost)})) {
+      const Range share = {part.begin + task.begin * task_cost, lesser(part.begin + task.end * task_cost, part.end)};
+      int64_t start = 0;
+      Post post = {reinterpret_cast<int32_t*>(posts[counts_buffer]), posts[partials_buffer]};
+      for_each_item([&](const Item& item) {
+        const Range blocks = item.blocks();
+        const int64_t count = length(blocks), cost = cost_of(item);
+        const auto before = [&](int64_t bound) {
+          if (bound <= start || !may_cut(item)) return bound > start ? count : 0;
+          return lesser(divide_up(bound - start, cost), count);
+        };
+        const Range mine = {blocks.begin + before(share.begin), blocks.begin + before(share.end)};
+        if (length(mine) > 0) length(mine) == count ? attend_whole(item) : attend_some(item, mine, post);
+        start += cost * count;
+        if (may_cut(item)) ++post.finished, post.partials += count * partial_floats(item);
+      });
     }
-    if (unfinished.rows) deliver(unfinished);
-    team.barrier();  // The posts stay until they have been read.
   }
 
  private:
-  enum { queries_buffer, scores_buffer, block_buffer, merged_buffer, posted_buffer, buffer_count };
+  enum { queries_buffer, scores_buffer, block_buffer, merged_buffer, buffer_count };
+  enum { counts_buffer, partials_buffer };
 
+  // Where the tasks that share an item leave its blocks.
   struct Post {
+    int32_t* finished;
     float* partials;
-    int64_t blocks;
   };
+
+  bool may_cut(const Item& item) const {
+    return team.size > 1 && item.rows <= max_shared_rows && length(item.blocks()) > 1;
+  }
+
+  void attend_whole(const Item& item) const {
+    gather_queries(item);
+    begin(item);
+    for (int64_t block = item.blocks().begin; block < item.blocks().end; ++block) {
+      attend_block(item, block, partial_at(buffers[block_buffer], item));
+      merge(item, partial_at(buffers[block_buffer], item));
+    }
+    deliver(item);
+  }
+
+  // Whoever finishes the item's last block merges them all.
+  void attend_some(const Item& item, Range some, const Post& post) const {
+    const Range blocks = item.blocks();
+    const auto posted = [&](int64_t block) {
+      return partial_at(post.partials + (block - blocks.begin) * partial_floats(item), item);
+    };
+    gather_queries(item);
+    for (int64_t block = some.begin; block < some.end; ++block) attend_block(item, block, posted(block));
+    if (__atomic_add_fetch(post.finished, length(some), __ATOMIC_ACQ_REL) < length(blocks)) return;
+    begin(item);
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) merge(item, posted(block));
+    deliver(item);
+  }
 
   template <class S>
   const S* matrix(const Matrices& matrices, int64_t batch = 0) const {
@@ -215,9 +231,9 @@ class PagedRoutine {
     return {memory, memory + padded, memory + 2 * padded};
   }
 
-  bool reserve(int64_t posted) {
+  bool reserve() {
     const int64_t rows = greater(group, item_rows);
-    const int64_t floats[] = {rows * query_pitch, strip_rows * scores_pitch, partial_floats(rows), partial_floats(rows), posted};
+    const int64_t floats[] = {rows * query_pitch, strip_rows * scores_pitch, partial_floats(rows), partial_floats(rows)};
     return reserve_buffers(team, floats, buffers);
   }
 
@@ -378,19 +394,24 @@ class PagedRoutine {
   const int64_t window;
   const bool is_causal;
   const int64_t group, value_pitch, sums_pitch, head_elements;
-  float* buffers[buffer_count] = {};
+  int64_t total_cost = 0, cuttable = 0;
+  float *buffers[buffer_count] = {}, *posts[2] = {};
 };
 
 template <class T>
 void run(const Team& team, const PagedAttention& problem, const Epilogue& epilogue) {
   PagedRoutine<T> routine(team, problem, epilogue);
-  if (problem.key.locate) {
-    routine.store_new_tokens();
-    team.barrier();
+  if (!problem.query.locate) {
+    static const float zeros[2 * line_floats] = {};
+    if (problem.key.locate) routine.store_new_tokens();
+    if (team.rank == 0) epilogue.apply(team, epilogue.arguments, {zeros, 1, 0, 0, 1, 0, 1});
+    return;
   }
-  static const float zeros[2 * line_floats] = {};
-  if (problem.query.locate) return routine.attend();
-  if (team.rank == 0) epilogue.apply(team, epilogue.arguments, {zeros, 1, 0, 0, 1, 0, 1});
+  if (!routine.prepare()) return;
+  if (team.stage > 0 || !(problem.key.locate || routine.has_posts())) return routine.attend();
+  if (problem.key.locate) routine.store_new_tokens();
+  if (team.rank == 0 && routine.has_posts()) routine.clear_posts();
+  team.repeat();
 }
 
 }  // namespace

@@ -27,38 +27,39 @@ class Correlation : Staging {
     const int64_t floats[] = {piece_channels * stage_stride, piece_channels * sums_stride, filters * taps};
     if (!reserve_buffers(team, floats, buffers)) return;
 
-    const Range items = team.share(problem.parts * convolution.input_channels);
-    for (int64_t item = items.begin, count; item < items.end; item += count) {
-      const int64_t part = item / convolution.input_channels, first = item % convolution.input_channels;
-      count = lesser(piece_channels, lesser(convolution.input_channels - first, items.end - item));
-      __builtin_memset(buffers[sums], 0, count * sums_stride * sizeof(float));
-      const Range share = part_of(convolution.images * height.output, 1, part, problem.parts);
-      for (int64_t row = share.begin, rows; row < share.end; row += rows) {
-        const int64_t image = row / height.output, top = row % height.output;
-        rows = lesser(piece_rows, lesser(height.output - top, share.end - row));
-        const float* input = convolution.input + image * convolution.image_stride + first * convolution.channel_stride;
-        const float* gradient = problem.gradient + image * problem.image_stride + top * width.output;
-        // Staging reads down the columns, which hardware prefetchers do not follow.
-        const int64_t first_input = greater(top * height.stride - height.padding, 0) * width.input;
-        prefetch(input + first_input, input_rows(rows) * width.input);
-        prefetch(gradient + first / channels * filters * problem.channel_stride, rows * width.output);
-        // All are staged before any is read, since a load that straddles two recent stores stalls.
-        for (int64_t i = 0; i < count; ++i) {
-          copy(input + i * convolution.channel_stride, top, rows, buffers[stage] + i * stage_stride);
-        }
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t first_filter = (first + i) / channels * filters;
-          for (int64_t filter = 0; filter < filters; ++filter) {
-            correlate(buffers[stage] + i * stage_stride, gradient + (first_filter + filter) * problem.channel_stride,
-                      rows, buffers[sums] + i * sums_stride + filter * padded_taps * width_lanes);
+    for (const Range items : team.shares(problem.parts * convolution.input_channels)) {
+      for (int64_t item = items.begin, count; item < items.end; item += count) {
+        const int64_t part = item / convolution.input_channels, first = item % convolution.input_channels;
+        count = lesser(piece_channels, lesser(convolution.input_channels - first, items.end - item));
+        __builtin_memset(buffers[sums], 0, count * sums_stride * sizeof(float));
+        const Range share = part_of(convolution.images * height.output, 1, part, problem.parts);
+        for (int64_t row = share.begin, rows; row < share.end; row += rows) {
+          const int64_t image = row / height.output, top = row % height.output;
+          rows = lesser(piece_rows, lesser(height.output - top, share.end - row));
+          const float* input = convolution.input + image * convolution.image_stride + first * convolution.channel_stride;
+          const float* gradient = problem.gradient + image * problem.image_stride + top * width.output;
+          // Staging reads down the columns, which hardware prefetchers do not follow.
+          const int64_t first_input = greater(top * height.stride - height.padding, 0) * width.input;
+          prefetch(input + first_input, input_rows(rows) * width.input);
+          prefetch(gradient + first / channels * filters * problem.channel_stride, rows * width.output);
+          // All are staged before any is read, since a load that straddles two recent stores stalls.
+          for (int64_t i = 0; i < count; ++i) {
+            copy(input + i * convolution.channel_stride, top, rows, buffers[stage] + i * stage_stride);
+          }
+          for (int64_t i = 0; i < count; ++i) {
+            const int64_t first_filter = (first + i) / channels * filters;
+            for (int64_t filter = 0; filter < filters; ++filter) {
+              correlate(buffers[stage] + i * stage_stride, gradient + (first_filter + filter) * problem.channel_stride,
+                        rows, buffers[sums] + i * sums_stride + filter * padded_taps * width_lanes);
+            }
           }
         }
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        add_lanes(buffers[sums] + i * sums_stride, buffers[result]);
-        const int64_t group = (first + i) / channels, channel = (first + i) % channels;
-        epilogue.apply(team, epilogue.arguments,
-                       {buffers[result], taps, part, group * filters, filters, channel * taps, taps});
+        for (int64_t i = 0; i < count; ++i) {
+          add_lanes(buffers[sums] + i * sums_stride, buffers[result]);
+          const int64_t group = (first + i) / channels, channel = (first + i) % channels;
+          epilogue.apply(team, epilogue.arguments,
+                         {buffers[result], taps, part, group * filters, filters, channel * taps, taps});
+        }
       }
     }
   }

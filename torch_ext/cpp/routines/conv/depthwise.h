@@ -34,23 +34,24 @@ class Depthwise : Staging {
     }
 
     const int64_t channels = convolution.output_channels;
-    const Range items = team.share(convolution.images * channels * plane_pieces);
-    for (int64_t item = items.begin, count; item < items.end; item += count) {
-      const int64_t plane = item / plane_pieces, image = plane / channels, channel = plane % channels;
-      const int64_t top = item % plane_pieces * piece_rows, rows = lesser(piece_rows, height.output - top);
-      count = lesser(piece_channels, lesser(channels - channel, items.end - item));
-      // All are staged before any is read, since a load that straddles two recent stores stalls.
-      for (int64_t i = 0; i < count; ++i) {
-        const float* input = convolution.input + image * convolution.image_stride +
-                             (channel + i) / multiplier * convolution.channel_stride;
-        copy(input, top, flat ? rows : round_up(rows, tile_rows), buffers[stage] + i * stage_stride);
+    for (const Range items : team.shares(convolution.images * channels * plane_pieces)) {
+      for (int64_t item = items.begin, count; item < items.end; item += count) {
+        const int64_t plane = item / plane_pieces, image = plane / channels, channel = plane % channels;
+        const int64_t top = item % plane_pieces * piece_rows, rows = lesser(piece_rows, height.output - top);
+        count = lesser(piece_channels, lesser(channels - channel, items.end - item));
+        // All are staged before any is read, since a load that straddles two recent stores stalls.
+        for (int64_t i = 0; i < count; ++i) {
+          const float* input = convolution.input + image * convolution.image_stride +
+                               (channel + i) / multiplier * convolution.channel_stride;
+          copy(input, top, flat ? rows : round_up(rows, tile_rows), buffers[stage] + i * stage_stride);
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          filter(buffers[stage] + i * stage_stride, convolution.weight + (channel + i) * height.kernel * width.kernel,
+                 rows, buffers[sums] + i * sums_stride);
+        }
+        epilogue.apply(team, epilogue.arguments,
+                       {buffers[sums], sums_stride, image, channel, count, top * width.output, rows * width.output});
       }
-      for (int64_t i = 0; i < count; ++i) {
-        filter(buffers[stage] + i * stage_stride, convolution.weight + (channel + i) * height.kernel * width.kernel,
-               rows, buffers[sums] + i * sums_stride);
-      }
-      epilogue.apply(team, epilogue.arguments,
-                     {buffers[sums], sums_stride, image, channel, count, top * width.output, rows * width.output});
     }
   }
 

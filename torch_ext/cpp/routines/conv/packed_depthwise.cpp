@@ -100,25 +100,26 @@ KILN_EXPORT void kiln_packed_depthwise(const Team& team, const PackedGemm& probl
   if (!reserve_buffers(team, {run_blocks * block_pixels * piece}, sums)) return;
   const auto convolve = block_function(width);
 
-  const Range share = team.share(problem.images * height.output * across);
-  for (int64_t row = share.begin / across; row * across < share.end; ++row) {
-    const int64_t top = row % height.output * height.stride - height.padding;
-    const Range rows = {top < 0 ? divide_up(-top, height.dilation) : 0,
-                        lesser(divide_up(height.input - top, height.dilation), height.kernel)};
-    const float* input = problem.input + row / height.output * problem.image_stride +
-                         (top + rows.begin * height.dilation) * problem.row_stride;
-    const int64_t end = lesser(share.end - row * across, across);
-    for (int64_t first = greater(share.begin - row * across, 0); first < end; first += run_blocks) {
-      const Range pixels = {first * block_pixels, lesser(lesser(first + run_blocks, end) * block_pixels, width.output)};
-      for (int64_t channel = 0; channel < channels; channel += piece) {
-        const Range some = {channel, lesser(channel + piece, channels)};
-        for (int64_t x = pixels.begin; x < pixels.end; x += block_pixels) {
-          const int64_t left = x * width.stride - width.padding;
-          convolve(problem, {input + left * problem.pixel_stride, rows, left, some, sums[0] + (x - pixels.begin) * piece,
-                             piece});
+  for (const Range share : team.shares(problem.images * height.output * across)) {
+    for (int64_t row = share.begin / across; row * across < share.end; ++row) {
+      const int64_t top = row % height.output * height.stride - height.padding;
+      const Range rows = {top < 0 ? divide_up(-top, height.dilation) : 0,
+                          lesser(divide_up(height.input - top, height.dilation), height.kernel)};
+      const float* input = problem.input + row / height.output * problem.image_stride +
+                           (top + rows.begin * height.dilation) * problem.row_stride;
+      const int64_t end = lesser(share.end - row * across, across);
+      for (int64_t first = greater(share.begin - row * across, 0); first < end; first += run_blocks) {
+        const Range pixels = {first * block_pixels, lesser(lesser(first + run_blocks, end) * block_pixels, width.output)};
+        for (int64_t channel = 0; channel < channels; channel += piece) {
+          const Range some = {channel, lesser(channel + piece, channels)};
+          for (int64_t x = pixels.begin; x < pixels.end; x += block_pixels) {
+            const int64_t left = x * width.stride - width.padding;
+            convolve(problem, {input + left * problem.pixel_stride, rows, left, some, sums[0] + (x - pixels.begin) * piece,
+                               piece});
+          }
+          epilogue.apply(team, epilogue.arguments,
+                         {sums[0], piece, 0, row * width.output + pixels.begin, length(pixels), channel, length(some)});
         }
-        epilogue.apply(team, epilogue.arguments,
-                       {sums[0], piece, 0, row * width.output + pixels.begin, length(pixels), channel, length(some)});
       }
     }
   }

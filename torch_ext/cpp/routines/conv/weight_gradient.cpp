@@ -37,9 +37,11 @@ class PatchGradient {
                                           (block_taps + spare_rows) * sums_stride, lane_count * result_stride};
     if (!reserve_buffers(team, floats, buffers)) return;
 
+    Tasks tasks = team.tasks({0, divide_up(length(span), block_taps)});
     for (int64_t position = span.begin, count; position < span.end; position += count) {
       const int64_t tap = position % taps, block = position / taps % blocks;
       count = lesser(block_taps, lesser(taps - tap, span.end - position));
+      if (!tasks.includes((position - span.begin) / block_taps)) continue;
       const int64_t group = block / filter_blocks, first = group * filters;
       const int64_t filter = block % filter_blocks * block_filters;
       sum_block(position / taps / blocks,

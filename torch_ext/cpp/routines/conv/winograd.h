@@ -71,10 +71,13 @@ class Winograd {
     if (!reserve(block_tiles)) return;
 
     const auto columns_from = [&](int64_t first) { return Range{first, lesser(first + block_columns, columns.end)}; };
-    for (int64_t tile = part.rows.begin; tile < part.rows.end; tile += block_tiles) {
+    Tasks tasks = team.tasks({0, divide_up(length(part.rows), block_tiles) * divide_up(length(columns), block_columns)});
+    for (int64_t tile = part.rows.begin, item = 0; tile < part.rows.end; tile += block_tiles) {
       const Range tiles = {tile, lesser(tile + block_tiles, part.rows.end)};
-      for (int64_t each = tiles.begin; each < tiles.end; ++each) transform_input(each, each - tiles.begin);
+      int64_t transformed = 0;
       for (Range some = columns_from(columns.begin); length(some) > 0; some = columns_from(some.end)) {
+        if (!tasks.includes(item++)) continue;
+        for (; transformed < length(tiles); ++transformed) transform_input(tiles.begin + transformed, transformed);
         multiply(length(tiles), some, columns_from(some.end));
         deliver(tiles, some);
       }

@@ -18,9 +18,14 @@ namespace kiln {
 struct Block {
   int64_t batch;
   Range rows, depth, columns;
+
+  bool has_panels_of(const Block& other) const {
+    return batch == other.batch && depth.begin == other.depth.begin && columns.begin == other.columns.begin;
+  }
 };
 
-// One thread's blocks in order: depth runs fastest, then columns, rows and batches.
+// One part's blocks in order. Depth runs fastest, then columns, rows and batches. Where one block has all the depth,
+// rows run before columns, and so share their packed panels.
 class Schedule {
  public:
   Schedule(const Shape& shape, const Grid& grid, int rank)
@@ -37,10 +42,20 @@ class Schedule {
   // False after the last block.
   bool advance(Block& block) const {
     if (next_piece(block.depth, sizes.depth, {0, depth})) return true;
+    const bool shares_panels = sizes.depth >= depth;
+    if (shares_panels && next_piece(block.rows, sizes.rows, rows)) return true;
     if (next_piece(block.columns, sizes.columns, columns_of(block.batch))) return true;
-    if (next_piece(block.rows, sizes.rows, rows)) return true;
+    if (!shares_panels && next_piece(block.rows, sizes.rows, rows)) return true;
     block = first_of(block.batch + 1);
     return length(block.columns) > 0;
+  }
+
+  // Blocks that differ only in their depth count as one.
+  int64_t count() const {
+    const int64_t first = span.begin / padded_columns, last = (span.end - 1) / padded_columns;
+    const auto across = [&](int64_t batch) { return divide_up(length(columns_of(batch)), sizes.columns); };
+    const int64_t later = last > first ? (last - first - 1) * across(first + 1) + across(last) : 0;
+    return (across(first) + later) * divide_up(length(rows), sizes.rows);
   }
 
   BlockSizes sizes = {};
@@ -83,16 +98,20 @@ class BlockedProduct {
     band_rows = shape.transposed ? 96 : packs_strips || (widens_left && left.column_stride != 1) ? 48 : 12;
     if (!reserve(team, schedule.sizes)) return;
 
-    for (bool more = true; more;) {
+    Tasks tasks = team.tasks({0, team.is_divisible ? schedule.count() : INT64_MAX});
+    int64_t item = 0;
+    for (bool more = true; more && tasks != nullptr; item += block.depth.begin == 0) {
       Block next = block;
       more = schedule.advance(next);
       const auto next_left = more && next.batch != block.batch ? product.left(next.batch) : left;
-      upcoming.panels = {};
-      if (more) {
-        const int64_t steps = count_steps(length(block.rows), length(block.depth), length(block.columns));
-        upcoming.panels = Prefetcher(product.source(next.batch, next.depth, next.columns), steps);
+      if (tasks.includes(item)) {
+        upcoming.panels = {};
+        if (more && !next.has_panels_of(block)) {
+          const int64_t steps = count_steps(length(block.rows), length(block.depth), length(block.columns));
+          upcoming.panels = Prefetcher(product.source(next.batch, next.depth, next.columns), steps);
+        }
+        multiply_block(block, left, next_left.slice(more ? next.rows : Range{}, next.depth));
       }
-      multiply_block(block, left, next_left.slice(more ? next.rows : Range{}, next.depth));
       block = next;
       left = next_left;
     }
@@ -126,8 +145,10 @@ class BlockedProduct {
   // `following` is the part of the left operand that the next block reads.
   template <class T>
   void multiply_block(const Block& block, const View<T>& left, const View<T>& following) {
-    Panels<float> panels = product.pack(block.batch, block.depth, block.columns, buffers[panels_buffer]);
-    const View<float> strays = split_off_strays(panels, length(block.depth), left.column_stride == 1 || widens_left);
+    if (!block.has_panels_of(packed)) {
+      packed = block, panels = product.pack(block.batch, block.depth, block.columns, buffers[panels_buffer]);
+      strays = split_off_strays(panels, length(block.depth), left.column_stride == 1 || widens_left);
+    }
     const int64_t rows_ahead = packs_strips ? band_rows : 2 * strip_rows;
 
     for (Range band = {0, block.rows.begin}; band.end < block.rows.end;) {
@@ -213,6 +234,9 @@ class BlockedProduct {
   int64_t band_rows, sums_stride, result_stride;
   float* buffers[buffer_count];
   Upcoming upcoming;
+  Block packed = {-1};  // The next two are its right operand.
+  Panels<float> panels;
+  View<float> strays;
 };
 
 }  // namespace kiln

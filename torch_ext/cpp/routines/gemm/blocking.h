@@ -10,6 +10,7 @@ constexpr int64_t packed_budget = (lane_count >= 16 ? 384 : 256) * 1024 / sizeof
 constexpr int64_t partial_sums_budget = 768 * 1024 / sizeof(float);
 constexpr int64_t deepest_block = 8192;
 constexpr int64_t widest_block = 512;
+constexpr int64_t tallest_block = 256;  // Where more blocks cost no more packing. Each can be a task of its own.
 
 // Costs count vector multiply-adds, or the time that they would take.
 constexpr float read_cost = 3;       // Of a vector that comes from beyond the second-level cache.
@@ -53,7 +54,7 @@ struct BlockSizes {
   int64_t rows, depth, columns;
 };
 
-// For a thread that has `rows` x `columns` of a result to compute.
+// For a part that has `rows` x `columns` of a result to compute.
 inline BlockSizes choose_block_sizes(const Shape& shape, int64_t rows, int64_t columns) {
   // Each block of columns reads the left operand again, and each block of depth the partial sums.
   const int64_t wanted_columns = lesser(round_up(columns, lane_count), shape.long_rows ? 256 : 128);
@@ -62,7 +63,7 @@ inline BlockSizes choose_block_sizes(const Shape& shape, int64_t rows, int64_t c
   const int64_t aligned_depth = depth < shape.depth ? round_up(depth, step_depth) : depth;
   const int64_t fitting_columns = clamped(budget / depth, wanted_columns, widest_block);
   const int64_t block_columns = lesser(even_piece(columns, fitting_columns, panel_columns), round_up(columns, lane_count));
-  if (depth == shape.depth) return {rows, depth, block_columns};
+  if (depth == shape.depth) return {even_piece(rows, tallest_block, 48), depth, block_columns};
   return {even_piece(rows, partial_sums_budget / block_columns, 48), aligned_depth, block_columns};
 }
 

@@ -1,15 +1,8 @@
-// Instructions that multiply and add several bytes or bfloat16 in each lane.
-//
-// Whether this CPU has them is said when the library is loaded, so one build serves all CPUs of an instruction set.
+// Products of bytes, with and without instructions for them.
 #pragma once
-#include "packed_microkernel.h"
+#include "instructions.h"
 
 namespace kiln {
-
-enum DotProducts { byte_dot_products = 1, bfloat16_dot_products = 2 };  // As in targets.py.
-inline int dot_products = 0;
-
-KILN_EXPORT __attribute__((used)) inline void kiln_use_dot_products(int available) { dot_products = available; }
 
 using Shorts = Vec<int16_t, 2 * lane_count>;
 using UnsignedShorts = Vec<uint16_t, 2 * lane_count>;
@@ -43,9 +36,6 @@ KILN_INLINE V in_order(V sum) {
   return sum;
 }
 
-#if defined(KILN_AVX512) || defined(KILN_NEON)
-#define KILN_BYTE_DOT_PRODUCTS 1
-
 // Arm's instruction takes two signed operands, so there the unsigned one has to be moved down by this much.
 #if defined(KILN_NEON)
 constexpr int unsigned_shift = 128;
@@ -53,18 +43,6 @@ constexpr int unsigned_shift = 128;
 constexpr int unsigned_shift = 0;
 #endif
 
-// Adds four products of bytes to each lane. `first` is unsigned less `unsigned_shift`, and `second` is signed.
-KILN_INLINE Words dot_bytes(Words sum, Words first, Words second) {
-#if defined(KILN_NEON)
-  asm(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(first), "w"(second));
-#else
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second));
-#endif
-  return sum;
-}
-
 KILN_INLINE Words shifted_bytes(Words bytes) { return bytes ^ int32_t(unsigned_shift * 0x01010101u); }
-
-#endif
 
 }  // namespace kiln

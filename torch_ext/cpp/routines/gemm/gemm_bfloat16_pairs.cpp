@@ -1,6 +1,7 @@
 // Weights and activations in bfloat16, two to a word, summed in float32.
-#include "dot_products.h"
-#include "packed_gemm.h"
+#include "amx_microkernel.h"
+#include "choice.h"
+#include "mmla_microkernel.h"
 
 namespace kiln {
 
@@ -13,22 +14,24 @@ struct InBFloat16 : InFloat32 {
   }
 };
 
-#if defined(KILN_AVX512)
+#if defined(KILN_BFLOAT16_DOTS)
 struct InNativeBFloat16 : InFloat32 {
-  static KILN_INLINE Floats multiply_add(Floats sum, Words left, Words right) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
-    return sum;
-  }
+  static KILN_INLINE Floats multiply_add(Floats sum, Words left, Words right) { return dot_bfloat16(sum, left, right); }
 };
 #endif
 
-KILN_EXPORT void kiln_gemm_bfloat16_pairs(const Team& team, const PackedGemm& problem, const Epilogue& epilogue) {
-#if defined(KILN_AVX512)
-  if (dot_products & bfloat16_dot_products) {
-    return run_packed_gemm(microkernel<Broadcast<InNativeBFloat16>>, team, problem, epilogue);
-  }
+constexpr Candidate bfloat16_candidates[] = {
+#if defined(KILN_TILES)
+    {"AMX", bfloat16_tiles | bfloat16_dots, amx_microkernel<Broadcast<InNativeBFloat16>, false>},
+#elif defined(KILN_MATRICES)
+    {"bfmmla", bfloat16_dots, microkernel<Mmla<Broadcast<InNativeBFloat16>>>},
 #endif
-  run_packed_gemm(microkernel<Broadcast<InBFloat16>>, team, problem, epilogue);
-}
+#if defined(KILN_BFLOAT16_DOTS)
+    {KILN_BFLOAT16_DOTS, microkernel<Broadcast<InNativeBFloat16>>},
+#endif
+    {"portable", 0, microkernel<Broadcast<InBFloat16>>},
+};
+
+KILN_GEMM_OF_CANDIDATES(gemm_bfloat16_pairs, bfloat16_candidates, Trial::bfloat16)
 
 }  // namespace kiln

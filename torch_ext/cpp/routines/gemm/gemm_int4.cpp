@@ -1,11 +1,8 @@
 // Weights in 4 bits and activations in 8, both in groups of 32.
 #include "grouped_microkernel.h"
-#include "packed_gemm.h"
 
 namespace kiln {
 
-KILN_EXPORT void kiln_gemm_int4(const Team& team, const PackedGemm& problem, const Epilogue& epilogue) {
-  run_packed_gemm(grouped_microkernel<4>(), team, problem, epilogue);
-}
+KILN_GEMM_OF_CANDIDATES(gemm_int4, grouped_candidates<4>, Trial::groups)
 
 }  // namespace kiln

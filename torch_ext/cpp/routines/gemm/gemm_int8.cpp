@@ -1,6 +1,8 @@
 // Unsigned bytes of activations by signed bytes of weights, four to a word. The sums are int32, and exact.
+#include "amx_microkernel.h"
+#include "choice.h"
 #include "dot_products.h"
-#include "packed_gemm.h"
+#include "mmla_microkernel.h"
 
 namespace kiln {
 
@@ -15,7 +17,7 @@ struct InBytes : InFloat32 {
   }
 };
 
-#if defined(KILN_BYTE_DOT_PRODUCTS)
+#if defined(KILN_BYTE_DOTS)
 struct InNativeBytes : InFloat32 {
   using Sum = int32_t;
   static constexpr bool has_offset = unsigned_shift != 0;
@@ -27,13 +29,18 @@ struct InNativeBytes : InFloat32 {
 };
 #endif
 
-KILN_EXPORT void kiln_gemm_int8(const Team& team, const PackedGemm& problem, const Epilogue& epilogue) {
-#if defined(KILN_BYTE_DOT_PRODUCTS)
-  if (dot_products & byte_dot_products) {
-    return run_packed_gemm(microkernel<Broadcast<InNativeBytes>>, team, problem, epilogue);
-  }
+constexpr Candidate byte_candidates[] = {
+#if defined(KILN_TILES)
+    {"AMX", byte_tiles | byte_dots, amx_microkernel<Broadcast<InNativeBytes>, true>},
+#elif defined(KILN_MATRICES)
+    {"i8mm", byte_matrices | byte_dots, microkernel<Mmla<Broadcast<InNativeBytes>>>},
 #endif
-  run_packed_gemm(microkernel<Broadcast<InBytes>>, team, problem, epilogue);
-}
+#if defined(KILN_BYTE_DOTS)
+    {KILN_BYTE_DOTS, microkernel<Broadcast<InNativeBytes>>},
+#endif
+    {"portable", 0, microkernel<Broadcast<InBytes>>},
+};
+
+KILN_GEMM_OF_CANDIDATES(gemm_int8, byte_candidates, Trial::bytes)
 
 }  // namespace kiln

@@ -1,11 +1,8 @@
 // Weights and activations in 8 bits, both in groups of 32.
 #include "grouped_microkernel.h"
-#include "packed_gemm.h"
 
 namespace kiln {
 
-KILN_EXPORT void kiln_gemm_int8_groups(const Team& team, const PackedGemm& problem, const Epilogue& epilogue) {
-  run_packed_gemm(grouped_microkernel<8>(), team, problem, epilogue);
-}
+KILN_GEMM_OF_CANDIDATES(gemm_int8_groups, grouped_candidates<8>, Trial::groups)
 
 }  // namespace kiln

@@ -35,11 +35,13 @@ void multiply_gemv(const Team& team, int64_t batches, const Batch<V>& vectors, c
                             transposed ? count * stride : 0};
   if (!reserve_buffers(team, floats, buffers)) return;
 
+  Tasks tasks = team.tasks({0, divide_up(length(span), stride)});
   for (int64_t batch = batches > 1 ? span.begin / padded_columns : 0; batch * padded_columns < span.end; ++batch) {
     const View<V> left = vectors[batch];
     const View<T> right = matrices[batch];
     const int64_t end = lesser(span.end - batch * padded_columns, shape.columns);
     for (int64_t column = greater(span.begin - batch * padded_columns, 0); column < end; column += stride) {
+      if (!tasks.includes((batch * padded_columns + column - span.begin) / stride)) continue;
       const int64_t columns = lesser(end - column, stride);
       for (int64_t k = 0; k < depth; k += block_depth) {
         const Range some_depth = {k, lesser(k + block_depth, depth)};

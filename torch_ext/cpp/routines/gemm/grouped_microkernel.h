@@ -3,6 +3,7 @@
 // A K group is two such groups. Each column has one word with their scales and zero points, and then the levels.
 // Activations are rotated and quantized to bytes, 32 at a time, so that a group's sum is a dot product of integers.
 #pragma once
+#include "choice.h"
 #include "dot_products.h"
 
 namespace kiln {
@@ -105,7 +106,7 @@ struct NibbleDots {
   static KILN_INLINE Words whole(Words bytes) { return bytes; }
 };
 
-#if defined(KILN_BYTE_DOT_PRODUCTS)
+#if defined(KILN_BYTE_DOTS)
 struct ByteDots {
   static constexpr bool takes_bytes = true;
   static constexpr int shift = unsigned_shift;
@@ -220,11 +221,11 @@ struct Grouped {
 };
 
 template <int Bits>
-const Microkernel& grouped_microkernel() {
-#if defined(KILN_BYTE_DOT_PRODUCTS)
-  if (dot_products & byte_dot_products) return microkernel<Grouped<Bits, ByteDots>>;
+constexpr Candidate grouped_candidates[] = {
+#if defined(KILN_BYTE_DOTS)
+    {KILN_BYTE_DOTS, microkernel<Grouped<Bits, ByteDots>>},
 #endif
-  return microkernel<Grouped<Bits, NibbleDots>>;
-}
+    {"portable", 0, microkernel<Grouped<Bits, NibbleDots>>},
+};
 
 }  // namespace kiln

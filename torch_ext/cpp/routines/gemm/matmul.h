@@ -79,11 +79,12 @@ void multiply_operands(const Team& team, const Matmul& problem, const Epilogue& 
   const auto left = Batch<Left>::of(problem.left, problem.rows, problem.depth, epilogue);
   const auto right = Batch<Right>::of(problem.right, problem.depth, problem.columns, epilogue);
   if (!problem.experts.ends) return multiply_batches(team, problem.batches, left, right, epilogue);
-  for_each_expert(team, problem.experts, problem.rows, problem.columns, epilogue, [&](int64_t expert, Range rows) {
+  const auto multiply = [&](const Team& team, int64_t expert, Range rows) {
     const ShiftedEpilogue shifted = {epilogue, rows.begin};
     multiply_batches(team, 1, Batch<Left>::of(left[0].slice(rows, {0, problem.depth})), Batch<Right>::of(right[expert]),
                      {ShiftedEpilogue::apply, reinterpret_cast<const int64_t*>(&shifted)});
-  });
+  };
+  for_each_expert(team, problem.experts, problem.rows, problem.columns, epilogue, multiply);
 }
 
 // Each operand is in float32, or in `HalfType`.

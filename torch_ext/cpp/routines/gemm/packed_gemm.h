@@ -9,7 +9,7 @@ namespace kiln {
 
 constexpr int64_t weights_budget = 128 * 1024;  // Bytes.
 constexpr int64_t pixels_budget = (lane_count >= 16 ? 384 : 256) * 1024 / sizeof(float);
-constexpr int64_t band_rows = 24, widest_block = 256;
+constexpr int64_t widest_block = 256;
 constexpr int64_t min_block_rows = 192;  // Each block of rows reads the weights again.
 
 // These two may write up to a vector past the end.
@@ -37,23 +37,28 @@ class PackedGemmRunner {
         row_words(channels * problem.height.kernel * problem.width.kernel),
         depth(divide_up(row_words, kernel.input_words)),
         group_panels(divide_up(filters, panel_width)),
+        band_rows(kernel.band_rows),
         in_place(is_matrix(problem) && row_words == depth * kernel.input_words) {}
 
   // Multiplies these rows by the weights of one expert, which for an ordinary layer is the first.
-  void run(int64_t expert, Range all_rows) {
+  KILN_NOINLINE void run(int64_t expert, Range all_rows) {
     const float row_cost = problem.groups > 1 ? 0 : kernel.prepare ? 2 : in_place ? 0.25f : 0.4f;
     const Part part = packed_part(team, problem, length(all_rows), problem.groups * group_panels, row_cost);
     const Range panels = part.columns;
     if (part.empty() || !reserve(length(part.rows), lesser(length(panels) * panel_width, filters))) return;
-    for (int64_t row = part.rows.begin; row < part.rows.end; row += block_rows) {
+    // An item is a block of rows by a block of columns, through the whole depth.
+    const Range groups = {panels.begin / group_panels, divide_up(panels.end, group_panels)};
+    const int64_t column_blocks = divide_up(lesser(length(panels) * panel_width, filters), block_columns);
+    Tasks tasks = team.tasks({0, divide_up(length(part.rows), block_rows) * length(groups) * column_blocks});
+    for (int64_t row = part.rows.begin, item = 0; row < part.rows.end; row += block_rows) {
       const Range rows = {all_rows.begin + row, all_rows.begin + lesser(row + block_rows, part.rows.end)};
-      for (int64_t group = panels.begin / group_panels; group * group_panels < panels.end; ++group) {
+      for (int64_t group = groups.begin; group < groups.end; ++group, item += column_blocks) {
         const int64_t first = group * group_panels;
         const Range columns = {greater(panels.begin - first, 0) * panel_width,
                                lesser((panels.end - first) * panel_width, filters)};
         PackedWeights weights(kernel, problem.weight, depth);
         weights.data += (expert + group) * group_panels * weights.panel_bytes;
-        multiply_rows(group, weights, rows, columns, row + block_rows < part.rows.end);
+        multiply_rows(tasks, item, group, weights, rows, columns, row + block_rows < part.rows.end);
       }
     }
   }
@@ -67,11 +72,12 @@ class PackedGemmRunner {
            (problem.images == 1 || problem.image_stride == image);
   }
 
-  // Chooses the blocks for one thread's rows and columns.
+  // Chooses the blocks for one part's rows and columns.
   bool reserve(int64_t rows, int64_t columns) {
     widens = kernel.widen && rows >= kernel.widened_rows;
     const int64_t group_bytes = widens ? kernel.input_words * line_bytes : kernel.group_bytes;
-    chain = even_piece(depth, kernel.widen ? longest_chain / kernel.input_words : longest_chain * line_bytes / group_bytes, 1);
+    chain = even_piece(depth, kernel.widen ? longest_chain / kernel.input_words : longest_chain * line_bytes / group_bytes,
+                       kernel.depth_unit);
     // A few rows go down each panel to its end, so that the weights are read in the order that they lie.
     block_depth = rows <= streaming_rows ? depth : chain;
     const int64_t run = greater((rows == 1 ? gemv_vectors : widest_tile(problem)) * lane_count, panel_width);
@@ -92,11 +98,14 @@ class PackedGemmRunner {
     return reserve_buffers(team, floats, buffers);
   }
 
-  void multiply_rows(int64_t group, const PackedWeights& weights, Range rows, Range columns, bool more_rows) {
-    const View<float> left = prepared(activations(group, rows));
+  void multiply_rows(Tasks& tasks, int64_t item, int64_t group, const PackedWeights& weights, Range rows, Range columns,
+                     bool more_rows) {
+    View<float> left = {};
     const auto columns_from = [&](int64_t first) { return Range{first, lesser(first + block_columns, columns.end)}; };
     const auto depth_from = [&](int64_t first) { return Range{first, lesser(first + block_depth, depth)}; };
     for (Range some = columns_from(columns.begin); length(some) > 0; some = columns_from(some.end)) {
+      if (!tasks.includes(item++)) continue;
+      if (left.rows == 0) left = prepared(activations(group, rows));
       for (Range piece = depth_from(0); length(piece) > 0; piece = depth_from(piece.end)) {
         const bool is_last = piece.end == depth;
         const Range next = !is_last ? some : columns_from(some.end == columns.end && more_rows ? columns.begin : some.end);
@@ -105,7 +114,7 @@ class PackedGemmRunner {
                        fetches ? weights.memory(depth_from(is_last ? 0 : piece.end), next) : View<char>{});
       }
     }
-    is_warm = stay_cached;
+    is_warm |= stay_cached && left.rows > 0;
   }
 
   // `piece` counts K groups, and `next` is the memory of the block after this one.
@@ -203,6 +212,7 @@ class PackedGemmRunner {
   const PackedGemm& problem;
   const Epilogue& epilogue;
   const int64_t channels, filters, row_words, depth, group_panels;  // Of one group of filters. The depth counts K groups.
+  const int64_t band_rows;
   const bool in_place;
   bool widens, stay_cached, is_warm;
   const char* widened;  // The block that its buffer holds.
@@ -212,11 +222,13 @@ class PackedGemmRunner {
 
 inline void run_packed_gemm(const Microkernel& kernel, const Team& team, const PackedGemm& problem,
                             const Epilogue& epilogue) {
-  PackedGemmRunner runner(kernel, team, problem, epilogue);
+  const auto multiply = [&](const Team& team, int64_t expert, Range rows) {
+    PackedGemmRunner(kernel, team, problem, epilogue).run(expert, rows);
+    if (kernel.finish) kernel.finish();
+  };
   const int64_t rows = problem.images * problem.height.output * problem.width.output;
-  if (!problem.experts.ends) return runner.run(0, {0, rows});
-  for_each_expert(team, problem.experts, rows, problem.output_channels, epilogue,
-                  [&](int64_t expert, Range some) { runner.run(expert, some); });
+  if (!problem.experts.ends) return multiply(team, 0, {0, rows});
+  for_each_expert(team, problem.experts, rows, problem.output_channels, epilogue, multiply);
 }
 
 }  // namespace kiln

@@ -9,7 +9,8 @@
 namespace kiln {
 
 constexpr int panel_width = 16;
-constexpr int tallest_strip = 8;  // Each row takes an address register.
+constexpr int tallest_strip = 8;  // In vectors, where each row takes an address register.
+constexpr int tallest_tile = 32;
 
 // A tile this short is bound by memory. It asks for its weights so far ahead, and then reads as fast as a bare loop.
 constexpr int streaming_rows = 4, streaming_distance = 1024;
@@ -24,7 +25,7 @@ using TileFunction = void(const View<float>& left, const char* const* columns, c
 
 // Activations are handled in words of 32 bits, whatever those hold.
 struct Microkernel {
-  TileFunction* tiles[gemv_vectors + 1][tallest_strip + 1];  // By vectors and rows, so that no sum is wasted.
+  TileFunction* tiles[gemv_vectors + 1][tallest_tile + 1];  // By vectors and rows, so that no sum is wasted.
   int heights[gemv_vectors + 1];
   int widest;         // The vectors of the fastest tile for many rows.
   int input_words;    // Of one row, for a K group.
@@ -35,6 +36,9 @@ struct Microkernel {
   int widened_rows;   // From so many on, a block of weights goes through `widen`.
   void (*prepare)(const float* input, int64_t groups, float* left);  // Quantizes one row. It may be null.
   void (*widen)(const char* panel, int64_t groups, float* out);      // Decodes one to float32's layout. So may this.
+  void (*finish)();                                                  // Follows a thread's last tile. So may this.
+  int band_rows = 24;  // They pass over a block of weights together.
+  int depth_unit = 1;  // It is fastest on multiples of so many K groups.
 };
 
 // `Kernel` has the fields above as constants, `height(vectors)`, and a template `tile<Rows, Vectors>`.
@@ -154,6 +158,7 @@ class Tiling {
         Sums out = {sums.data + column, sums.stride, sums.accumulate || word > 0};
         for (int64_t strip = 0, row = 0; strip < strips.count; row += strips[strip++]) {
           if (destination && word == 0) destination->fetch(row, strips[strip], column, runs[run] * lane_count);
+          rows.rows = strips[strip];
           kernel.tiles[runs[run]][strips[strip]](rows, columns, out, upcoming);
           rows.data += strips[strip] * rows.row_stride;
           out.data += strips[strip] * out.stride;

@@ -1,4 +1,4 @@
-// The partitioner of every GEMM: threads form a grid over the result's rows and columns.
+// The partitioner of every GEMM: its parts form a grid over the result's rows and columns.
 #pragma once
 #include "view.h"
 
@@ -13,7 +13,7 @@ struct Grid {
   int64_t row_parts, column_parts;
   float cost;  // Of the busiest thread.
 
-  // One thread's part, cut at multiples of the units. A thread outside the grid gets nothing.
+  // Cut at multiples of the units. A rank outside the grid gets nothing.
   Part part(int64_t rank, int64_t rows, int64_t row_unit, int64_t columns, int64_t column_unit) const {
     if (rank >= row_parts * column_parts) return {};
     return {part_of(rows, row_unit, rank % row_parts, row_parts),
@@ -34,21 +34,24 @@ Grid choose_grid(int64_t threads, Cost cost) {
   return best;
 }
 
-// A mixture of experts: calls `multiply(expert, rows)` for each one that has rows. `ends` comes from the program's data,
-// so it is clamped. Rows past the last end belong to no expert, and their sums are zero.
+// A mixture of experts: calls `multiply(team, expert, rows)` for each one that has rows. `ends` comes from the program's
+// data, so it is clamped. Rows past the last end belong to no expert, and their sums are zero.
 template <class Multiply>
 void for_each_expert(const Team& team, const Experts& experts, int64_t rows, int64_t columns, const Epilogue& epilogue,
                      Multiply multiply) {
-  int64_t begin = 0;
-  for (int64_t expert = 0; expert < experts.count; ++expert) {
-    const int64_t end = clamped(experts.ends[expert], begin, rows);
-    if (end > begin) multiply(expert, Range{begin, end});
-    begin = end;
-  }
   constexpr int64_t width = 256;
   static const float zeros[width + line_floats] = {};
-  for (int64_t column = 0; team.rank == 0 && begin < rows && column < columns; column += width) {
-    epilogue.apply(team, epilogue.arguments, {zeros, 0, 0, begin, rows - begin, column, lesser(columns - column, width)});
+  int64_t expert = 0, begin = 0;
+  for (const Range task : team.tasks({0, experts.count})) {
+    for (; expert < task.end; ++expert) {
+      const int64_t end = clamped(experts.ends[expert], begin, rows);
+      if (end > begin && expert >= task.begin) multiply(team.within_task(), expert, Range{begin, end});
+      begin = end;
+    }
+    if (expert < experts.count || team.rank > 0 || begin == rows) continue;
+    for (int64_t column = 0; column < columns; column += width) {
+      epilogue.apply(team, epilogue.arguments, {zeros, 0, 0, begin, rows - begin, column, lesser(columns - column, width)});
+    }
   }
 }
 

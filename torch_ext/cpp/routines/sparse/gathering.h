@@ -30,10 +30,13 @@ inline int64_t row_after(const int32_t* starts, int64_t rows, int64_t work) {
   return low;
 }
 
-// This thread's rows of a CSR matrix.
-inline Range rows_for(const Team& team, const int32_t* starts, int64_t rows) {
-  const Range work = team.share(starts[rows] + rows * row_weight);
-  return {row_after(starts, rows, work.begin), row_after(starts, rows, work.end)};
+// Tasks count work, so that they are equal however the entries lie.
+inline Tasks tasks_for(const Team& team, const int32_t* starts, int64_t rows) {
+  return team.shares(starts[rows] + rows * row_weight);
+}
+
+inline Range rows_of(Range task, const int32_t* starts, int64_t rows) {
+  return {row_after(starts, rows, task.begin), row_after(starts, rows, task.end)};
 }
 
 // Asks for a row some entries ahead, since no hardware prefetcher can guess it.

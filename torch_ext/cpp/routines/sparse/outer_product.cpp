@@ -48,18 +48,20 @@ KILN_EXPORT void kiln_outer_product(const Team& team, const OuterProduct& proble
   Spmm sparse = {0, second.width, 0, second.is_double,
                           Part::operand<0>(second.values), Part::operand<1>(second.starts),
                           Part::operand<2>(second.columns), Part::operand<3>(second.dense)};
-  Team alone = team;
+  Team alone = team.within_task();
   alone.rank = 0, alone.size = 1;
 
-  const auto [begin, last] = rows_for(team, starts, second.rows);
   const int64_t max_entries = gathered_bytes / (second.width * sizeof(float));
-  for (int64_t row = begin, end; row < last; row = end) {
-    for (end = row + 1; end < lesser(last, row + max_rows) && starts[end + 1] - starts[row] <= max_entries;) ++end;
-    sampling.column = starts[row], sampled.entries = starts[end] - starts[row];
-    sampling.operands[2] = rows + starts[row], sampling.operands[3] = columns + starts[row];
-    if (sampled.entries) problem.sample(alone, sampled, sampling.shifted());
-    multiplying.row = row, sparse.rows = end - row, multiplying.operands[1] = starts + row;
-    problem.multiply(alone, sparse, multiplying.shifted());
+  for (const Range task : tasks_for(team, starts, second.rows)) {
+    const auto [begin, last] = rows_of(task, starts, second.rows);
+    for (int64_t row = begin, end; row < last; row = end) {
+      for (end = row + 1; end < lesser(last, row + max_rows) && starts[end + 1] - starts[row] <= max_entries;) ++end;
+      sampling.column = starts[row], sampled.entries = starts[end] - starts[row];
+      sampling.operands[2] = rows + starts[row], sampling.operands[3] = columns + starts[row];
+      if (sampled.entries) problem.sample(alone, sampled, sampling.shifted());
+      multiplying.row = row, sparse.rows = end - row, multiplying.operands[1] = starts + row;
+      problem.multiply(alone, sparse, multiplying.shifted());
+    }
   }
 }
 

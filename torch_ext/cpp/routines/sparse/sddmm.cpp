@@ -49,17 +49,18 @@ void multiply(const Team& team, const Sddmm& problem, const Epilogue& epilogue) 
       {data_of<T>(problem.left, epilogue), problem.left.row_stride, data_of<int32_t>(problem.rows, epilogue)},
       {data_of<T>(problem.right, epilogue), problem.right.row_stride, data_of<int32_t>(problem.columns, epilogue)}};
   const Prefetcher prefetcher(problem.entries, problem.dense_elements * sizeof(T));
-  const Range share = team.share(divide_up(problem.entries, tile_entries));
 
-  for (int64_t first = share.begin * tile_entries; first < share.end * tile_entries; first += tile_entries) {
-    const Range entries = {first, lesser(first + tile_entries, problem.entries)};
-    Side<T> left = sides[0], right = sides[1];
-    alignas(64) T tile[tile_entries + 16] = {};
-    for (int64_t k = 0; k < problem.depth; k += widest, left.data += widest, right.data += widest) {
-      add_products(left, right, entries, lesser(widest, problem.depth - k), prefetcher, tile);
+  for (const Range share : team.shares(divide_up(problem.entries, tile_entries))) {
+    for (int64_t first = share.begin * tile_entries; first < share.end * tile_entries; first += tile_entries) {
+      const Range entries = {first, lesser(first + tile_entries, problem.entries)};
+      Side<T> left = sides[0], right = sides[1];
+      alignas(64) T tile[tile_entries + 16] = {};
+      for (int64_t k = 0; k < problem.depth; k += widest, left.data += widest, right.data += widest) {
+        add_products(left, right, entries, lesser(widest, problem.depth - k), prefetcher, tile);
+      }
+      const Tile result = {reinterpret_cast<const float*>(tile), tile_entries, 0, 0, 1, first, length(entries)};
+      epilogue.apply(team, epilogue.arguments, result);
     }
-    const Tile result = {reinterpret_cast<const float*>(tile), tile_entries, 0, 0, 1, first, length(entries)};
-    epilogue.apply(team, epilogue.arguments, result);
   }
 }
 

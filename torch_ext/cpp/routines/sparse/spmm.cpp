@@ -62,21 +62,23 @@ void multiply(const Team& team, const Spmm& problem, const Epilogue& epilogue) {
   const Operands<T> x = {data_of<T>(problem.values, epilogue),        data_of<T>(problem.dense, epilogue), starts,
                          data_of<int32_t>(problem.columns, epilogue), problem.dense.row_stride,
                          {starts[problem.rows], int64_t(problem.dense_elements * sizeof(T))}};
-  const Range own = rows_for(team, starts, problem.rows);
   const int64_t step = problem.width == 1 ? tile_rows * widest : tile_rows;
   alignas(64) T tile[tile_rows * widest + 16];
 
-  for (int64_t row = own.begin; row < own.end; row += step) {
-    const Range rows = {row, lesser(row + step, own.end)};
-    for (int64_t column = 0; column < problem.width; column += widest) {
-      const int64_t width = lesser(widest, problem.width - column), stride = problem.width == 1 ? 1 : widest;
-      if (problem.width == 1) {
-        multiply_by_vector(x, rows, tile);
-      } else {
-        by_vectors[(width - 1) / lanes](x, rows, column, width, tile, stride);
+  for (const Range task : tasks_for(team, starts, problem.rows)) {
+    const Range own = rows_of(task, starts, problem.rows);
+    for (int64_t row = own.begin; row < own.end; row += step) {
+      const Range rows = {row, lesser(row + step, own.end)};
+      for (int64_t column = 0; column < problem.width; column += widest) {
+        const int64_t width = lesser(widest, problem.width - column), stride = problem.width == 1 ? 1 : widest;
+        if (problem.width == 1) {
+          multiply_by_vector(x, rows, tile);
+        } else {
+          by_vectors[(width - 1) / lanes](x, rows, column, width, tile, stride);
+        }
+        const Tile result = {reinterpret_cast<const float*>(tile), stride, 0, row, rows.end - row, column, width};
+        epilogue.apply(team, epilogue.arguments, result);
       }
-      const Tile result = {reinterpret_cast<const float*>(tile), stride, 0, row, rows.end - row, column, width};
-      epilogue.apply(team, epilogue.arguments, result);
     }
   }
 }

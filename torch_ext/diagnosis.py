@@ -3,21 +3,33 @@
 import contextlib
 import ctypes
 import enum
+import itertools
 import platform
 import tempfile
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from .cache import Cache, current_cache
-from .compiler import MISSING_COMPILER_ADVICE, find_compiler, missing_compiler_message
-from .errors import BuildError, SettingError
-from .isa import current_isa, supported_isas
-from .pool import usable_cores
-from .toolchain import Toolchain
+from .system import usable_cores
+from .targets import extensions, tile_refusal
+from .toolchain import (
+    MISSING_COMPILER_ADVICE,
+    BuildError,
+    Cache,
+    SettingError,
+    Toolchain,
+    current_cache,
+    current_isa,
+    find_compiler,
+    missing_compiler_message,
+    supported_isas,
+)
+from .toolchain.flags import source_files
+
+_CHOOSING = {"int8": "gemm_int8", "int4": "gemm_int4", "bfloat16": "gemm_bfloat16_pairs"}
+_AGREES, _LACKS_INSTRUCTIONS, _DISAGREES = range(3)  # As in choice.h.
 
 _VECTOR_TRIAL = """
 #include "team.h"
@@ -77,9 +89,43 @@ def _check_torch() -> Iterator[Finding]:
     threads, cores = torch.get_num_threads(), usable_cores()
     detail = f"{threads} (usable cores: {cores})"
     if threads > cores:
-        yield Finding("threads", Verdict.WARNING, detail, f"Threads wait for each other. Set OMP_NUM_THREADS={cores}.")
+        yield Finding(
+            "threads",
+            Verdict.WARNING,
+            detail,
+            f"Kernels use only the cores, but ATen's threads wait for each other. Set OMP_NUM_THREADS={cores}.",
+        )
     else:
         yield Finding("threads", Verdict.OK, detail)
+    yield from _check_gpus()
+
+
+def _check_gpus() -> Iterator[Finding]:
+    import torch
+
+    if not torch.cuda.is_available():
+        yield Finding(
+            "GPU", Verdict.OK, "torch sees none" if torch.version.cuda else "this torch is built without CUDA"
+        )
+        return
+    from .runtime.gpu.discovery import obstacle
+
+    for index in range(torch.cuda.device_count()):
+        device, name = torch.device("cuda", index), torch.cuda.get_device_name(index)
+        if reason := obstacle(device):
+            yield Finding(f"GPU {index}", Verdict.WARNING, name, f"Its operators run in ATen: {reason}.")
+            continue
+        x = torch.arange(4.0, device=device)
+        try:
+            squares = torch.compile(lambda x: x * x, backend="kiln")(x).tolist()
+        except RuntimeError as error:
+            yield Finding(f"GPU {index}", Verdict.FAILED, name, str(error))
+        else:
+            yield Finding(
+                f"GPU {index}",
+                Verdict.OK if squares == [0, 1, 4, 9] else Verdict.FAILED,
+                f"{name}: a trial kernel gave {squares}",
+            )
 
 
 def _check_backend() -> Iterator[Finding]:
@@ -125,6 +171,7 @@ def _check_compiler() -> Iterator[Finding]:
             toolchain = Toolchain(compiler, current_isa(), Cache(Path(folder)))
             yield _try_vectors(toolchain)
             yield _try_threads(toolchain)
+            yield from _check_microkernels(toolchain)
         except SettingError as error:
             yield Finding("trial build", Verdict.FAILED, str(error), "Correct or unset the variable.")
         except BuildError as error:
@@ -135,8 +182,8 @@ def _check_compiler() -> Iterator[Finding]:
 def _empty_folder() -> tempfile.TemporaryDirectory[str]:
     """For a build that no cache answers; inside the real cache if possible, to load from the same file system."""
     with contextlib.suppress(OSError, SettingError):
-        return tempfile.TemporaryDirectory(prefix="kiln-trial-", dir=current_cache().folder)
-    return tempfile.TemporaryDirectory(prefix="kiln-trial-")
+        return tempfile.TemporaryDirectory(prefix="kiln-trial-", dir=current_cache().folder, ignore_cleanup_errors=True)
+    return tempfile.TemporaryDirectory(prefix="kiln-trial-", ignore_cleanup_errors=True)
 
 
 def _try_vectors(toolchain: Toolchain) -> Finding:
@@ -149,9 +196,42 @@ def _try_vectors(toolchain: Toolchain) -> Finding:
 
 def _try_threads(toolchain: Toolchain) -> Finding:
     present = (ctypes.c_int * 2)()
-    with warnings.catch_warnings(action="ignore"):  # The finding says the same.
-        toolchain.build(_TEAM_TRIAL, openmp=True).result().gather(present)
+    toolchain.build(_TEAM_TRIAL, openmp=True).result().gather(present)
     if all(present):
         return Finding("OpenMP", Verdict.OK, "a region ran on two threads")
-    advice = "Install GCC with libgomp, or set CXX to such a compiler, then run `torchkiln cache clear`."
-    return Finding("OpenMP", Verdict.WARNING, "kernels run on one thread", advice)
+    return Finding("OpenMP", Verdict.OK, "not shared with torch, so kernels have threads of their own")
+
+
+def _check_microkernels(toolchain: Toolchain) -> Iterator[Finding]:
+    if refusal := tile_refusal():
+        yield Finding("AMX", Verdict.WARNING, refusal, "It needs Linux 5.16 or later.")
+    if not extensions():
+        yield Finding("microkernels", Verdict.OK, "portable: this CPU has no dot products of bytes or bfloat16")
+        return
+    sources = {name: source_files()[f"{routine}.cpp"].read_text("utf-8") for name, routine in _CHOOSING.items()}
+    for name, build in {name: toolchain.build(source) for name, source in sources.items()}.items():
+        yield microkernel_finding(name, _verdicts(build.result(), _CHOOSING[name]))
+
+
+def _verdicts(library: ctypes.CDLL, routine: str) -> Iterator[tuple[str, int]]:
+    library.kiln_use_dot_products(int(extensions()))
+    judge, verdict = library[f"kiln_judge_{routine}"], ctypes.c_int()
+    judge.restype = ctypes.c_char_p
+    for name in itertools.takewhile(bool, (judge(index, ctypes.byref(verdict)) for index in itertools.count())):
+        yield name.decode(), verdict.value
+
+
+def microkernel_finding(topic: str, verdicts: Iterable[tuple[str, int]]) -> Finding:
+    """The candidates come best first, and the last always agrees."""
+    passed_over: dict[str, int] = {}
+    for chosen, verdict in verdicts:
+        if verdict == _AGREES:
+            break
+        passed_over[chosen] = verdict
+    reasons = (
+        f"{name} {'failed its check' if why == _DISAGREES else 'is not available'}" for name, why in passed_over.items()
+    )
+    detail = "; ".join([chosen + ", checked against the portable kernel" * (chosen != "portable"), *reasons])
+    if _DISAGREES in passed_over.values():
+        return Finding(topic, Verdict.WARNING, detail, "Results are right. Please report this, with the CPU's name.")
+    return Finding(topic, Verdict.OK, detail)
