@@ -1,6 +1,6 @@
 """The stages in order, from one functional ATen graph to a function that runs it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import GraphModule
@@ -14,6 +14,7 @@ from .graph.frozen import mark_frozen
 from .graph.history import History, run_passes
 from .graph.mutable_calls import write_in_place
 from .graph.pipeline import Pass
+from .graph.repeats import Repeats, find_repeats
 from .ir.program import Call, Program
 from .ir.tensor import Buffer
 from .linking import build_code, replaying
@@ -33,6 +34,7 @@ from .runtime.plan import Capturing, LaunchPlan
 from .runtime.queueing import GpuCode
 from .runtime.runner import Runner, make_runner
 from .scheduling.capturing import inspect_for_capture
+from .scheduling.repeating import repeat_blocks
 from .scheduling.schedule import Source, plan_launches
 from .targets import Target
 from .toolchain import Toolchain
@@ -47,6 +49,7 @@ class Compilation:
     history: History
     joint: History | None  # That of the graph which held both forward and backward.
     module: GraphModule
+    repeats: Repeats | None  # If so, the next three are those of its shorter graph.
     program: Program
     steps: list[Kernel | Call]
     sources: dict[Kernel, Source]
@@ -81,6 +84,37 @@ def compile_graph(
         weights = [*weights, *range(inputs - len(prologue.results), inputs)]
     write_in_place(module.graph)
     progress.report("lowering")
+    is_backward, wants_replay = role == "backward", options.mode == "reduce-overhead" and not is_body
+    plan: LaunchPlan | None = None
+    capturing = None
+    # Reports and checks look at each block's own kernels.
+    if repeats := None if options.keep_graphs or is_backward or is_body else find_repeats(module, weights):
+        program, steps, sources = _make_kernels(repeats.module, devices, weights, role, repeats.copies)
+        plan = repeat_blocks(plan_launches(program, steps, sources, False), repeats, [*program.constants])
+    if plan is None:
+        repeats, (program, steps, sources) = None, _make_kernels(module, devices, weights, role)
+        capturing = inspect_for_capture(module.graph, program, is_backward) if wants_replay and devices.triton else None
+        is_replayed = bool(capturing and not capturing.obstacle)
+        plan = plan_launches(program, steps, sources, is_backward, is_replayed, is_body)
+    progress.report("building kernels")
+    native, gpu = build_code(plan, devices)
+    run = replaying(make_runner(plan, program.constants, native, gpu), capturing, [*weights], devices)
+    built = plan, native, gpu, prologue, capturing, [*weights], is_body, run
+    return Compilation(role, history, joint, module, repeats, program, steps, sources, *built)
+
+
+def plan_for_width(compilation: Compilation, vector_bytes: int) -> LaunchPlan:
+    """The plan of a graph for the CPU, with its kernels written for other vectors."""
+    program, sources = compilation.program, {kernel: emit_cpp(kernel, vector_bytes) for kernel in compilation.sources}
+    plan = plan_launches(program, compilation.steps, sources, False, is_body=compilation.is_body)
+    whole = repeat_blocks(plan, compilation.repeats, [*program.constants]) if compilation.repeats else plan
+    assert whole is not None
+    return whole
+
+
+def _make_kernels(
+    module: GraphModule, devices: Devices, weights: Collection[int], role: str, copies: Mapping[str, int] = {}
+) -> tuple[Program, list[Kernel | Call], dict[Kernel, Source]]:
     with unset_fake_temporarily(), disable_current_modes():
         program = lower(module, devices.target, weights, is_inference=role == "inference")
     on_host = [device for device, target in program.targets.items() if target.language == "cpp"]
@@ -88,31 +122,14 @@ def compile_graph(
     for step in program.steps:  # The routines build while the kernels are planned.
         if toolchain and isinstance(step, Buffer) and step.contraction and step.device in on_host:
             libraries.start_routine(toolchain, step.contraction.routine)
-
-    steps, private = _plan_kernels(program)
+    steps, private = _plan_kernels(program, copies)
     check_room(module, steps)
     kernels = [step for step in steps if isinstance(step, Kernel)]
-    sources = {kernel: _emit(kernel, private, program.targets[kernel.device], toolchain) for kernel in kernels}
-
-    is_backward, wants_replay = role == "backward", options.mode == "reduce-overhead" and not is_body
-    capturing = inspect_for_capture(module.graph, program, is_backward) if wants_replay and devices.triton else None
-    is_replayed = bool(capturing and not capturing.obstacle)
-    plan = plan_launches(program, steps, sources, is_backward, is_replayed, is_body)
-    progress.report("building kernels")
-    native, gpu = build_code(plan, devices)
-    run = replaying(make_runner(plan, program.constants, native, gpu), capturing, [*weights], devices)
-    built = plan, native, gpu, prologue, capturing, [*weights], is_body, run
-    return Compilation(role, history, joint, module, program, steps, sources, *built)
+    return program, steps, {each: _emit(each, private, program.targets[each.device], toolchain) for each in kernels}
 
 
-def plan_for_width(compilation: Compilation, vector_bytes: int) -> LaunchPlan:
-    """The plan of a graph for the CPU, with its kernels written for other vectors."""
-    sources = {kernel: emit_cpp(kernel, vector_bytes) for kernel in compilation.sources}
-    return plan_launches(compilation.program, compilation.steps, sources, False, is_body=compilation.is_body)
-
-
-def _plan_kernels(program: Program) -> tuple[list[Kernel | Call], set[Buffer]]:
-    groups, private = fuse(tile_transposes(reuse_in_place(inline(program))))
+def _plan_kernels(program: Program, copies: Mapping[str, int]) -> tuple[list[Kernel | Call], set[Buffer]]:
+    groups, private = fuse(tile_transposes(reuse_in_place(inline(program, copies))))
     steps = [
         group if isinstance(group, Call) else build_kernel(group, private, program.targets[group.device])
         for group in groups

@@ -25,15 +25,15 @@ from .torch_compat import (
 _LITERALS = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class _Forgettable(Exception):
-    """A call's result depends on more than its operands' types and layouts."""
+class UnknownFacts(Exception):
+    """There is more to know of a value than its type and layout."""
 
 
 def _is_ordinary_fake(value: Any) -> bool:
     return type(value) is FakeTensor and value.constant is None and is_plain_tensor(value)
 
 
-def _facts_of(value: Any) -> Hashable:
+def facts_of(value: Any) -> Hashable:
     if _is_ordinary_fake(value):
         sizes = (*value.shape, *value.stride(), value.storage_offset())
         return (
@@ -42,12 +42,12 @@ def _facts_of(value: Any) -> Hashable:
             *(each if isinstance(each, int) else raw_expression_of(each) for each in sizes),
         )
     if isinstance(value, list | tuple):
-        return list, *map(_facts_of, value)
+        return list, *map(facts_of, value)
     if isinstance(value, torch.SymInt):
         return raw_expression_of(value)
     if value is None or isinstance(value, _LITERALS):
         return repr(value)
-    raise _Forgettable
+    raise UnknownFacts
 
 
 @functools.cache
@@ -66,8 +66,8 @@ def recall_fake(known: dict[Hashable, Any], call: tuple[Any, Any, Any], compute:
     """
     target, args, kwargs = call
     try:
-        key = _follows_from_layouts(target) and (target, _facts_of(args), _facts_of([*kwargs.items()]))
-    except _Forgettable:
+        key = _follows_from_layouts(target) and (target, facts_of(args), facts_of([*kwargs.items()]))
+    except UnknownFacts:
         key = False
     if key in known:
         return copy_of_fake(known[key])

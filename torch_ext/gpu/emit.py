@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..ir.contraction import Matmul
+from ..ir.contraction import FlexAttention, Matmul
 from ..ir.index import Index, SizeText, Symbol
 from ..ir.scalar import Literal
 from ..ir.tensor import Buffer, dense_strides
@@ -15,6 +15,7 @@ from ..loops.ir import Kernel, Store, flatten
 from ..loops.library import Strided, library_form, strided
 from ..runtime.gpu.records import Dimension, Function, GpuKernel, Matrices, Product
 from ..targets import Target
+from .attention import AttentionWriter, shapes_for
 from .code import Code, Parameter, Parameters
 from .indices import Indices, size_over
 from .levels import arrange
@@ -45,6 +46,10 @@ class _Emitter:
 
     def emit(self, target: Target) -> TritonSource:
         routine = self.kernel.routine
+        if routine and isinstance(problem := routine.contraction, FlexAttention):
+            draft = self.draft(AttentionWriter(self.kernel, self.parameters, self.private).write(), "attention")
+            function = self.complete(replace(draft, batches=self.size(problem.batches), shapes=shapes_for(problem)))
+            return TritonSource(function.name, function.source, self.arguments, function)
         if routine is None or not isinstance(routine.contraction, Matmul):
             function = self.complete(self.draft(self.plain_loops(), self.kernel.routine_name or "loops"))
             return TritonSource(function.name, function.source, self.arguments, function)

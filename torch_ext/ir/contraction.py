@@ -23,6 +23,10 @@ class TileElement(Scalar):
         super().__init__(dtype, indices=(batch, row, column))
 
 
+class SecondTileElement(TileElement):
+    """In the gradients of FlexAttention: the same element of a second product."""
+
+
 @dataclass(eq=False)
 class Contraction:
     """Its result is a batch of matrices. Each operand is a stage that says where its elements come from."""
@@ -216,10 +220,16 @@ class Attention(Contraction):
 
 @dataclass(eq=False)
 class FlexAttention(Attention):
-    """With a `score_mod`. Its operand `blocks` [head, block of queries, block of keys] is zero where all is masked."""
+    """With a `score_mod`. Its operand `blocks` [head, block of queries, block of keys] is zero where all is masked.
+
+    Each gradient has the same form with no softmax: `score_mod` gives the weights of the values, and may also read the
+    product of `second_query` and `second_key`. Only Triton has that form, since torch refuses it on the CPU.
+    """
 
     query_block: Index
     key_block: Index
+    normalizes: bool = True
+    second_features: Index = 0
 
 
 @dataclass(eq=False)

@@ -1,16 +1,17 @@
-"""`flex_attention`: the attention routine, which calls back into generated code for each tile of scores."""
+"""`flex_attention` and its gradients: attention that runs generated code on each tile of scores."""
 
 import math
 import operator
-from collections.abc import Collection, Container, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..graph.nodes import is_pure
-from ..ir.contraction import FlexAttention, TileElement
+from ..ir.contraction import FlexAttention, SecondTileElement, TileElement
 from ..ir.dtypes import HALVES, computed_as, name_of
 from ..ir.index import Axis, Index, ceil_divide
 from ..ir.rewriting import Rewriter, masked
@@ -18,45 +19,139 @@ from ..ir.scalar import Position, Read, Scalar, apply, cast, select
 from ..ir.tensor import Buffer, Indices, Mode, Stage, Tensor, domain, stage_of
 from ..torch_compat import OpOverload
 from .attention import by_head, side_result
-from .building import broadcast, elementwise, filled, fold, number
-from .contractions import leave_to_library, operands_of, result_of
+from .building import broadcast, converted, elementwise, filled, fold, keep, number, reduce
+from .contractions import operands_of, result_of
 from .evaluation import EMPTY, Evaluator
 from .registry import Unsupported
-from .views import reshape
+from .views import permute, reshape
+
+_WIDEST_ON_GPU, _LEAST_TILE = 256, 16
+_LN_2 = math.log(2)
 
 
-def flex_attention(
-    evaluator: Evaluator, operands: Sequence[Any], used: Collection[int], made: Container[Buffer]
-) -> Any:
-    """`made` holds the buffers that the graph has so far. The result is attention's, and its logsumexp in base 2."""
-    query, key, value, score_mod, block_mask, scale, _, score_captures, mask_captures = operands
-    leave_to_library(evaluator.target, "torch's unfused attention")
-    if query.dtype not in (torch.float32, *HALVES):
-        raise Unsupported(f"the tuned routine works in float32, not {name_of(query.dtype)}")
-    if any(0 in each.shape for each in (query, key, value)):
-        raise Unsupported(EMPTY)
+class _Score(NamedTuple):
+    place: list[Index]  # Its batch, head, query and key.
+    arguments: list[Scalar]  # Those of `score_mod`.
+    modified: Scalar
+    second: Scalar
+
+
+Weigh: TypeAlias = Callable[[_Score], Scalar]
+
+
+@dataclass
+class _Call:
+    """What the forward and the backward operator share. `made` holds the buffers that the graph has so far."""
+
+    evaluator: Evaluator
+    made: Container[Buffer]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score_mod: GraphModule
+    block_mask: Sequence[Any]
+    scale: float
+    score_captures: Sequence[Any]
+    mask_captures: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        if self.query.dtype not in (torch.float32, *HALVES):
+            raise Unsupported(f"the tuned routine works in float32, not {name_of(self.query.dtype)}")
+        if any(0 in each.shape for each in (self.query, self.key, self.value)):
+            raise Unsupported(EMPTY)
+        self.batch, self.heads = self.query.shape[:2]
+        self.is_triton = self.evaluator.target.language == "triton"
+        widths, blocks = (self.query.shape[3], self.value.shape[3]), self.block_mask[-3:-1]
+        if self.is_triton and not all(isinstance(each, int) and each <= _WIDEST_ON_GPU for each in widths):
+            raise Unsupported(f"its heads are of a symbolic width, or wider than {_WIDEST_ON_GPU}")
+        if self.is_triton and not all(isinstance(each, int) and each % _LEAST_TILE == 0 for each in blocks):
+            raise Unsupported(f"the blocks of its mask are no multiple of {_LEAST_TILE}")
+        shape = self.batch, self.heads, self.query.shape[2], self.key.shape[2]
+        self.blocks = _seen_blocks(self.block_mask, shape)
+
+    def product(self, weigh: Weigh, is_transposed: bool = False, normalizes: bool = False, **tensors: Tensor) -> Buffer:
+        """Where it is transposed, the operand `query` has a row for each key."""
+        batches, rows, keys = self.batch * self.heads, tensors["query"].shape[2], tensors["key"].shape[2]
+        axes, at = domain((batches, keys, rows))
+        place = [at[0] // self.heads, at[0] % self.heads, *(at[1:] if is_transposed else at[:0:-1])]
+        positions = [Position(index, torch.int32) for index in place]
+        score = TileElement(at[0], at[1], at[2]) * number(self.scale, torch.float32)
+        is_seen = self.applied(self.block_mask[-1], positions, self.mask_captures)
+        modified = cast(self.applied(self.score_mod, [score, *positions], self.score_captures), torch.float32)
+        weight = weigh(_Score(place, [score, *positions], modified, SecondTileElement(at[0], at[1], at[2])))
+
+        whole = {name: broadcast(x, (self.batch, *x.shape[1:])) for name, x in tensors.items()}
+        heads = {name: by_head(x, self.batch, self.heads) for name, x in whole.items()}
+        given = {name: stage_of(x) for name, x in heads.items()} if self.is_triton else operands_of(**heads)
+        blocks = permute(self.blocks, (0, 1, 3, 2)) if is_transposed else self.blocks
+        given["blocks"] = stage_of(by_head(blocks, self.batch, self.heads))
+        row_block, key_block = self.block_mask[-3:-1][:: -1 if is_transposed else 1]
+        sizes = batches, rows, tensors["value"].shape[3], given, keys, tensors["key"].shape[3]
+        problem = FlexAttention(*sizes, False, number(1, torch.float32), row_block, key_block, normalizes)
+        problem.second_features = tensors["second_key"].shape[3] if "second_key" in tensors else 0
+        problem.dtype = self.query.dtype if self.is_triton else torch.float32
+        problem.score_mod = Stage(axes, at, select(is_seen, weight, -math.inf if normalizes else 0))
+        return result_of(problem)
+
+    def applied(self, function: GraphModule, given: Sequence[Scalar], captures: Sequence[Any]) -> Scalar:
+        return _applied(self.evaluator, function, given, captures, self.made)
+
+    def shaped_like(self, result: Buffer, like: Tensor) -> Tensor:
+        """Heads and batches that share a key add up their gradients."""
+        batch, heads, *matrix = like.shape
+        parts = reshape(result.read(), (self.batch, heads, self.heads // heads, *matrix))
+        shared = [dim for dim, is_shared in ((0, batch != self.batch), (2, heads != self.heads)) if is_shared]
+        return reshape(reduce("add", parts, shared) if shared else parts, like.shape)
+
+
+def _forward(evaluator: Evaluator, operands: Sequence[Any], used: Collection[int], made: Container[Buffer]) -> Any:
+    """The result is attention's, and its logsumexp in base 2."""
+    query, key, value, score_mod, block_mask, scale, _, *captures = operands
     if 2 in used:
         raise Unsupported("its largest scores are asked for")
-    (batch, heads, queries, features), keys = query.shape, key.shape[2]
-    axes, (head, key_place, query_place) = domain((batch * heads, keys, queries))
-    places = [Position(index, torch.int32) for index in (head // heads, head % heads, query_place, key_place)]
-    score = TileElement(head, key_place, query_place) * number(scale, torch.float32)
-    is_seen = _applied(evaluator, block_mask[-1], places, mask_captures, made)
-    modified = cast(_applied(evaluator, score_mod, [score, *places], score_captures, made), torch.float32)
+    call = _Call(evaluator, made, query, key, value, score_mod, block_mask, scale, *captures)
+    result = call.product(lambda score: score.modified, normalizes=True, query=query, key=key, value=value)
+    logsumexp = side_result(result, query.shape[:3]).read()
+    in_base_2 = elementwise(lambda each: each * number(1 / _LN_2, torch.float32), logsumexp)
+    return [reshape(result.read(), (*query.shape[:3], value.shape[3])), in_base_2]
 
-    tensors = {"query": query, "key": key, "value": value}
-    given = operands_of(
-        **{name: by_head(broadcast(x, (batch, *x.shape[1:])), batch, heads) for name, x in tensors.items()}
+
+def _backward(evaluator: Evaluator, operands: Sequence[Any], used: Collection[int], made: Container[Buffer]) -> Any:
+    """Each gradient computes the weights again, so that no program writes to another's rows."""
+    query, key, value, out, logsumexp, gradient, of_logsumexp, score_mod, joint, block_mask, scale, _, *captures = (
+        operands
     )
-    blocks = _seen_blocks(block_mask, (batch, heads, queries, keys))
-    given["blocks"] = stage_of(by_head(blocks, batch, heads))
-    sizes = batch * heads, queries, value.shape[3]
-    problem = FlexAttention(*sizes, given, keys, features, False, number(1, torch.float32), *block_mask[-3:-1])
-    problem.score_mod = Stage(axes, (head, key_place, query_place), select(is_seen, modified, -math.inf))
-    result = result_of(problem)
-    logsumexp = side_result(result, (batch, heads, queries)).read()
-    in_base_2 = elementwise(lambda each: each * number(1 / math.log(2), torch.float32), logsumexp)
-    return [reshape(result.read(), (batch, heads, queries, value.shape[3])), in_base_2]
+    of_score, *of_others = joint.graph.output_node().args[0]
+    if evaluator.target.language != "triton" or 3 in used or any(of_others):
+        raise Unsupported("a tensor that its score_mod captures requires gradients")
+    call = _Call(evaluator, made, query, key, value, score_mod, block_mask, scale, *captures)
+    gradient = gradient or filled(out.shape, 0, out.dtype)
+    products = elementwise(operator.mul, *(converted(each, torch.float32) for each in (out, gradient)))
+    offsets = reshape(reduce("add", products, [3]), out.shape[:3])
+    if of_logsumexp:
+        offsets = elementwise(lambda total, extra: total - extra * (1 / _LN_2), offsets, of_logsumexp)
+    offsets = keep(offsets)
+
+    def weight(score: _Score) -> Scalar:
+        total = logsumexp.at(score.place[:3])
+        return select(apply("eq", total, -math.inf), 0, apply("exp", score.modified - total * _LN_2))
+
+    def slope(score: _Score) -> Scalar:
+        if of_score is None:
+            return number(0, torch.float32)
+        incoming = weight(score) * (score.second - offsets.at(score.place[:3]))
+        outgoing = call.applied(joint, [*score.arguments, incoming], call.score_captures)
+        return cast(outgoing, torch.float32) * number(scale, torch.float32)
+
+    results = (
+        call.product(slope, query=query, key=key, value=key, second_query=gradient, second_key=value),
+        call.product(slope, True, query=key, key=query, value=query, second_query=value, second_key=gradient),
+        call.product(weight, True, query=key, key=query, value=gradient),
+    )
+    return list(map(call.shaped_like, results, (query, key, value)))
+
+
+FLEX_OPERATORS = {"flex_attention": _forward, "flex_attention_backward": _backward}
 
 
 def _seen_blocks(block_mask: Sequence[Any], shape: Indices) -> Tensor:
@@ -98,7 +193,7 @@ def _applied(
             values[node] = filled(constant.shape, constant.item(), constant.dtype)
         elif node.op not in ("placeholder", "output"):
             values[node] = _evaluated(evaluator, node, values)
-    [result] = function.graph.output_node().all_input_nodes
+    result = function.graph.output_node().all_input_nodes[0]
     own = {axis for scalar in given for axis in scalar.axes}
     return _inlined(values[result].at([0] * values[result].rank), own, made)
 

@@ -46,7 +46,7 @@ from .contractions import library_reason
 from .convolution import with_bias
 from .evaluation import EMPTY, Evaluator
 from .expansion import NOT_GENERATED
-from .flex_attention import flex_attention
+from .flex_attention import FLEX_OPERATORS
 from .gpu_limits import require_gpu_support
 from .precision import unrounded_nodes
 from .registry import Result, Unsupported, aten
@@ -172,8 +172,8 @@ class _GraphLowering:
             raise Unsupported("auto-tuning found ATen faster")
         elif node.target is aten.convolution.default and target.has_libraries:
             self.convolve_in_library(node)
-        elif isinstance(node.target, HigherOrderOperator) and node.target.name() == "flex_attention":
-            self.attend(node, target)
+        elif isinstance(node.target, HigherOrderOperator) and node.target.name() in FLEX_OPERATORS:
+            self.attend(node, FLEX_OPERATORS[node.target.name()], target)
         elif isinstance(node.target, OpOverload):
             self.compute(node, node.target, target)
         else:
@@ -215,7 +215,7 @@ class _GraphLowering:
         else:
             self.define(node, result)
 
-    def attend(self, node: Node, on: Target) -> None:
+    def attend(self, node: Node, lowering: Callable[..., Any], on: Target) -> None:
         constants = self.program.constants
         functions: dict[Node, Any] = {
             x: each for x in node.all_input_nodes if isinstance(each := constants.get(x.name), GraphModule)
@@ -223,7 +223,7 @@ class _GraphLowering:
         operands = map_arg(node.args, lambda source: functions[source] if source in functions else self.operand(source))
         used = {cast(int, user.args[1]) for user in node.users}
         evaluator = Evaluator(self.sizes, self.fake_mode, on)
-        self.values[node] = flex_attention(evaluator, operands, used, self.scheduled)
+        self.values[node] = lowering(evaluator, operands, used, self.scheduled)
         for source in functions:  # They are part of the kernel now, so nothing has to be stored for them.
             if all(user in self.values and user not in self.named for user in source.users):
                 del constants[source.name]

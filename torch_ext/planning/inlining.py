@@ -1,6 +1,7 @@
 """Chooses, for each buffer, between storing it and computing it again wherever it is read."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -47,13 +48,17 @@ class Schedule:
     score_mods: dict[Contraction, Nest] = field(default_factory=dict)
 
 
-def inline(program: Program) -> Schedule:
-    """Turns the buffers that are worth storing into loop nests, and drops those that nothing needs."""
-    return _Inliner(program).run()
+def inline(program: Program, copies: Mapping[str, int] = {}) -> Schedule:
+    """Turns the buffers that are worth storing into loop nests, and drops those that nothing needs.
+
+    `copies` says for the nodes of repeated blocks how many each stands for. All those read what the blocks share.
+    """
+    return _Inliner(program, copies).run()
 
 
 class _Inliner:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, copies: Mapping[str, int]) -> None:
+        self.copies = copies
         self.demand: dict[Buffer, Demand] = defaultdict(Demand)
         self.inlined: dict[Buffer, Inlined] = {}
         self.schedule = Schedule(program.targets)
@@ -62,26 +67,27 @@ class _Inliner:
     def count_reads(self, step: Buffer | Call | Mutation) -> bool:
         """Visited last step first. Returns whether the step is needed."""
         if isinstance(step, Mutation):
-            self.count_stage(step.stage)
+            self.count_stage(step.stage, step.origin)
         elif isinstance(step, Buffer):
             if not (step in self.demand or step.tensor or step.may_fault):
                 return False
             if step.beside:
                 self.demand[step.beside].reads += 1
             for stage in step.stages:
-                self.count_stage(stage)
+                self.count_stage(stage, step.origin)
             for stage in step.contraction.operands.values() if step.contraction else ():
-                self.count_stage(stage, by_routine=True)
+                self.count_stage(stage, step.origin, by_routine=True)
             if step.contraction and step.contraction.score_mod:
-                self.count_stage(step.contraction.score_mod)
+                self.count_stage(step.contraction.score_mod, step.origin)
         return True
 
-    def count_stage(self, stage: Stage, by_routine: bool = False) -> None:
+    def count_stage(self, stage: Stage, reader: Origin, by_routine: bool = False) -> None:
         points = _points(stage)
         for buffer, indices in {(node.buffer, node.indices) for node in stage.nodes() if isinstance(node, Read)}:
             demand = self.demand[buffer]
-            demand.evaluations += 1 if all(map(is_size, indices)) else points
-            demand.reads += 1
+            times = 1 if buffer.origin.node in self.copies else self.copies.get(reader.node, 1)
+            demand.evaluations += times * (1 if all(map(is_size, indices)) else points)
+            demand.reads += times
             demand.by_routine |= by_routine
 
     def run(self) -> Schedule:

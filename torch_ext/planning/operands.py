@@ -8,6 +8,7 @@ from ..ir.contraction import (
     Contraction,
     Convolution,
     Lstm,
+    Matmul,
     PackedGemm,
     PagedAttention,
     Sampling,
@@ -64,7 +65,8 @@ def in_place(
         return None
     start, strides = found
     assert axes_of(start) <= axes_of(batch)
-    if target.has_libraries and isinstance(batch, Axis):  # cuBLAS steps evenly from one matrix to the next.
+    # cuBLAS steps evenly from one matrix to the next.
+    if target.has_libraries and isinstance(contraction, Matmul) and isinstance(batch, Axis):
         step = stride_of(start, batch)
         if step is None or hint(step) < 0:
             return None

@@ -84,7 +84,7 @@ def plan_launches(
         sizes={symbol.name: SizeSource(*binding) for symbol, binding in program.bindings.items()},
         offsets=arenas.offsets,
         arena_bytes=arenas.host_bytes,
-        steps=_with_releases(planned, keep={*program.constants, *_names_in(outputs), *in_arenas}),
+        steps=with_releases(planned, keep={*program.constants, *names_in(outputs), *in_arenas}),
         outputs=outputs,
         kernels={each.name: each.text for each in sources.values() if isinstance(each, KernelSource)},
         gpu_kernels={each.name: each.kernel for each in sources.values() if isinstance(each, TritonSource)},
@@ -159,11 +159,11 @@ def _plain(tree: Any) -> Any:
     return tree
 
 
-def _names_in(tree: Any) -> list[str]:
+def names_in(tree: Any) -> list[str]:
     return [leaf.name for leaf in leaves_in(tree) if isinstance(leaf, Value)]
 
 
-def _with_releases(steps: Sequence[Step], keep: set[str]) -> list[Step]:
+def with_releases(steps: Sequence[Step], keep: set[str]) -> list[Step]:
     """Drops each tensor after its last use. Returning drops those of the last step."""
     result: list[Step] = []
     seen = set(keep)
@@ -173,7 +173,7 @@ def _with_releases(steps: Sequence[Step], keep: set[str]) -> list[Step]:
                 arguments = (each for launch in step.launches for each in launch.arguments)
                 used = [each.tensor for each in arguments if isinstance(each, Address) and each.tensor]
             case PythonCall():
-                used = [step.name, *_names_in([step.args, step.kwargs])]
+                used = [step.name, *names_in([step.args, step.kwargs])]
             case Conform(layout):
                 used = [layout.name]
         if (last := [name for name in dict.fromkeys(used) if name not in seen]) and result:

@@ -10,6 +10,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import flex_attention
 
 from benchmarks import workloads
 from benchmarks.algebra.workloads import pnmf
@@ -60,6 +61,16 @@ def test_every_kernel_of_a_workload_becomes_a_cubin(name):
         for kernel in [started(function, builder) for function in functions]:
             assert kernel().asm["cubin"].startswith(b"\x7fELF")
             assert f".target sm_{capability}" in kernel().asm["ptx"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_flex_attention_and_its_gradients_fit_a_gpu(dtype, monkeypatch):
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    compiled = Compiled(lambda x: flex_attention.flex_attention(x, x, x, lambda s, b, h, i, j: (s + i - j).tanh()))
+    compiled(torch.zeros(1, 2, 512, 128, dtype=dtype, requires_grad=True)).sum().backward()
+    builder = binaries.Builder(80)
+    kernels = [started(function, builder) for function in functions_of(compiled) if function.shapes]
+    assert len(kernels) == 4 and all(kernel().metadata.shared <= 99 * 1024 for kernel in kernels)
 
 
 def test_a_build_does_not_disturb_a_parse_in_the_callers_thread(request):

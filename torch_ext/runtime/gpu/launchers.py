@@ -57,11 +57,13 @@ class Binding:
 
     def variants(self, every: bool) -> list[Variant]:
         function = self.function
-        if function.batches is not None:
+        if function.shapes:
+            shapes = list(function.shapes)
+        elif function.batches is not None:
             shapes = tile_shapes(self.extents, max(dtype.itemsize for dtype in function.pointers[:2]))
         else:
             shapes = loop_shapes(function.dimensions, self.extents, self.device.processors, every)
-        if most := self.device.max_programs:
+        if (most := self.device.max_programs) and not function.shapes:
             shapes = [coarsened(function.dimensions, self.extents, shape, most) for shape in shapes[:1]]
         is_tf32 = function.batches is not None and allows_tf32()
         return [Variant(shape, self.is_wide, self.multiples, is_tf32) for shape in shapes[: None if every else 1]]

@@ -78,6 +78,15 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, precision:
 
 
 @jit
+def softmax_step(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, sums: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A block of keys' weights, and what is known of each row once it has been brought to their scale."""
+    higher = maximum(peak, reduce(scores, 1, maximum, keep_dims=True))
+    shift = tl.where(higher == float("-inf"), 0.0, higher)
+    weights, factor = libdevice.exp(scores - shift), libdevice.exp(peak - shift)
+    return weights, higher, total * factor + reduce(weights, 1, add, keep_dims=True), sums * factor
+
+
+@jit
 def tile_of(
     program: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.constexpr, width: tl.constexpr
 ) -> tuple[tl.tensor, ...]:

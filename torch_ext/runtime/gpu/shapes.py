@@ -56,6 +56,21 @@ def tile_shapes(extents: Sequence[int], itemsize: int) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
+def tile_side(extent: int) -> int:
+    return max(power_of_two(extent), _LEAST_TILE)
+
+
+def attention_shapes(mask_blocks: tuple[int, int], features: int, columns: int, itemsize: int) -> list[Shape]:
+    """Tiles of queries and keys that lie within one block of the mask, the largest first."""
+    shapes = []
+    for tile in (128, 64), (64, 64), (64, 32), (32, 32), (_LEAST_TILE, _LEAST_TILE):
+        rows, keys = map(math.gcd, tile, mask_blocks)
+        held = (rows + keys) * features + keys * tile_side(columns) + rows * keys
+        if 2 * held * itemsize <= _SHARED_BYTES or tile[0] == _LEAST_TILE:
+            shapes.append(Shape((rows, keys, tile_side(columns)), 4, 2 if tile[0] > _LEAST_TILE else 1))
+    return list(dict.fromkeys(shapes))
+
+
 class _Growth:
     """Blocks start at 1 and are doubled, those first that gain most by it."""
 
