@@ -90,7 +90,7 @@ def compile_graph(
     # Reports and checks look at each block's own kernels.
     if repeats := None if options.keep_graphs or is_backward or is_body else find_repeats(module, weights):
         program, steps, sources = _make_kernels(repeats.module, devices, weights, role, repeats.copies)
-        plan = repeat_blocks(plan_launches(program, steps, sources, False), repeats, [*program.constants])
+        plan = repeat_blocks(plan_launches(program, steps, sources, False), repeats, program, sources)
     if plan is None:
         repeats, (program, steps, sources) = None, _make_kernels(module, devices, weights, role)
         capturing = inspect_for_capture(module.graph, program, is_backward) if wants_replay and devices.triton else None
@@ -107,7 +107,7 @@ def plan_for_width(compilation: Compilation, vector_bytes: int) -> LaunchPlan:
     """The plan of a graph for the CPU, with its kernels written for other vectors."""
     program, sources = compilation.program, {kernel: emit_cpp(kernel, vector_bytes) for kernel in compilation.sources}
     plan = plan_launches(program, compilation.steps, sources, False, is_body=compilation.is_body)
-    whole = repeat_blocks(plan, compilation.repeats, [*program.constants]) if compilation.repeats else plan
+    whole = repeat_blocks(plan, compilation.repeats, program, sources) if compilation.repeats else plan
     assert whole is not None
     return whole
 

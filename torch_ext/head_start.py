@@ -1,5 +1,6 @@
 """Starts building the routines that Dynamo's graph will probably need, while tracing leaves the other cores idle."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -8,20 +9,26 @@ from torch.fx import GraphModule, Node
 from .cpp import libraries
 from .options import Options
 from .toolchain import current_toolchain
+from .toolchain.pool import POOL
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
-_ATTENTION = {"scaled_dot_product_attention", "flex_attention"}
+_ATTENTION = {"scaled_dot_product_attention"}
 _NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
-def start_likely_routines(module: GraphModule, options: Options) -> None:
+@contextlib.contextmanager
+def building_likely_routines(module: GraphModule, options: Options) -> Iterator[None]:
     """A wrong guess costs only time."""
     names = dict.fromkeys(name for node in module.graph.nodes for name in _likely_routines(node, options))
     has_host_values = any(getattr(node.meta.get("example_value"), "is_cpu", False) for node in module.graph.nodes)
     if options.target != "triton" and has_host_values and (toolchain := current_toolchain()):
         for name in libraries.RUNNER, *names, *["fingerprint"] * options.freeze:
             libraries.start_routine(toolchain, name, is_guess=True)
+    try:
+        yield
+    finally:
+        POOL.drop_guesses()
 
 
 def _likely_routines(node: Node, options: Options) -> Iterator[str]:

@@ -31,6 +31,12 @@ def _quota_of(group: Path) -> int | None:
     return math.ceil(int(words[0]) / int(words[1])) if words and words[0].isdigit() else None
 
 
+def is_forked() -> bool:
+    """Whether Linux has made this process by a fork alone, which may have come before torchkiln was imported."""
+    status, forked_without_exec = Path("/proc/self/stat"), 0x40
+    return status.exists() and bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & forked_without_exec)
+
+
 def at_fork(**hooks: Callable[[], object]) -> None:
     """As `os.register_at_fork`, which Windows lacks."""
     if hasattr(os, "register_at_fork"):

@@ -89,7 +89,8 @@ class _Finder:
             while chain[-1] in following and len(chain) <= blocks:
                 chain.append(following[chain[-1]])
         members = [node for chain in chains for node in chain]
-        is_inside = all(start <= self.places.get(user, -1) < end for node in members for user in node.users)
+        readers = (user for node in members for user in node.users if user.op != "output")
+        is_inside = all(start <= self.places.get(user, -1) < end for user in readers)
         is_whole = len(set(members)) == len(members) == len(later | following.keys())
         return chains if is_inside and is_whole else None
 

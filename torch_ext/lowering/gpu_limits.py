@@ -27,7 +27,7 @@ def require_gpu_support(results: Iterable[Tensor], accepted: Container[Buffer]) 
         if (buffer := pending.pop()) not in accepted and buffer not in seen:
             seen.add(buffer)
             pending += buffer.sources()
-            for stage in buffer.stages:
+            for stage in filter(None, (*buffer.stages, buffer.contraction.score_mod if buffer.contraction else None)):
                 _require(stage, buffer.dtype)
 
 

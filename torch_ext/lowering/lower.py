@@ -223,7 +223,10 @@ class _GraphLowering:
         operands = map_arg(node.args, lambda source: functions[source] if source in functions else self.operand(source))
         used = {cast(int, user.args[1]) for user in node.users}
         evaluator = Evaluator(self.sizes, self.fake_mode, on)
-        self.values[node] = lowering(evaluator, operands, used, self.scheduled)
+        results = lowering(evaluator, operands, used, self.scheduled)
+        if on.language == "triton":
+            require_gpu_support(results, self.scheduled)
+        self.values[node] = results
         for source in functions:  # They are part of the kernel now, so nothing has to be stored for them.
             if all(user in self.values and user not in self.named for user in source.users):
                 del constants[source.name]

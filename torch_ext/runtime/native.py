@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from ..system import at_fork, core_quota, usable_cores
+from ..system import at_fork, core_quota, is_forked, usable_cores
 from ..targets import extensions
 from .builtin import address_of, builtin
 
@@ -35,9 +35,9 @@ def link(loaded: Iterable[tuple[ctypes.CDLL, Mapping[str, str]]]) -> NativeCode:
 @functools.cache
 def _prepare_threads(runner: ctypes.CDLL) -> None:
     """An exported program has its own runner, which may know of neither quotas nor other calls."""
-    if hasattr(runner, "kiln_set_cores"):
+    if hasattr(runner, "kiln_describe_process"):
         at_fork(after_in_child=runner.kiln_forget_threads)
-        runner.kiln_set_cores(usable_cores(), core_quota() or 0)
+        runner.kiln_describe_process(usable_cores(), core_quota() or 0, is_forked())
     # GNU OpenMP would wait for ever for threads that a child does not have. Those that end here come back on demand.
     if hasattr(runner, "omp_pause_resource_all"):
         at_fork(before=functools.partial(runner.omp_pause_resource_all, _SOFT_PAUSE))

@@ -1,48 +1,67 @@
 """From the plan of a graph with a few equal blocks to that of the whole graph, so that each block is planned once.
 
 Somewhere in the short plan, a run of launches must be followed by the very same kernels at the very same places in the
-arena, with only the next block's tensors. Whatever one such run leaves for the next, a copy of it leaves too.
+arena, with only the next block's tensors. Whatever one such run leaves for the next, a copy of it leaves too. And all
+that is carried from block to block must be stored in those runs, or it would be brought forward only a few times.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from ..graph.repeats import Repeats
+from ..ir.program import Program
+from ..loops.ir import Kernel
 from ..runtime.plan import Address, Launch, LaunchPlan, PythonCall, Release, Segment, Value
 from .schedule import names_in, with_releases
 
 
-def repeat_blocks(plan: LaunchPlan, repeats: Repeats, constants: Sequence[str]) -> LaunchPlan | None:
+def repeat_blocks(plan: LaunchPlan, repeats: Repeats, program: Program, kernels: Iterable[Kernel]) -> LaunchPlan | None:
     """None where the plan does not repeat as the graph does. It is then planned whole."""
     steps = [step for step in plan.steps if not isinstance(step, Release)]
     if len(plan.segments) != 1 or not plan.native_segments:
         return None
-    repeater, place = _Repeater(repeats), steps.index(segment := plan.segments[0])
+    names = {buffer: name for name, buffer in program.buffers.items()}
+    stored = [[names[buffer] for buffer in kernel.writes if buffer in names] for kernel in kernels]
+    repeater, place = _Repeater(repeats, stored), steps.index(segment := plan.segments[0])
     before, after = (
         [step for step in some if isinstance(step, PythonCall)] for some in (steps[:place], steps[place + 1 :])
     )
     is_plain = all(map(repeater.is_outside, before)) and all(map(repeater.can_follow, after))
-    if not is_plain or len(before) + 1 + len(after) < len(steps):
+    if not is_plain or len(before) + 1 + len(after) < len(steps) or repeater.carries_unstored():
         return None
-    launches = repeater.launches(segment.launches)
-    if launches is None or not repeater.is_complete(segment.launches, launches):
+    if (launches := repeater.launches(segment.launches)) is None:
         return None
     allocate = [replace(x, name=repeater.name(x.name, by)) for x in segment.allocate for by in repeater.shifts(x.name)]
     calls = [repeater.call(each, by) for each in after for by in repeater.shifts(each.name)]
     outputs = [repeater.values(each, by) for each, by in zip(plan.outputs, repeats.output_shifts, strict=True)]
-    whole = with_releases([*before, Segment(allocate, launches), *calls], keep={*constants, *names_in(outputs)})
+    whole = with_releases([*before, Segment(allocate, launches), *calls], keep={*program.constants, *names_in(outputs)})
     return replace(plan, steps=whole, outputs=outputs)
 
 
 class _Repeater:
-    def __init__(self, repeats: Repeats) -> None:
+    def __init__(self, repeats: Repeats, stored: Sequence[Sequence[str]]) -> None:
+        """`stored` has the nodes whose values each launch writes to memory."""
+        self.graph, self.stored = repeats.module.graph, stored
         self.chains, self.left_out = repeats.chains, repeats.left_out
         self.places = {name: (chain, block) for chain in repeats.chains for block, name in enumerate(chain)}
         self.views = {node.name for node in repeats.module.graph.nodes if getattr(node.target, "is_view", False)}
+
+    def carries_unstored(self) -> bool:
+        """Whether some value is computed or indexed through more than two blocks, with nothing stored on the way."""
+        stored, earliest = {name for names in self.stored for name in names}, dict[Node, int]()
+        for node in self.graph.nodes:
+            if node.op == "call_function" and node.name in self.places:
+                block = self.places[node.name][1]
+                reach = min([block, *(earliest[each] for each in node.all_input_nodes if each in earliest)])
+                if block - reach > 1:
+                    return True
+                earliest |= {} if node.name in stored else {node: reach}
+        return False
 
     def is_outside(self, step: PythonCall) -> bool:
         return self.places.keys().isdisjoint([step.name, *names_in([step.args, step.kwargs])])
@@ -94,17 +113,21 @@ class _Repeater:
         if not length:
             return None
         phases, middle = short[start + length].phase - short[start].phase, start + length
+        order = [(place, 0) for place in range(middle)]
+        order += [(place, by) for by in range(self.left_out) for place in range(middle, middle + length)]
+        order += [(place, self.left_out) for place in range(middle, len(short))]
 
         def moved(launch: Launch, by: int) -> Launch:
             after = [n + by * length * (n >= start) for n in launch.after]
             return replace(launch, arguments=self.arguments(launch, by), phase=launch.phase + by * phases, after=after)
 
-        copies = (moved(each, by) for by in range(self.left_out) for each in short[middle : middle + length])
-        return [*short[:middle], *copies, *(moved(each, self.left_out) for each in short[middle:])]
+        uses = [[*_tensors([launch]), *stored] for launch, stored in zip(short, self.stored, strict=True)]
+        few = Counter(name for names in uses for name in names)
+        is_complete = self.is_complete(few, Counter(self.name(name, by) for place, by in order for name in uses[place]))
+        return [moved(short[place], by) for place, by in order] if is_complete else None
 
-    def is_complete(self, short: Sequence[Launch], whole: Sequence[Launch]) -> bool:
-        """Whether each block's tensors are used as often as in the short plan, so none of its work lay elsewhere."""
-        few, all_uses = Counter(_tensors(short)), Counter(_tensors(whole))
+    def is_complete(self, few: Counter[str], all_uses: Counter[str]) -> bool:
+        """Whether each block's values are used as often as in the short plan, so none of its work lay elsewhere."""
         for chain in self.chains:
             uses = [few[name] for name in chain[: len(chain) - self.left_out]]
             if uses[1] != uses[2] or [all_uses[name] for name in chain] != [

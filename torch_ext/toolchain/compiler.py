@@ -42,7 +42,7 @@ class Compiler:
     def run(self, arguments: Sequence[str]) -> str:
         """Returns what the compiler printed, or raises it as a BuildError."""
         command = [*self.command, *arguments]
-        environment = dict(os.environ)
+        environment = os.environ | {"LC_ALL": "C"}  # Messages are read here, too.
         if any(argument.startswith("-fsanitize") for argument in command):
             # A sanitizer preloaded for the kernels' sake would fail the compiler for its own leaks.
             environment.pop("LD_PRELOAD", None)

@@ -31,6 +31,12 @@ class BuildPool:
                 self._guesses |= {key} if is_guess else set()
             return future
 
+    def drop_guesses(self) -> None:
+        """Those that have not started. An exit or a fork would wait for them."""
+        with self._lock:
+            while self._guesses:
+                self._builds[self._guesses.pop()].cancel()
+
     def _drain(self) -> None:
         # Threads do not survive a fork, so a child would wait for ever on a build that was under way.
         self._lock.acquire()

@@ -103,9 +103,13 @@ class Toolchain:
     def _compile(self, source: str, library: Path, flags: tuple[str, ...]) -> None:
         path = library.with_suffix(".cpp")
         path.write_text(source, encoding="utf-8")
-        self.compiler.run(
-            [str(path), "-o", str(library), *self.flags, *flags, *system_flags(lambda: self.compiler.is_clang)]
-        )
+        arguments = [str(path), "-o", str(library), *self.flags, *flags, *system_flags(lambda: self.compiler.is_clang)]
+        try:
+            self.compiler.run(arguments)
+        except BuildError as error:
+            if "Assembler messages" not in error.output:
+                raise
+            self.compiler.run([*arguments, "-DKILN_OLD_ASSEMBLER"])
 
     def _compile_parallel(self, source: str, library: Path) -> None:
         if not SHARES_OPENMP:

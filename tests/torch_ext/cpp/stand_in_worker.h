@@ -11,7 +11,7 @@ class StandIn final : public kiln::Worker {
   static void run(int parts, size_t most_bytes, Kernel kernel) {
     for (int rank = 0; rank < parts; ++rank) {
       for (int first = 0, tasks = 1; first < 2 && first < tasks; ++first) {
-        StandIn worker(first, most_bytes);
+        StandIn worker(first, rank % 2 ? 5 : 2000, most_bytes);
         kernel(kiln::Team{rank, parts, 0, parts > 1, &worker});
         tasks = worker.tasks;
         free(worker.memory);
@@ -20,7 +20,7 @@ class StandIn final : public kiln::Worker {
   }
 
   kiln::Range divide(kiln::Range all) override {
-    items = all, tasks = all.end - all.begin < 5 ? all.end - all.begin : 5;
+    items = all, tasks = all.end - all.begin < most_tasks ? all.end - all.begin : most_tasks;
     return current();
   }
   kiln::Range claim() override { return task += 2, current(); }
@@ -37,7 +37,7 @@ class StandIn final : public kiln::Worker {
   void fail(int) override { abort(); }
 
  private:
-  StandIn(int task, size_t most_bytes) : task(task), most_bytes(most_bytes) {}
+  StandIn(int task, int most_tasks, size_t most_bytes) : task(task), most_tasks(most_tasks), most_bytes(most_bytes) {}
 
   kiln::Range current() const {
     const int64_t count = items.end - items.begin;
@@ -45,7 +45,7 @@ class StandIn final : public kiln::Worker {
     return {items.begin + count * task / tasks, items.begin + count * (task + 1) / tasks};
   }
 
-  int64_t task, tasks = 1;
+  int64_t task, most_tasks, tasks = 1;
   size_t most_bytes;
   kiln::Range items = {};
   void* memory = nullptr;

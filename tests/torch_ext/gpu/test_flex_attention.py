@@ -66,3 +66,9 @@ def test_the_gradient_of_a_captured_tensor_is_left_to_torch(device):
 
     compiled = Compiled(attend).check(*operands(device, 8, 8), torch.randn(8, device=device, requires_grad=True))
     assert ["captures" in each.reason for each in compiled.report.fallbacks] == [True]
+
+
+def test_a_function_that_only_the_cpu_has_is_left_to_torch(device):
+    compiled = Compiled(lambda *given: flex_attention(*given, lambda score, *_: torch.special.i0(score / 9)))
+    compiled.check(*(each.detach() for each in operands(device, 8, 8)))
+    assert ["CPU only" in each.reason for each in compiled.report.fallbacks] == [True]

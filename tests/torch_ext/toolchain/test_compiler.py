@@ -58,3 +58,16 @@ def test_a_stub_that_only_fails_is_passed_over(tmp_path, monkeypatch):
     assert find_compiler() is None
     (tmp_path / "c++").symlink_to(real)
     assert find_compiler().command == (str(tmp_path / "c++"),)
+
+
+def test_what_an_old_assembler_refuses_is_left_out():
+    source = """
+        #include "team.h"
+        KILN_EXPORT int answer() {
+        #if !defined(KILN_OLD_ASSEMBLER)
+          asm("not_yet_invented");
+        #endif
+          return 7;
+        }
+    """
+    assert current_toolchain().build(source).result().answer() == 7

@@ -43,9 +43,9 @@ class Tasks {
   Range operator*() const { return claimed; }
   void operator++() { claimed = worker ? worker->claim() : Range{}; }
 
-  // For nested loops, which ask about each item in turn.
+  // For nested loops, which ask about their items in rising order. Some numbers may have none.
   bool includes(int64_t item) {
-    if (item >= claimed.end && *this != nullptr) ++*this;
+    while (item >= claimed.end && *this != nullptr) ++*this;
     return item >= claimed.begin && item < claimed.end;
   }
 

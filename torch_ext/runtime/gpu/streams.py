@@ -5,6 +5,7 @@
 
 import ctypes
 import functools
+import sys
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -45,4 +46,4 @@ def _call(name: str, *arguments: Any) -> None:
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -6,9 +6,9 @@ extern "C" {
 __attribute__((visibility("default"))) int omp_get_thread_num();
 __attribute__((visibility("default"))) int omp_get_num_threads();
 __attribute__((visibility("default"))) int omp_get_num_procs();
+__attribute__((visibility("default"))) int omp_get_proc_bind();
 }
 #else
 inline int omp_get_thread_num() { return 0; }
 inline int omp_get_num_threads() { return 1; }
-inline int omp_get_num_procs() { return 1; }
 #endif

@@ -24,8 +24,8 @@ struct alignas(64) TileShapes {
 #if !defined(KILN_INSTRUCTIONS)
 #define KILN_INSTRUCTIONS
 
-// An older compiler comes with an assembler that would refuse the later instructions.
-#if __GNUC__ >= 11 || __clang_major__ >= 12
+// An older assembler refuses the later instructions. Where a recent GCC has one, toolchain.py builds again.
+#if (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(KILN_OLD_ASSEMBLER)
 #define KILN_RECENT_ASSEMBLER 1
 #endif
 

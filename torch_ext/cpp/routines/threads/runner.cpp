@@ -14,6 +14,7 @@ namespace kiln {
 namespace {
 
 int quota = INT32_MAX, cores_at_start = 1, calls = 0;
+bool may_lack_pool = false;  // OpenMP may count on threads that a fork has left behind.
 Helpers helpers;
 
 #if defined(_OPENMP)
@@ -28,10 +29,12 @@ int allowed_cores() {
 }
 
 // Each calling thread has a pool of its own. The sooner it stalls again, the longer it is then left alone.
-int64_t run_in_parallel(Call& call, int threads) {
+int64_t run_in_parallel(Call& call, int threads, int torch_threads) {
   constexpr int64_t shortest_rest = 250 * millisecond, longest_rest = 4000 * millisecond;
   static thread_local int64_t rest, rests_until;
-  if (nanoseconds() < rests_until) return helpers.run(call, threads);
+  // A region smaller than ATen's would end the threads that it leaves out. Helpers would share a bound thread's core.
+  const bool prefers_helpers = threads < torch_threads || nanoseconds() < rests_until;
+  if (may_lack_pool || (prefers_helpers && !omp_get_proc_bind())) return helpers.run(call, threads);
   int64_t finished = 0;
 #pragma omp parallel num_threads(threads)
   {
@@ -48,7 +51,7 @@ int64_t run_in_parallel(Call& call, int threads) {
 #else
 
 int allowed_cores() { return cores_at_start; }
-int64_t run_in_parallel(Call& call, int threads) { return helpers.run(call, threads); }
+int64_t run_in_parallel(Call& call, int threads, int) { return helpers.run(call, threads); }
 
 #endif
 
@@ -56,7 +59,9 @@ int64_t run_alone(Call& call) { return take_part(call, 0, 1), call.first_fault; 
 
 }  // namespace
 
-KILN_EXPORT void kiln_set_cores(int usable, int limit) { cores_at_start = usable, quota = limit ? limit : INT32_MAX; }
+KILN_EXPORT void kiln_describe_process(int usable, int limit, int is_forked) {
+  cores_at_start = usable, quota = limit ? limit : INT32_MAX, may_lack_pool = is_forked;
+}
 
 // A forked child has none of its parent's other threads.
 KILN_EXPORT void kiln_forget_threads() { calls = 0, new (&helpers) Helpers; }
@@ -68,7 +73,7 @@ KILN_EXPORT int64_t kiln_run(const Table* table, const int64_t* slots, int threa
   for (int queue = 0; queue < parts; ++queue) queues[queue] = {};
   Call call = {table, slots, queues, parts, cores, calls};
   const bool has_spare_core = parts > 1 && __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED) < cores;
-  const int64_t fault = has_spare_core ? run_in_parallel(call, lesser(parts, cores)) : run_alone(call);
+  const int64_t fault = has_spare_core ? run_in_parallel(call, lesser(parts, cores), threads) : run_alone(call);
   if (parts > 1) __atomic_sub_fetch(&calls, 1, __ATOMIC_RELAXED);
   return fault == no_fault ? 0 : fault;
 }

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchkiln.torch_ext import compiler, export, load
 
-from ..harness import Compiled, assert_close
+from .harness import Compiled, assert_close
 
 
 class Stack(nn.Module):
@@ -79,6 +79,29 @@ def test_blocks_that_only_look_alike(settings):
     Compiled(Stack(**settings)).check(torch.randn(5, 8))
 
 
+@pytest.mark.parametrize(
+    ("update", "use"),
+    [
+        (lambda b: b * 0.9, lambda b: 1),
+        (lambda b: (b * 3).softmax(-1), lambda b: 1),
+        (lambda b: nn.functional.pad(b, (1, -1)), lambda b: b[0, 0] + 1),
+        (lambda b: b.t(), lambda b: b.diagonal()),
+        (lambda b: b.add_(1), lambda b: 1),
+        (lambda b: b.tanh() @ b, lambda b: b[0]),
+    ],
+)
+@torch.no_grad()
+def test_a_value_that_is_carried_beside_the_blocks(update, use):
+    layers = Stack().layers
+
+    def run(x, b):
+        for layer in layers:
+            x, b = x + layer(x) * use(b), update(b)
+        return x, b + 1
+
+    Compiled(run).check(torch.randn(5, 8), torch.randn(8, 8) / 4)
+
+
 @pytest.mark.parametrize("order", [[0, 1] * 6, [*range(6), 2, *range(7, 11)], [*range(11), 0], [0] * 11])
 @torch.no_grad()
 def test_blocks_that_share_weights(order):
@@ -89,6 +112,6 @@ def test_blocks_that_share_weights(order):
 
 def test_training_and_export(tmp_path):
     model, x = Stack(), torch.randn(5, 8)
-    Compiled(model).check(x)
+    assert Compiled(model).check(x).compilations[0].repeats
     export(model, (x,), tmp_path / "model.kiln")
     assert_close(load(tmp_path / "model.kiln")(x)[0], model(x)[0].detach())

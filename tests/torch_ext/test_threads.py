@@ -13,7 +13,7 @@ from torch import nn
 
 from torchkiln.torch_ext.system import core_quota
 
-from ..harness import Compiled, assert_close
+from .harness import Compiled, assert_close
 
 on_linux = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two Linux cores"
@@ -48,6 +48,13 @@ def test_a_thousand_runs_give_the_same_bits(freeze, set_threads):
         first = compiled(x)
         assert_close(first[0], expected[0])
         assert all(all(map(torch.equal, compiled(x), first)) for _ in range(1000))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("threads", [2, 5])
+def test_parts_that_cut_a_group_of_filters(threads, set_threads):
+    set_threads(threads)
+    Compiled(nn.Conv2d(768, 1536, 1, groups=3), freeze=True).check(torch.randn(1, 768, 7, 7))
 
 
 @torch.no_grad()
@@ -111,6 +118,32 @@ def test_threads_follow_the_affinity_mask_rest_when_idle_and_survive_a_fork(has_
             check()
     """
     run(program, **{} if has_openmp else {"CXX": str(compiler)})
+
+
+@on_linux
+def test_a_child_may_make_the_first_call():
+    program = """
+        torch.ones(1 << 20).sin()
+        if not (child := os.fork()):
+            signal.alarm(120)
+            check()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run(program)
+
+
+@on_linux
+def test_surplus_threads_of_aten_are_left_alive():
+    program = """
+        torch.set_num_threads(2 * os.cpu_count())
+        check(), torch.ones(1 << 24).sin()
+        threads = set(os.listdir("/proc/self/task"))
+        for _ in range(20):
+            check(), torch.ones(1 << 20).sin()
+        assert set(os.listdir("/proc/self/task")) <= threads
+    """
+    run(program, OMP_WAIT_POLICY="passive")
 
 
 def test_without_what_windows_lacks():
