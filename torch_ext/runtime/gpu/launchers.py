@@ -58,7 +58,7 @@ class Binding:
     def variants(self, every: bool) -> list[Variant]:
         function = self.function
         if function.shapes:
-            shapes = list(function.shapes)
+            shapes = function.shapes
         elif function.batches is not None:
             shapes = tile_shapes(self.extents, max(dtype.itemsize for dtype in function.pointers[:2]))
         else:

@@ -3,8 +3,7 @@
 Its arguments are pointers, then sizes `s0`, `s1`, ..., then floats, then one block size for each dimension.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import torch
@@ -34,7 +33,7 @@ class Function:
     reach: SizeText  # No index is larger in magnitude.
     is_repeatable: bool  # Running it twice does no harm, so it can be timed where it stands.
     batches: SizeText | None = None  # For a matrix product, whose dimensions are rows, columns and depth.
-    shapes: Sequence["Shape"] = ()  # For attention, which has batches too: all that it may be launched with.
+    shapes: list["Shape"] = field(default_factory=list)  # All that attention, which has batches too, may start with.
 
 
 @dataclass(frozen=True)
