@@ -45,8 +45,9 @@ def heat(name: str, peers: Sequence[str], rounds: int) -> tuple[list[float], lis
     if not max(errors) <= TOLERANCE:
         raise RuntimeError(f"{name} is wrong: its relative error is {max(errors):.1e}.")
     times = take_turns(steps, rounds)
-    seconds = statistics.median(times["kiln"])
-    facts = [max(errors), share_outside_aten(steps["kiln"]), seconds * 1e3, flops_of(model, args) / seconds]
+    seconds, share = statistics.median(times["kiln"]), share_outside_aten(steps["kiln"])
+    flops = flops_of(model.requires_grad_(False), args)  # The counter fails on a view of a trainable weight.
+    facts = [max(errors), share, seconds * 1e3, flops / seconds]
     return facts, [paired_speedup(times[peer], times["kiln"]) for peer in peers]
 
 
