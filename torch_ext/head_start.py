@@ -8,13 +8,21 @@ from torch.fx import GraphModule, Node
 
 from .cpp import libraries
 from .options import Options
-from .toolchain import current_toolchain
+from .toolchain import SettingError, current_toolchain
 from .toolchain.pool import POOL
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 _ATTENTION = {"scaled_dot_product_attention"}
 _NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+
+
+def start_common_routines() -> None:
+    """Nearly every model needs these two. A cache that has the runner has served a model before, and is left alone."""
+    with contextlib.suppress(SettingError):  # The first graph raises it.
+        if (toolchain := current_toolchain()) and not libraries.is_cached(toolchain, libraries.RUNNER):
+            for name in libraries.RUNNER, "matmul":
+                libraries.start_routine(toolchain, name, is_guess=True)
 
 
 @contextlib.contextmanager

@@ -374,8 +374,9 @@ def trace_to_aten(
 ) -> Boxed:
     """Traces a Dynamo graph to functional ATen, and compiles each graph that comes of it, inside torch's wrappers."""
     with _private_api():
-        from torch._dynamo.backends.common import aot_autograd
+        from torch._dynamo.utils import flatten_graph_inputs
         from torch._functorch import config as aot_config
+        from torch._functorch.aot_autograd import aot_module_simplified
 
         is_default = aot_config.backward_pass_autocast == "same_as_forward"
 
@@ -387,16 +388,22 @@ def trace_to_aten(
 
         return compile_boxed
 
+    def trace(flat: GraphModule, leaves: Sequence[Any]) -> Any:
+        """Dynamo's own `aot_autograd` does the same, and imports Inductor's debugging tools for it."""
+        untraced: Any = torch.compiler.disable
+        compilers: dict[str, Any] = {
+            "inference_compiler": boxed(inference),
+            "fw_compiler": boxed(forward),
+            "bw_compiler": lambda *args: untraced(untraced(boxed(backward))(*args)),
+            "partition_fn": partition,
+            "decompositions": dict(decompositions),
+        }
+        return untraced(aot_module_simplified(flat, leaves, **compilers, keep_inference_input_mutations=True))
+
+    has_lists = any(isinstance(each, list | tuple | dict) for each in inputs)  # Compiled autograd passes those.
     # By default the backward pass is traced under the forward one's autocast, even where the program switched that off.
     with aot_config.patch({"backward_pass_autocast": "off"} if is_default else {}):
-        wrapped = aot_autograd(
-            inference_compiler=boxed(inference),
-            fw_compiler=boxed(forward),
-            bw_compiler=boxed(backward),
-            partition_fn=partition,
-            decompositions=dict(decompositions),
-            keep_inference_input_mutations=True,
-        )(module, inputs)
+        wrapped = flatten_graph_inputs(module, inputs, trace) if has_lists else trace(module, inputs)
     return lambda args: wrapped(*args)
 
 

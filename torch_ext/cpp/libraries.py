@@ -24,6 +24,10 @@ def start_routine(toolchain: Toolchain, name: str, is_guess: bool = False) -> Fu
     return toolchain.build(_routine_source(name), openmp=name == RUNNER, is_guess=is_guess)
 
 
+def is_cached(toolchain: Toolchain, name: str) -> bool:
+    return toolchain.cache.find(toolchain.key(_routine_source(name), openmp=name == RUNNER)) is not None
+
+
 class Library(NamedTuple):
     source: str
     symbols: dict[str, str]  # By the name of each kernel or routine.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..runtime.sizes import SizeText as SizeText
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "Mapping[Monomial, int]"
 NO_AXES: frozenset[Axis] = frozenset()
+_QUOTIENTS_KEPT = 4096
 
 
 class Expression:
@@ -323,6 +324,7 @@ def _split_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
     return quotient, index - quotient * divisor
 
 
+@lru_cache(_QUOTIENTS_KEPT)  # Fusion asks the same of each pair of nests.
 def _floor_divide(numerator: Index, divisor: Index) -> Index:
     if divisor == 1:
         return numerator

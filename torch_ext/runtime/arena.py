@@ -4,14 +4,19 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+import sys
 import weakref
 from collections.abc import Sequence
 
 import torch
 
+from ..torch_compat import empty_strided_cpu
+
 ALIGNMENT = 64
 _HUGE_PAGE = 2 * 1024 * 1024
 _HUGE_FROM = 4 * _HUGE_PAGE  # Below this, rounding up to a whole huge page would waste too much.
+
+MAPPED_AFRESH = 32 << 20  # From this size, glibc takes each block from the system, and every page of it faults.
 
 
 class Arena:
@@ -47,6 +52,16 @@ def acquire(size: int) -> Arena:
     roomy = max(size, arena.size * 3 // 2)  # Sizes that creep up, as in decoding, then seldom need a new one.
     del arena
     return Arena(roomy)
+
+
+def allocate_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor like any other, which faults once for each huge page where the system grants those."""
+    tensor: torch.Tensor = empty_strided_cpu(shape, strides, dtype)
+    if (size := tensor.untyped_storage().nbytes()) >= MAPPED_AFRESH and sys.platform == "linux":
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size - skipped - _HUGE_PAGE)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def span_of(tensor: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 """Turns a launch plan into one straight-line Python function, the least that can stand around the native calls."""
 
 import functools
+import math
 import struct
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -50,6 +51,15 @@ def _sizes(sizes: Sequence[SizeText]) -> str:
     return f"({''.join(f'{size}, ' for size in sizes)})"
 
 
+def _allocator(layout: Layout) -> str:
+    """An expression for the function, so that a small tensor pays for no call of ours."""
+    if all(isinstance(size, int) for size in layout.shape):
+        is_large = math.prod(map(int, layout.shape)) * layout.dtype.itemsize >= arena.MAPPED_AFRESH
+        return "allocate_large" if is_large else "allocate"
+    elements = " * ".join(f"({size})" for size in layout.shape)
+    return f"(allocate_large if {elements} >= {arena.MAPPED_AFRESH // layout.dtype.itemsize} else allocate)"
+
+
 class _SourceWriter:
     def __init__(self, plan: LaunchPlan, gpu: GpuCode | None, fixed: Collection[str]) -> None:
         self.plan, self.gpu, self.fixed = plan, gpu, fixed
@@ -57,6 +67,7 @@ class _SourceWriter:
             "acquire": arena.acquire,
             "release": arena.release,
             "allocate": empty_strided_cpu,
+            "allocate_large": arena.allocate_large,
             "conform": conform,
             "exception_for": exception_for,
             "threads": torch.get_num_threads,
@@ -103,7 +114,7 @@ class _SourceWriter:
 
     def segment(self, segment: Segment, number: int) -> Iterator[str]:
         for layout in segment.allocate:
-            yield f"{_variable(layout.name)} = allocate({self.layout(layout)})"
+            yield f"{_variable(layout.name)} = {_allocator(layout)}({self.layout(layout)})"
         tensors = tensors_of(segment, self.fixed)
         pack = self.value(struct.Struct(f"{FIRST_TENSOR_SLOT + len(tensors)}Q").pack)
         slots = [

@@ -1,5 +1,7 @@
 import itertools
 import random
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,3 +41,15 @@ def test_buffers_that_are_alive_together_never_overlap(seed, symbolic):
 
 def test_a_chain_needs_two_buffers():
     assert plan_memory({vector(1024): range(step, step + 2) for step in range(30)}).total_bytes == 2 * 4096
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_large_result_asks_for_huge_pages_and_is_an_ordinary_tensor(dynamic):
+    rows = torch.arange(3000.0)
+    result = torch.compile(lambda x: x[:, None] + x, backend="kiln", dynamic=dynamic)(rows)
+    assert torch.equal(result, rows[:, None] + rows)
+    middle = result.data_ptr() + result.nbytes // 2
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    [flags] = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
+    assert ("hg" in flags.split()) == Path("/sys/kernel/mm/transparent_hugepage").exists()
+    assert result.resize_(3001, 3000)[1, 1] == 2
