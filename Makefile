@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PARTS := torch_ext tuning data serving cli
 
-.PHONY: help setup demo test test-torch lint format bench gpu
+.PHONY: help setup demo test test-torch lint format protos bench gpu
 
 help:
 	@echo "make demo    run MiniLM through the backend, beside eager"
@@ -17,6 +17,7 @@ help:
 	@echo "make test-torch  the same on the newest torch, or on another (TORCH=torch==2.11.0)"
 	@echo "make lint    ruff and mypy"
 	@echo "make format  apply ruff's fixes and formatting"
+	@echo "make protos  compile the server's .proto files, after a change to one"
 	@echo "make bench   race eager, Inductor and kiln (SUITE=inference|training|others, ARGS=--quick)"
 	@echo "Each of those sets up $(VENV) first if need be."
 	@echo "make gpu     the GPU's tests and benchmark, with the packages that $(PYTHON) has"
@@ -59,6 +60,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+protos: $(INSTALLED)
+	cd serving/frontend/grpc/protos && $(abspath $(BIN))/python -m grpc_tools.protoc -I. -odescriptors.binpb *.proto
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.race $(SUITE) $(ARGS)

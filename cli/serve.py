@@ -63,7 +63,7 @@ def serve(
     plugins_path: Annotated[str | None, _flag("", "--plugins-path", "--ppath", panel=_IGNORED)] = None,
 ) -> None:
     """Serve one handler, or take TorchServe's place."""
-    from torchkiln.serving import background
+    from torchkiln.serving.launch import background
 
     if stop:
         typer.echo("The server has stopped." if background.stop() else "No server is running.")
@@ -72,9 +72,9 @@ def serve(
 
     from torchkiln.serving.archives.manifest import loose_handler
     from torchkiln.serving.config.server import properties_file, server_settings
+    from torchkiln.serving.launch.server import serve
     from torchkiln.serving.logs import log_to_stderr
     from torchkiln.serving.master.startup import LoneHandler
-    from torchkiln.serving.server import serve
 
     log_to_stderr()
     targets, lone = handler or [], None
@@ -112,8 +112,8 @@ def serve(
         if not (lone or settings.model_store or settings.load_models or settings.join):
             raise SettingError("There is nothing to serve. Name a handler's file, or pass --model-store.")
 
-        def announce(greeting: str) -> None:
-            typer.echo(greeting)
+        def announce(banner: str) -> None:
+            typer.echo(banner)
             report_ready()
 
         serve(settings, lone, announce)

@@ -60,10 +60,10 @@ def serve_tune(
     import uvloop
 
     from torchkiln.serving.archives.manifest import loose_handler
-    from torchkiln.serving.config.model import MOST_WORKERS
+    from torchkiln.serving.config.model import MAX_WORKERS
     from torchkiln.serving.config.server import properties_file, server_settings
-    from torchkiln.serving.hardware.shares import divide
-    from torchkiln.serving.hardware.topology import cpu_name, read_topology
+    from torchkiln.serving.model_server.hardware.shares import divide
+    from torchkiln.serving.model_server.hardware.topology import cpu_name, read_topology
     from torchkiln.serving.tuner.candidates import PRECISIONS, Bounds, write_config
     from torchkiln.serving.tuner.search import Search, describe
 
@@ -82,8 +82,8 @@ def serve_tune(
         output = output or archive.folder / (archive.entry("configFile") or "model-config.yaml")
         if not os.access(output if output.exists() else output.parent, os.W_OK):
             raise SettingError(f"{output} cannot be written. Choose another place with --output.")
-        cores = divide(read_topology(), settings.task_affinity_isolation).most_threads
-        bounds = Bounds(cores, min(max_workers or cores, MOST_WORKERS), max_batch_size)
+        cores = divide(read_topology(), settings.task_affinity_isolation).max_threads
+        bounds = Bounds(cores, min(max_workers or cores, MAX_WORKERS), max_batch_size)
 
         search = Search(archive, samples, p99, tolerance, seconds, settings, lambda line: typer.echo(visible(line)))
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the trial's server and folder go too.

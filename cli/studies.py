@@ -89,13 +89,17 @@ def serve(
     token: Annotated[
         str | None, typer.Option(envvar="KILN_STUDIES_TOKEN", help="Clients and the dashboard must give it.")
     ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(exists=True, help="A PEM file with a certificate and its key. Default: the token's.")
+    ] = None,
+    plain_http: Annotated[bool, typer.Option("--plain-http", help="No TLS, for a proxy that has its own.")] = False,
 ) -> None:
     """Serve the studies to workers on other machines, with a dashboard."""
     from torchkiln.tuning.service import Service
     from torchkiln.tuning.storage import DEFAULT_STORAGE
 
     with _store_errors_as_messages():
-        service = Service(storage or DEFAULT_STORAGE, host, port, token)
+        service = Service(storage or DEFAULT_STORAGE, host, port, token, certificate, plain_http)
     typer.echo(f"Serving the studies and their dashboard at {service.url}")
     with contextlib.suppress(KeyboardInterrupt):
         service.run()

@@ -1,18 +1,16 @@
 """Refusals. Clients match on TorchServe's statuses and type names, so each error carries both."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class ServingError(Exception):
     status = 500
     type_name = "InternalServerException"
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, type_name: str | None = None) -> None:
         super().__init__(message)
-        self.status = status or self.status
+        self.status, self.type_name = status or self.status, type_name or self.type_name
 
 
 class BadRequest(ServingError):
@@ -79,10 +77,16 @@ class SettingError(ServingError):
     """What the operator gave cannot be used."""
 
 
-def summarize(error: "ValidationError") -> str:
+class NoModelLoaded(ServingError):
+    def __init__(self, causes: list[str]) -> None:
+        super().__init__("No model could be loaded.")
+        self.causes = causes
+
+
+def summarize(errors: Iterable[Mapping[str, Any]]) -> str:
     """Pydantic's findings on one line."""
     findings = []
-    for each in error.errors():
+    for each in errors:
         place, message = ".".join(map(str, each["loc"])), each["msg"].removeprefix("Value error, ")
         is_short = isinstance(each["input"], str | int | float) and len(str(each["input"])) < 200
         findings.append((f"{place}: " if place else "") + message + (f" (got {each['input']!r})" if is_short else ""))

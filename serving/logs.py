@@ -1,8 +1,10 @@
 """The log's form, the same in every process of the server."""
 
 import logging
+from pathlib import Path
 
-NOT_COMPILED = "kiln does not compile the model:"  # `serve-tune` looks for it.
+LOG = Path("logs/kiln-serve.log")  # Of a server in the background.
+NOT_COMPILED = "kiln does not compile the model:"
 
 
 def log_to_stderr() -> None:

@@ -6,17 +6,17 @@ import logging
 import re
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from .wire import Labels, MetricUpdate
+from .transport.wire import Labels, MetricUpdate
 
 log = logging.getLogger("torchkiln.serve")
 
-MOST_CUSTOM_SERIES = 10_000
+MAX_CUSTOM_SERIES = 10_000
 BUCKETS = [step * 10.0**power for power in range(-4, 5) for step in (1, 2.5, 5)] + [float("inf")]
 HOST = socket.gethostname()
 HOST_LABELS: Labels = ("Level", "Host"), ("Hostname", HOST)
@@ -27,10 +27,16 @@ _OWN_NAMES = re.compile(
 )
 
 Series = tuple[str, Labels]
+Family = tuple[str, str, list[tuple[str, dict[str, str], float]]]  # Name, type and samples.
 
 
 def model_labels(name: str, version: str) -> Labels:
     return ("model_name", name), ("model_version", version)
+
+
+def percentiles(values: Collection[float], *ranks: float) -> tuple[float, ...]:
+    ordered = sorted(values)
+    return tuple(ordered[min(int(len(ordered) * rank / 100), len(ordered) - 1)] for rank in ranks) if ordered else ()
 
 
 class _Collected(Collector):
@@ -68,7 +74,7 @@ class MetricStore:
                 self.observe(series, value)
 
     def _admit(self, kind: str, name: str, labels: Labels) -> Series | None:
-        if len(self._custom) >= MOST_CUSTOM_SERIES:
+        if len(self._custom) >= MAX_CUSTOM_SERIES:
             if not self._is_full:
                 log.warning(
                     "Handlers have made %d metric series. New ones are dropped, from %s on.", len(self._custom), name
@@ -79,13 +85,13 @@ class MetricStore:
         self._custom[kind, name, labels] = series
         return series
 
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
+    def families(self) -> list[Family]:
+        families: dict[str, Family] = {}
 
         def add(kind: str, name: str, suffix: str, labels: Labels, value: float) -> None:
-            family = families.get(name) or families.setdefault(name, Metric(name, name, kind))
-            if family.type == kind:  # Prometheus would refuse the whole page over a name with two types.
-                family.add_sample(name + suffix, dict(labels), value)
+            _, first_kind, samples = families.setdefault(name, (name, kind, []))
+            if kind == first_kind:  # Prometheus would refuse the whole page over a name with two types.
+                samples.append((name + suffix, dict(labels), value))
 
         for (name, labels), value in self.counters.items():
             add("unknown", name, "", labels, value)
@@ -96,17 +102,19 @@ class MetricStore:
                 add("histogram", name, "_bucket", (*labels, ("le", floatToGoString(round(bound, 8)))), count)
             add("histogram", name, "_count", labels, sum(counts))
             add("histogram", name, "_sum", labels, total)
-        yield from families.values()
+        return list(families.values())
 
-    def render(self, names: Sequence[str], of_servers: Mapping[str, list[Metric]]) -> bytes:
+    def render(self, names: Sequence[str], of_servers: Mapping[str, list[Family]]) -> bytes:
         """With what other processes have collected, under the label `server`."""
-        families = {family.name: family for family in self.collect()}
-        for server, theirs in of_servers.items():
-            for each in theirs:
-                family = families.setdefault(each.name, Metric(each.name, each.name, each.type))
-                for sample in each.samples if family.type == each.type else ():
-                    labels = {"exported_server" if key == "server" else key: v for key, v in sample.labels.items()}
-                    family.add_sample(sample.name, labels | {"server": server}, sample.value)
+        families: dict[str, Metric] = {}
+        for server, theirs in {"": self.families(), **of_servers}.items():
+            for name, kind, samples in theirs:
+                family = families.setdefault(name, Metric(name, name, kind))
+                for sample, labels, value in samples if family.type == kind else ():
+                    if server:
+                        labels = {"exported_server" if key == "server" else key: v for key, v in labels.items()}
+                        labels["server"] = server
+                    family.add_sample(sample, labels, value)
         histograms = [name for name, family in families.items() if family.type == "histogram"]
         for name in families.keys() & {name + end for name in histograms for end in ("_bucket", "_count", "_sum")}:
             family = families[name]  # It would be read as a line of the histogram.
@@ -135,5 +143,5 @@ def _valid_labels(labels: Labels, kind: str) -> Labels:
         key = re.sub("^_+", "_", _identifier(key))  # Two underscores mark its own labels.
         while key in valid or (key == "le" and kind == "histogram"):
             key += "_"
-        valid[key] = value.encode(errors="backslashreplace").decode()  # A file's name may not be UTF-8.
+        valid[key] = value
     return tuple(sorted(({"Hostname": HOST} | valid).items()))

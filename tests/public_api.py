@@ -9,12 +9,13 @@ import typer
 from torchkiln.cli.main import app
 from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS
 from torchkiln.serving.config import model, server
-from torchkiln.serving.protocols.grpc import open_inference, torchserve
-from torchkiln.serving.protocols.http import inference, management, openapi
+from torchkiln.serving.frontend.grpc import descriptors, open_inference, torchserve
+from torchkiln.serving.frontend.http import inference, management
+from torchkiln.serving.frontend.http.app import Routes, make_app
 from torchkiln.torch_ext import options
 from torchkiln.torch_ext.weights import formats
+from torchkiln.tuning import service
 from torchkiln.tuning.policies import POLICIES
-from torchkiln.tuning.service.operations import operations
 from torchkiln.tuning.storage import open_store
 
 MODULES = "torch_ext", "tuning", "tuning.policies", "tuning.stopping", "tuning.importance", "data", "serving"
@@ -60,16 +61,18 @@ def flags(name, command):
 
 def routes():
     any_ = Mock()
-    http = inference.InferenceRoutes(any_, any_, 0).routes() + management.ManagementRoutes(any_, any_, True).routes()
-    for route in http + management.metrics_routes(any_, any_) + openapi.description_routes(http, True):
-        query = [f"?{name}" for name in route.query.model_json_schema()["properties"]] if route.query else []
-        yield from (f"serve: {method} {route.path or '/'}{each}" for method in route.methods for each in ["", *query])
+    groups = inference.InferenceRoutes(any_, any_, 0), management.ManagementRoutes(any_, any_, True)
+    groups += management.token_routes(any_, any_), management.metrics_routes(any_, True)
+    apps = {"serve": make_app(groups, Routes(None, "API")), "studies": service.make_app(open_store("sqlite://"))}
+    for command, served in apps.items():
+        for path, operations in served.openapi()["paths"].items():
+            for method, operation in operations.items():
+                query = [f"?{each['name']}" for each in operation.get("parameters", ()) if each["in"] == "query"]
+                yield from (f"{command}: {method.upper()} {path}{each}" for each in ["", *query])
+    yield from (f"serve: {each}" for each in ("OPTIONS /", "OPTIONS /api-description", "GET /api-description"))
     for kind in torchserve.InferenceService, torchserve.ManagementService, open_inference.OpenInferenceService:
-        for name in getattr(kind, "names", None) or [kind.name]:
-            yield from (f"serve: gRPC {name}/{method}" for method in kind(any_, any_).methods())
-    for operation in operations(open_store("sqlite://")):
-        query = [f"?{name}" for name in operation.query.model_fields]
-        yield from (f"studies: {operation.method} {operation.path}{each}" for each in ["", *query])
+        methods = descriptors.POOL.FindServiceByName(kind.names[0]).methods
+        yield from (f"serve: gRPC {name}/{method.name}" for name in kind.names for method in methods)
 
 
 def settings():

@@ -18,9 +18,8 @@ STAGES = [
     *("calibration", "aot", "generation", "report", "diagnosis", "hosting", "__init__"),
 ]
 SERVER_LAYERS = [
-    *("errors", "logs", "background", "wire", "metrics", "config", "archives", "hardware"),
-    *("model_server", "master", "network", "placement", "routing", "cluster", "protocols", "handlers", "instance"),
-    *("backends", "greeting", "server", "tuner", "__init__"),
+    *("errors", "logs", "config", "archives", "transport", "metrics", "model_server", "master", "routing", "frontend"),
+    *("handlers", "instance", "launch", "tuner", "__init__"),
 ]
 
 

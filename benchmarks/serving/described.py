@@ -7,24 +7,23 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
+
 from torchkiln.serving.config.model import model_settings
-from torchkiln.serving.hardware.health import Device
-from torchkiln.serving.hardware.shares import Share
-from torchkiln.serving.model_server.deployment import Deployment, Key
-from torchkiln.serving.model_server.status import Status, WorkerStatus
-from torchkiln.serving.network.messages import Report
-from torchkiln.serving.placement.plan import Plan
-from torchkiln.serving.placement.planner import Planner
-from torchkiln.serving.placement.rooms import Spot
-from torchkiln.serving.wire import Measurement, Recipe
+from torchkiln.serving.master.placement.capacity import Slot
+from torchkiln.serving.master.placement.plan import Plan
+from torchkiln.serving.master.placement.planner import Planner
+from torchkiln.serving.transport.messages import Report
+from torchkiln.serving.transport.records import Deployment, Device, Key, PoolStatus, Share, WorkerStatus
+from torchkiln.serving.transport.wire import Measurement, Recipe
 
 GIB = 1 << 30
 _OVERCOMMIT = 2
-_MOST_STEPS = 200
+_MAX_STEPS = 200
 
 
 class DescribedCluster:
-    """An instance is ready one step after it has been given its seat."""
+    """An instance is ready one step after it has been given its slot."""
 
     def __init__(self) -> None:
         self.planner = Planner(_OVERCOMMIT)
@@ -42,11 +41,11 @@ class DescribedCluster:
         self.servers[name] = Report(machine or name, 0, cores, gib * GIB, 0, devices, {})
 
     def change(self, server: str, **fields: Any) -> None:
-        self.servers[server] = self.servers[server]._replace(**fields)
+        self.servers[server] = replace(self.servers[server], **fields)
 
     def add_model(self, name: str, measurements: Mapping[str, Measurement], **config: Any) -> Plan:
         settings = model_settings(config, default_workers=1)
-        recipe = Recipe(name, "1", "", {}, config, "", None, 1, None, [], [], [], [], True, True, 0, [])
+        recipe = Recipe(name, "1", "", {}, "{}", "", None, 1, None, [], [], [], [], True, True, 0, [])
         deployment = Deployment(recipe, settings, "")
         self.measurements[deployment.key] = dict(measurements)
         return self.planner.plans.setdefault(deployment.key, Plan(deployment, settings.min_workers))
@@ -56,26 +55,26 @@ class DescribedCluster:
         started = time.perf_counter()
         self.planner.step(self.servers, self._now)
         self.step_seconds.append(time.perf_counter() - started)
-        models: defaultdict[str, dict[Key, Status]] = defaultdict(dict)
+        models: defaultdict[str, dict[Key, PoolStatus]] = defaultdict(dict)
         for key, plan in self.planner.plans.items():
-            for spot in plan.seats.elements():
-                measured = self._measurement(key, spot)
-                worker = WorkerStatus(0, 0, "READY", datetime.min, measured.memory, spot.gpu, Share(0, (), 1), measured)
-                status = models[spot.server].setdefault(
-                    key, Status(plan.deployment.revision, (), [], 0, None, wait=self.wait)
+            for slot in plan.slots.elements():
+                measured = self._measurement(key, slot)
+                worker = WorkerStatus(0, 0, "READY", datetime.min, measured.memory, slot.gpu, Share(0, (), 1), measured)
+                status = models[slot.server].setdefault(
+                    key, PoolStatus(plan.deployment.revision, (), [], 0, None, wait=self.wait)
                 )
-                if spot.server in self.broken:
-                    models[spot.server][key] = status._replace(load_error="could not load: no disk")
+                if slot.server in self.broken:
+                    models[slot.server][key] = status._replace(load_error="could not load: no disk")
                 else:
                     status.workers.append(worker)
-        self.servers = {name: each._replace(models=models[name]) for name, each in self.servers.items()}
+        self.servers = {name: replace(each, models=models[name]) for name, each in self.servers.items()}
 
     def settle(self) -> None:
         """Until a step changes nothing."""
-        for _ in range(_MOST_STEPS):
-            before = [(Counter(plan.seats), Counter(plan.ready)) for plan in self.planner.plans.values()]
+        for _ in range(_MAX_STEPS):
+            before = [(Counter(plan.slots), Counter(plan.ready)) for plan in self.planner.plans.values()]
             self.step()
-            if before == [(plan.seats, plan.ready) for plan in self.planner.plans.values()]:
+            if before == [(plan.slots, plan.ready) for plan in self.planner.plans.values()]:
                 return
         raise RuntimeError("The instances keep moving.")
 
@@ -83,38 +82,38 @@ class DescribedCluster:
         """Worked out from the descriptions, without the planner's own sums."""
         cores: defaultdict[str, float] = defaultdict(float)
         memory: Counter[str] = Counter()
-        gpu_memory: Counter[Spot] = Counter()
+        gpu_memory: Counter[Slot] = Counter()
         for key, plan in self.planner.plans.items():
             settings, kiln = plan.deployment.settings, plan.deployment.settings.kiln
-            for spot in plan.seats.elements():
-                device, measured = self.servers[spot.server].device(spot.gpu), self._measurement(key, spot)
-                cores[spot.server] += kiln.cores or min(measured.cores or 0, 1) / _OVERCOMMIT
-                memory[spot.server] += kiln.memory or measured.memory
-                gpu_memory[spot] += measured.gpu_memory
+            for slot in plan.slots.elements():
+                device, measured = self.servers[slot.server].device(slot.gpu), self._measurement(key, slot)
+                cores[slot.server] += kiln.cores or min(measured.cores or 0, 1) / _OVERCOMMIT
+                memory[slot.server] += kiln.memory or measured.memory
+                gpu_memory[slot] += measured.gpu_memory
                 if (
                     device.fault
-                    or spot.server in self.planner.drained
-                    or (settings.device_type and (settings.device_type == "gpu") != (spot.gpu is not None))
+                    or slot.server in self.planner.drained
+                    or (settings.device_type and (settings.device_type == "gpu") != (slot.gpu is not None))
                     or (kiln.hardware and not any(word in device.kind for word in kiln.hardware))
                     or (kiln.max_latency_ms and (measured.seconds or 0) * 1000 > kiln.max_latency_ms)
                 ):
-                    yield f"{spot} does not suit {key}"
-        for spot, used in gpu_memory.items():
-            server = self.servers[spot.server]
-            is_full = cores[spot.server] > server.cores + 1e-6 or memory[spot.server] > server.memory
-            if is_full or used > server.device(spot.gpu).memory:
-                yield f"{spot} is overfull"
+                    yield f"{slot} does not suit {key}"
+        for slot, used in gpu_memory.items():
+            server = self.servers[slot.server]
+            is_full = cores[slot.server] > server.cores + 1e-6 or memory[slot.server] > server.memory
+            if is_full or used > server.device(slot.gpu).memory:
+                yield f"{slot} is overfull"
 
     def sharing_a_machine(self) -> int:
         """Instances beside an earlier one of their model."""
         return sum(
-            plan.seats.total() - len({self.servers[spot.server].machine for spot in plan.seats})
+            plan.slots.total() - len({self.servers[slot.server].machine for slot in plan.slots})
             for plan in self.planner.plans.values()
         )
 
-    def _measurement(self, key: Key, spot: Spot) -> Measurement:
+    def _measurement(self, key: Key, slot: Slot) -> Measurement:
         by_kind = self.measurements[key]
-        return by_kind.get(self.servers[spot.server].device(spot.gpu).kind) or by_kind[""]
+        return by_kind.get(self.servers[slot.server].device(slot.gpu).kind) or by_kind[""]
 
 
 def random_cluster(servers: int, instances: int, seed: int = 0) -> DescribedCluster:

@@ -40,6 +40,12 @@ def is_inside(name: str) -> bool:
     return not re.match(r"[/\\]|[A-Za-z]:[/\\]", name) and ".." not in re.split(r"[/\\]", name) and "\0" not in name
 
 
+def outside_files(manifest: dict[str, Any]) -> dict[str, Path]:
+    """Those that the command line has named beside a lone handler."""
+    paths = {key: Path(manifest["model"].get(key, "")) for key in FILE_KEYS}
+    return {key: path for key, path in paths.items() if path.is_absolute()}
+
+
 def open_folder(folder: Path) -> Archive:
     if not (folder / MANIFEST).is_file():
         nested = list(folder.glob(f"*/{MANIFEST}"))  # A .tar.gz holds one folder, named after the model.

@@ -11,8 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..errors import InvalidModel
-from ..wire import Pins, Stamp
-from .pinning import digest
+from .pinning import Pins, Stamp, digest
 
 
 class _PinnedLoader(SourceFileLoader):

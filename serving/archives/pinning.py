@@ -7,13 +7,16 @@ and other files only get a stamp. `pinned.py` applies both in each worker.
 import contextlib
 import hashlib
 import itertools
+import json
 import os
 import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from ..wire import Pins, Stamp
+import msgspec
+
 from .manifest import Archive
 from .project import is_named_as_secret, is_tool_folder
 
@@ -25,6 +28,29 @@ _LOG_SUFFIXES = {".log", ".out"}
 # Native code opens these, unseen by Python.
 _NATIVE_SUFFIXES = {".pt2", ".kiln", ".onnx", ".gguf", ".so", ".safetensors"}
 _LOADS_TORCHSCRIPT = re.compile(rb"\bjit\b|_load_torchscript_model")
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified: int  # In nanoseconds.
+    digest: bytes | None  # Of a small file.
+
+
+class Pins(NamedTuple):
+    """What a model's folder held when its version was loaded, by absolute path."""
+
+    sources: dict[str, bytes]
+    stamps: dict[str, Stamp]  # Of the other files.
+    weights: set[str]  # Those among them that a worker loads for certain.
+    write_log: str  # A file in which workers list those that their handler writes.
+
+    def to_json(self) -> str:
+        """Unlike MessagePack, it holds the names of files that are not UTF-8."""
+        return json.dumps(msgspec.to_builtins(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Pins":
+        return msgspec.convert(json.loads(text), cls)
 
 
 def pin(archive: Archive, handler: str, scratch: Path) -> Pins:

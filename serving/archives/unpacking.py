@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from ..errors import InvalidModel
 from .manifest import is_inside
 
-MOST_MEMBERS = 100_000
+MAX_MEMBERS = 100_000
 
 
 class _Member(NamedTuple):
@@ -23,16 +23,16 @@ class _Member(NamedTuple):
     open: Callable[[], IO[bytes] | None]
 
 
-def unpack(path: Path, destination: Path, most_bytes: int) -> None:
+def unpack(path: Path, destination: Path, max_bytes: int) -> None:
     size = 0
     try:
         members = _zip_members(path) if _is_zip(path) else _tar_members(path)
         for count, member in enumerate(members, 1):
             size += member.size  # Neither reader yields more than a member declares.
-            if size > most_bytes:
-                raise InvalidModel(f"{path.name} unpacks to more than max_unpacked_size, {most_bytes:,} bytes.")
-            if count > MOST_MEMBERS:
-                raise InvalidModel(f"{path.name} has more than {MOST_MEMBERS:,} members.")
+            if size > max_bytes:
+                raise InvalidModel(f"{path.name} unpacks to more than max_unpacked_size, {max_bytes:,} bytes.")
+            if count > MAX_MEMBERS:
+                raise InvalidModel(f"{path.name} has more than {MAX_MEMBERS:,} members.")
             _extract(member, destination)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InvalidModel(f"{path.name} is damaged, or is neither a .mar nor a .tar.gz file: {error}") from None

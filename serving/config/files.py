@@ -13,16 +13,16 @@ import yaml
 from ..errors import SettingError
 from .spelling import is_slip
 
-MOST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 DEEPEST = 64
-MOST_VALUES = 200_000
+MAX_VALUES = 200_000
 _PATTERN_ESCAPES = ".dDwWsSbB()[]{}?*+|^$"
 
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise SettingError(f"{path.name} is larger than {MOST_BYTES >> 20} MiB.")
+        if path.stat().st_size > MAX_BYTES:
+            raise SettingError(f"{path.name} is larger than {MAX_BYTES >> 20} MiB.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SettingError(f"{path} cannot be read: {error.strerror}.") from None
@@ -118,5 +118,5 @@ def _check_extent(text: io.StringIO, name: str) -> None:
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_collections) > DEEPEST:
             raise SettingError(f"{name} is nested more than {DEEPEST} deep.")
-        if values > MOST_VALUES:
-            raise SettingError(f"{name} holds more than {MOST_VALUES:,} values.")
+        if values > MAX_VALUES:
+            raise SettingError(f"{name} holds more than {MAX_VALUES:,} values.")

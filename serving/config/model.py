@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     ValidationError,
     model_validator,
@@ -25,7 +26,7 @@ from .spelling import did_you_mean, meant
 
 log = logging.getLogger("torchkiln.serve")
 
-MOST_WORKERS = 512
+MAX_WORKERS = 512
 _LIKENESS = 0.6  # For a hint at a key that is refused in any case.
 _UNSUPPORTED = {
     key.lower()
@@ -59,6 +60,10 @@ def _delay(given: Any) -> Delay | None:
     raise ValueError("Write a time such as `2 ms`, a percentile such as `p95`, or `never`")
 
 
+def _delay_text(delay: Delay | None) -> str:
+    return "never" if not delay else f"p{delay.percentile}" if delay.percentile else f"{delay.seconds:.9f} s"
+
+
 def _words(given: Any) -> Any:
     if isinstance(given, list):  # YAML reads some words as numbers.
         return [str(word) if type(word) in (int, float) else word for word in given]
@@ -66,7 +71,7 @@ def _words(given: Any) -> Any:
 
 
 Command = Annotated[list[str], BeforeValidator(_words)]
-Workers = Annotated[int, Field(ge=0, le=MOST_WORKERS)]
+Workers = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 Seconds = Annotated[int | float, Field(gt=0, le=10**8)]
 MemoryLimit = Annotated[ByteSize, Field(ge=16 << 20)]  # Less is a number that was meant in another unit.
 OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
@@ -112,7 +117,7 @@ class TensorSpec(_Section):
 class BackupSettings(_Section):
     prefix = "kiln.backup."
 
-    after: Annotated[Delay | None, BeforeValidator(_delay)] = Delay(percentile=95)
+    after: Annotated[Delay | None, BeforeValidator(_delay), PlainSerializer(_delay_text)] = Delay(percentile=95)
     cancel: bool = True
     budget: Annotated[float, Field(ge=0, le=1)] = 0.1  # Second executions for each request.
 
@@ -160,8 +165,8 @@ class ModelSettings(_Section):
     device_ids: list[NonNegativeInt] | None = None
     kiln: KilnSettings = KilnSettings()
 
-    def with_workers(self, least: int, most: int) -> "ModelSettings":
-        return self.model_copy(update={"min_workers": least, "max_workers": most})
+    def with_workers(self, min_workers: int, max_workers: int) -> "ModelSettings":
+        return self.model_copy(update={"min_workers": min_workers, "max_workers": max_workers})
 
 
 def model_settings(*layers: Mapping[str, Any], default_workers: int) -> ModelSettings:
@@ -182,7 +187,7 @@ def model_settings(*layers: Mapping[str, Any], default_workers: int) -> ModelSet
     try:
         settings = ModelSettings.model_validate(merged)
     except ValidationError as error:
-        raise SettingError(summarize(error)) from None
+        raise SettingError(summarize(error.errors())) from None
     if settings.max_workers < settings.min_workers:
         raise SettingError("maxWorkers cannot be less than minWorkers.")
     return settings

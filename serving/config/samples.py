@@ -5,13 +5,11 @@ import contextlib
 import json
 import mimetypes
 from pathlib import Path
-from typing import NamedTuple
-
-from ..wire import Kind
+from typing import Literal, NamedTuple
 
 
 class Sample(NamedTuple):
-    kind: Kind
+    kind: Literal["predict", "tensors"]
     media_type: str
     body: bytes
 

@@ -30,7 +30,7 @@ from .server_keys import HTTP_ADDRESSES, PATTERNS
 
 log = logging.getLogger("torchkiln.serve")
 
-_MOST_SERVERS = 256
+_MAX_SERVERS = 256
 _ECHOED_NOWHERE = "instance_launcher", "hardware_check_command", "hardware_repair_command"  # They may hold secrets.
 
 
@@ -69,8 +69,8 @@ def _endpoint(given: str) -> tuple[str, int]:
 
 def _server_count(given: Any) -> int | str:
     text = str(given).lower()
-    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= _MOST_SERVERS):
-        raise ValueError(f"Write `auto`, or a number from 1 to {_MOST_SERVERS}")
+    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= _MAX_SERVERS):
+        raise ValueError(f"Write `auto`, or a number from 1 to {_MAX_SERVERS}")
     return text if text == "auto" else int(text)
 
 
@@ -251,7 +251,7 @@ def server_settings(
     try:
         settings = ServerSettings.model_validate(given)
     except ValidationError as error:
-        message = summarize(error)
+        message = summarize(error.errors())
         for key in given.keys() & _ECHOED_NOWHERE:
             message = message.replace(f" (got {given[key]!r})", "")
         raise SettingError(message) from None

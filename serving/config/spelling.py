@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-_LEAST_LIKENESS = 0.86  # `max_batch_size` is not `batchSize`, nor `num_workers` `minWorkers`.
+_MIN_LIKENESS = 0.86  # `max_batch_size` is not `batchSize`, nor `num_workers` `minWorkers`.
 _SHORTEST_ABBREVIATION = 10
 _LONGEST_KEY = 100
 
@@ -14,7 +14,7 @@ def plain(key: object) -> str:
     return re.sub(r"[\W_]", "", str(key)).lower()
 
 
-def meant(key: object, known: Iterable[str], likeness: float = _LEAST_LIKENESS) -> str | None:
+def meant(key: object, known: Iterable[str], likeness: float = _MIN_LIKENESS) -> str | None:
     """The known key of which this one is a near miss."""
     given = plain(key)[:_LONGEST_KEY]
     likenesses = {each: difflib.SequenceMatcher(None, given, plain(each)).ratio() for each in known}

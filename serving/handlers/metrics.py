@@ -7,9 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..wire import MetricUpdate
+from ..transport.wire import MetricUpdate
 
 log = logging.getLogger("torchkiln.serve")
+
+
+def _text(value: Any) -> str:
+    """A file's name, for one, may not be UTF-8."""
+    return text if (text := str(value)).isascii() else text.encode(errors="backslashreplace").decode()
 
 
 class MetricTypes(enum.Enum):
@@ -51,8 +56,8 @@ class Metric:
         elif self.metric_type is MetricTypes.COUNTER and value < 0:
             log.error("The counter %s cannot go down.", self.metric_name)
         else:
-            labels = tuple(zip(map(str, self.dimension_names), map(str, dimension_values)))
-            self._updates.append((self.metric_type.value, str(self.metric_name), labels, value))
+            labels = tuple(zip(map(_text, self.dimension_names), map(_text, dimension_values)))
+            self._updates.append((self.metric_type.value, _text(self.metric_name), labels, value))
 
     def update(self, value: float, request_id: str = "", dimensions: Sequence[Dimension] = ()) -> None:
         self.dimension_names = [each.name for each in dimensions]
@@ -123,7 +128,7 @@ class Metrics:
         if not is_plain or (name, metric_type) not in self._declared:
             self.add_metric(name, value, unit, idx, dimensions, metric_type)
         else:  # Every batch reports two of these.
-            self._updates.append(("gauge", str(name), self._labels, value))
+            self._updates.append(("gauge", _text(name), self._labels, value))
 
     def add_size(
         self,

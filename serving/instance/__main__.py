@@ -13,8 +13,8 @@ import threading
 import time
 import traceback
 
-from .. import wire
-from ..hardware.topology import pin
+from ..model_server.hardware.topology import pin
+from ..transport import wire
 from .channel import Channel
 from .runner import Runner
 from .validation import measure
@@ -33,9 +33,9 @@ def main(channel: Channel) -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         runner = Runner(launch, channel.ledger, channel.send)
-        channel.send(wire.Loading(False, runner.context.metrics.take_updates()))
+        channel.send(wire.Loading(runner.context.metrics.take_updates()))
         for _ in runner.warm_up():
-            channel.send(wire.Loading(False, []))
+            channel.send(wire.Loading([]))
         measurement = measure(runner.samples(), launch.gpu) if launch.measures else None
     except (Exception, SystemExit):  # Whatever the handler raises is reported as the reason.
         channel.send(wire.LoadFailure(traceback.format_exc().encode(errors="backslashreplace").decode()))
@@ -44,13 +44,13 @@ def main(channel: Channel) -> None:
         gc.set_threshold(*thresholds)
     gc.collect()
     gc.freeze()  # A full collection over torch's objects would stall a request for a tenth of a second.
-    channel.send(wire.Loading(True, [], measurement, runner.is_idempotent))
+    channel.send(wire.Ready(measurement, runner.is_idempotent, runner.not_compiled))
     threads = launch.threads
     while (message := channel.receive()) is not None:
         if isinstance(message, wire.Resize):
             _resize(threads, threads := message.threads)
         else:
-            channel.send(runner.run(message), is_last=True)
+            channel.send(runner.run(message.requests), is_last=True)
 
 
 def _resize(before: int, after: int) -> None:

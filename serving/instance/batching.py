@@ -10,7 +10,7 @@ from typing import Any
 
 from ..handlers.context import RequestProcessor
 from ..handlers.rows import TensorRow
-from ..wire import Reply, Request
+from ..transport.wire import Reply, Request
 from .loading import Handler
 
 log = logging.getLogger("torchkiln.serve")

@@ -10,8 +10,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from .. import wire
-from ..hardware.cgroups import cpu_quota
+from ..model_server.hardware.cgroups import cpu_quota
+from ..transport import wire
+from ..transport.framing import Decoder, Message, encode
 
 # Waking a core that has gone idle takes as long as a small model does. So while work comes this often, we stay awake.
 _AWAKE_SECONDS = 0.001
@@ -30,7 +31,7 @@ class Channel:
         self._shared = mmap.mmap(memory_descriptor, wire.SHARED_BYTES)
         self.ledger = wire.Ledger(memory_descriptor)
         os.close(memory_descriptor)
-        self._decoder = wire.Decoder(self._shared)
+        self._decoder = Decoder(wire.ToInstance, self._shared)
         self._messages: deque[tuple[Any, bool]] = deque()
         self._may_share = False
         self._sending = threading.Lock()  # A handler may stream from threads of its own.
@@ -52,7 +53,7 @@ class Channel:
         message, self._may_share = self._messages.popleft()
         return message
 
-    def send(self, message: object, is_last: bool = False) -> None:
+    def send(self, message: Message, is_last: bool = False) -> None:
         """Only a batch's last message may use the shared memory: nothing tells us when an earlier one has been read."""
         with self._sending:
-            self.socket.sendall(wire.encode(message, self._shared if is_last and self._may_share else None))
+            self.socket.sendall(encode(message, self._shared if is_last and self._may_share else None))

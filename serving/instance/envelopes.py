@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import BadRequest
 from ..handlers.rows import payload
-from ..wire import Recipe, Request
+from ..transport.wire import Recipe, Request
 from .bodies import parse_json
 
 

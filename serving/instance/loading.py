@@ -4,16 +4,17 @@ import importlib
 import importlib.util
 import logging
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..archives.pinned import pinned_loader
+from ..archives.pinning import Pins
 from ..handlers.context import Context
 from ..handlers.helpers import list_classes_from_module
 from ..logs import NOT_COMPILED
-from ..wire import Recipe
+from ..transport.wire import Recipe
 from . import ts_names
 
 log = logging.getLogger("torchkiln.serve")
@@ -32,9 +33,10 @@ class Handler(NamedTuple):
     batch_keys: Callable[[list[Any]], list[Hashable]] | None
     is_built_in: bool  # A subclass is not: its steps, or its model, may have side effects.
     declares_idempotent: bool
+    not_compiled: str | None  # The reason, if the recipe asks for compiling.
 
 
-def load_handler(recipe: Recipe, context: Context) -> Handler:
+def load_handler(recipe: Recipe, pins: Pins | None, context: Context) -> Handler:
     ts_names.provide()
     sys.path[:0] = recipe.folder, *recipe.import_paths
     file, _, name = recipe.handler.partition(":")
@@ -42,7 +44,7 @@ def load_handler(recipe: Recipe, context: Context) -> Handler:
     if stem in _BUILT_IN and not Path(recipe.folder, f"{stem}.py").is_file():
         module, name = importlib.import_module("..", __package__), _BUILT_IN[stem]
     else:
-        module = _import(stem, recipe)
+        module = _import(stem, recipe, pins)
     found = getattr(module, name) if name else getattr(module, "handle", None) or _handler_class(module)
     if isinstance(found, type):
         owner = found()
@@ -53,20 +55,24 @@ def load_handler(recipe: Recipe, context: Context) -> Handler:
     else:
         owner, entry = module, found
         entry(None, context)
-    if recipe.compile_options is not None:
-        _compile(owner, recipe.compile_options)
+    not_compiled = None if recipe.compile_options is None else _noted(_compile(owner, recipe.compile_options))
     is_built_in = type(owner).__module__.startswith("torchkiln.")
     declared = getattr(owner, "idempotent", getattr(module, "idempotent", False))
     batch_keys = getattr(owner, "batch_keys", None) or _wrapped_keys(owner)
-    return Handler(entry, batch_keys, is_built_in, declared is True)
+    return Handler(entry, batch_keys, is_built_in, declared is True, not_compiled)
 
 
-def warn_if_left_to_eager() -> None:
+def why_left_to_eager() -> str | None:
     """After a warm-up. Dynamo says nothing when it skips a model, as it does one with an RNN."""
     from torchkiln.torch_ext import why_not_compiled
 
-    if reasons := why_not_compiled():
-        log.warning("%s %s", NOT_COMPILED, " ".join(reasons))
+    return _noted(why_not_compiled())
+
+
+def _noted(reasons: Iterable[str]) -> str | None:
+    if text := " ".join(dict.fromkeys(reasons)):
+        log.warning("%s %s", NOT_COMPILED, text)
+    return text or None
 
 
 def _wrapped_keys(owner: Any) -> Callable[[list[Any]], list[Hashable]] | None:
@@ -81,7 +87,7 @@ def _wrapped_keys(owner: Any) -> Callable[[list[Any]], list[Hashable]] | None:
     return handler.batch_keys
 
 
-def _import(name: str, recipe: Recipe) -> ModuleType:
+def _import(name: str, recipe: Recipe, pins: Pins | None) -> ModuleType:
     path = Path(recipe.folder, f"{name}.py")
     if not path.is_file():
         if importlib.util.find_spec(name) is None:
@@ -89,7 +95,7 @@ def _import(name: str, recipe: Recipe) -> ModuleType:
         return importlib.import_module(name)
     # A file such as `random.py` must neither be passed over for the module that is loaded, nor replace it.
     name = f"{name}_handler" if name in sys.modules else name
-    spec = importlib.util.spec_from_file_location(name, path, loader=pinned_loader(recipe.pins, name, str(path)))
+    spec = importlib.util.spec_from_file_location(name, path, loader=pinned_loader(pins, name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -113,8 +119,8 @@ def _check_has_model(handler: Any) -> None:
         raise ValueError(f"{type(handler).__name__} has no model. Give it a --serialized-file, or set self.model.")
 
 
-def _compile(owner: Any, options: dict[str, Any]) -> None:
-    """In place, so that every reference to the model, and its `generate`, gets the compiled code."""
+def _compile(owner: Any, options: dict[str, Any]) -> Iterator[str]:
+    """In place, so that every reference to the model gets the compiled code. Yields why a model is left out."""
     import torch
 
     from torchkiln.torch_ext import Program, check_options
@@ -130,13 +136,13 @@ def _compile(owner: Any, options: dict[str, Any]) -> None:
     services = [each for each in vars(owner).values() if not isinstance(each, type) and hasattr(each, "initialize")]
     models = models_in(owner) or [model for service in services for model in models_in(service)]
     if isinstance(getattr(owner, "model", None), Program):
-        log.info("%s it is an exported program, which keeps the options of its export.", NOT_COMPILED)
+        yield "it is an exported program, which keeps the options of its export."
     elif not models:
-        log.warning("%s the handler keeps no torch.nn.Module as `model`.", NOT_COMPILED)
+        yield "the handler keeps no torch.nn.Module as `model`."
     for model in (each for each in models if not isinstance(each, Program)):
         if isinstance(model, torch.jit.ScriptModule):
-            log.warning("%s it is TorchScript. Archive a state dict with --model-file.", NOT_COMPILED)
+            yield "it is TorchScript. Archive a state dict with --model-file."
         elif hasattr(model, "_orig_mod"):
-            log.warning("%s it is compiled already, so it keeps its backend and is only warmed up.", NOT_COMPILED)
+            yield "it is compiled already, so it keeps its backend and is only warmed up."
         else:
             model.compile(backend="kiln", options=options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import BadRequest, ServingError
 from ..handlers.rows import TensorRow
-from ..wire import JSON_LENGTH_HEADER, Recipe, Request
+from ..transport.wire import JSON_LENGTH_HEADER, Recipe, Request
 from . import tensors
 from .bodies import is_tensor, parse_json
 

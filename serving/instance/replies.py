@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import ServingError
 from ..handlers.context import PredictionException, RequestProcessor
 from ..handlers.rows import TensorRow
-from ..wire import Recipe, Reply, Request, error_reply
+from ..transport.wire import Recipe, Reply, Request, error_reply
 from . import bodies
 
 log = logging.getLogger("torchkiln.serve")

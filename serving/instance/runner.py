@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ..archives.pinned import pinned
+from ..archives.pinning import Pins
 from ..config.samples import Sample, read_sample
 from ..errors import ServingError
 from ..handlers.context import ClientLeft, Context, RequestProcessor
 from ..handlers.metrics import MetricTypes
-from ..wire import CLIENT_LEFT, Chunks, Launch, Ledger, Reply, Request, Results, error_reply
+from ..transport.wire import CLIENT_LEFT, Chunks, Launch, Ledger, Reply, Request, Results, error_reply
 from . import bodies, replies
 from .batching import Batcher, Task
 from .envelopes import Envelope
-from .loading import load_handler, warn_if_left_to_eager
+from .loading import load_handler, why_left_to_eager
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -38,13 +41,14 @@ class Runner:
             recipe.batch_size,
             launch.gpu,
             limit_max_image_pixels=recipe.limits_image_pixels,
-            model_yaml_config=recipe.config,
+            model_yaml_config=yaml.safe_load(recipe.config),
         )
         for kind, name, unit, dimensions in recipe.declared_metrics:
             self.context.metrics.add_metric_to_cache(name, unit, dimensions, MetricTypes(kind))
         self._envelope = Envelope(recipe.envelope, recipe) if recipe.envelope else None
-        with pinned(recipe.pins):
-            self._handler = handler = load_handler(recipe, self.context)
+        with pinned(pins := Pins.from_json(recipe.pins) if recipe.pins else None):
+            self._handler = handler = load_handler(recipe, pins, self.context)
+        self.not_compiled = handler.not_compiled
         self._batcher = Batcher(handler, self._envelope is not None)
         by_default = handler.is_built_in or handler.declares_idempotent
         self.is_idempotent = by_default if launch.is_idempotent is None else launch.is_idempotent
@@ -59,7 +63,7 @@ class Runner:
                 rehearse(size)
                 yield
         if samples and self._recipe.compile_options is not None:
-            warn_if_left_to_eager()
+            self.not_compiled = self.not_compiled or why_left_to_eager()
 
     def samples(self) -> list[Callable[..., None]]:
         """For each warm-up file, a function that runs it in a batch of some size."""

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from ..wire import Measurement
+from ..transport.wire import Measurement
 
 _SECONDS = 0.5  # For each sample, or else this many calls:
-_MOST_CALLS = 20
+_MAX_CALLS = 20
 
 
 def measure(samples: Sequence[Callable[[], None]], gpu: int | None) -> Measurement:
@@ -26,7 +26,7 @@ def measure(samples: Sequence[Callable[[], None]], gpu: int | None) -> Measureme
 
 def _median_seconds(call: Callable[[], None]) -> float:
     times: list[float] = []
-    while len(times) < _MOST_CALLS and sum(times) < _SECONDS:
+    while len(times) < _MAX_CALLS and sum(times) < _SECONDS:
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)

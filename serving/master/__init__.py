@@ -1,1 +1,1 @@
-"""The master: which models exist, with which settings. It tells the model server what to run."""
+"""The master: which models exist, with which settings, and where their instances run."""

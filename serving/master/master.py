@@ -8,41 +8,30 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
 
 from ..archives.store import ModelStore
 from ..config.server import ServerSettings
 from ..errors import Conflict, InvalidModel, ServingError, VersionNotFound
-from ..model_server.deployment import Deployment, Key
+from ..transport.records import Entry, Key, Model
 from .preparing import prepare
-from .registry import Model, Registry
+from .registry import Registry
+from .scheduler import Scheduler
 from .startup import LoneHandler, earlier_operator_defaults, operator_defaults, startup_entries
-from .state import Entry, StateFile
+from .state import StateFile
 
 log = logging.getLogger("torchkiln.serve")
 
 STATE_FILE = ".kiln-state.json"
 
 
-class Workforce(Protocol):
-    """One model server, or a cluster's."""
-
-    def default_workers(self, models: int, is_lone_handler: bool) -> int: ...
-    def check(self, deployment: Deployment) -> None: ...
-    def deploy(self, *deployments: Deployment) -> None: ...
-    def readiness(self, key: Key) -> tuple[int, str | None]: ...
-    async def settled(self, key: Key) -> None: ...
-    async def remove(self, key: Key, drain_seconds: float) -> None: ...
-
-
 class Master:
     """A change is saved before it is made, so that one that cannot be saved leaves everything as it was."""
 
-    def __init__(self, settings: ServerSettings, workforce: Workforce, scratch: Path) -> None:
+    def __init__(self, settings: ServerSettings, scheduler: Scheduler, scratch: Path) -> None:
         self.registry = Registry()
         self.unopened: list[Entry] = []  # They stay in the state: their files may be back by the next start.
         self.on_change: Callable[[], None] = lambda: None
-        self._workforce = workforce
+        self._scheduler = scheduler
         self._settings, self._scratch = settings, scratch
         self._store = ModelStore(settings)
         self._state_file: StateFile | None = None
@@ -59,7 +48,7 @@ class Master:
             entries = startup_entries(self._settings, self._store, saved)
         await self._restore(entries, is_named=bool(self._settings.load_models) and not handler)
         self._choose_defaults()
-        self._workforce.deploy(*(model.deployment for model in self.registry))
+        self._scheduler.deploy(*(model.deployment for model in self.registry))
         if entries or self._settings.enable_model_api:
             try:
                 self._save()
@@ -70,7 +59,7 @@ class Master:
         """Where a master of the same command left off."""
         self.registry, self.unopened = registry, unopened
         self._read_state(handler)
-        self._workforce.deploy(*(model.deployment for model in registry))
+        self._scheduler.deploy(*(model.deployment for model in registry))
 
     def _read_state(self, handler: LoneHandler | None) -> list[Entry]:
         """A lone handler has a state only for the models that clients register beside it."""
@@ -131,11 +120,11 @@ class Master:
         self._save()  # So that a refusal comes before the model is loaded.
         model = await self._open(entry, default_workers=0)
         self._add(model)
-        self._workforce.deploy(model.deployment)
+        self._scheduler.deploy(model.deployment)
         self.on_change()
         try:
             if wait:
-                await self._workforce.settled(model.key)
+                await self._scheduler.settled(model.key)
             if self._state_file and self.registry.holds(model):
                 await asyncio.to_thread(self._store.keep, entry.url, model.key[1], model.scratch)
             if not self.registry.holds(model):
@@ -158,23 +147,23 @@ class Master:
         self._save({model.key: None})
         await self._remove(model)
 
-    async def scale(self, name: str, version: str | None, least: int, most: int, wait: bool) -> None:
+    async def scale(self, name: str, version: str | None, min_workers: int, max_workers: int, wait: bool) -> None:
         model = self.registry.find(name, version)
-        asked = model.entry.settings | {"minWorkers": least, "maxWorkers": most}
+        asked = model.entry.settings | {"minWorkers": min_workers, "maxWorkers": max_workers}
         self._save({model.key: model.entry.model_copy(update={"settings": asked})})
-        settings = model.deployment.settings.with_workers(least, most)
+        settings = model.deployment.settings.with_workers(min_workers, max_workers)
         model.deployment = dataclasses.replace(model.deployment, settings=settings)
-        self._workforce.deploy(model.deployment)
+        self._scheduler.deploy(model.deployment)
         if wait:
-            await self._workforce.settled(model.key)
+            await self._scheduler.settled(model.key)
 
     async def set_default(self, name: str, version: str) -> None:
         """Requests go to the old version until the new one has a worker, and those that it holds are answered by it."""
         if version not in self.registry.versions.get(name, [version]):
             raise VersionNotFound(f"Model version {version} does not exist for model {name}")
         model = self.registry.find(name, version)
-        if not self._workforce.readiness(model.key)[0]:
-            await self._workforce.settled(model.key)
+        if not self._scheduler.ready_workers(model.key):
+            await self._scheduler.settled(model.key)
         model = self.registry.find(name, version)
 
         def marked(entry: Entry) -> Entry:
@@ -188,7 +177,7 @@ class Master:
         is_set = (
             not (is_lone_handler or self._settings.batch_op_scheduling) and self._settings.default_workers_per_model
         )
-        return is_set or self._workforce.default_workers(models, is_lone_handler)
+        return is_set or self._scheduler.default_workers(models, is_lone_handler)
 
     async def _open(self, entry: Entry, default_workers: int, among: list[Entry] | None = None) -> Model:
         """`among` are the entries of a start, of which this is one."""
@@ -205,7 +194,7 @@ class Master:
                     raise InvalidModel(
                         f"The archive of version {entry.version} has been replaced by version {version}."
                     )
-                self._workforce.check(deployment)
+                self._scheduler.check(deployment)
             except ServingError:
                 shutil.rmtree(scratch)
                 raise
@@ -228,7 +217,7 @@ class Master:
         self.registry.remove(model)
         self.on_change()
         self._draining.add(model.key)
-        await self._workforce.remove(model.key, self._settings.unregister_model_timeout)
+        await self._scheduler.remove(model.key)
         self._draining.remove(model.key)
         versions_left = {other.key[1] for other in self.registry if other.entry.url == model.entry.url}
         self._store.forget(model.entry.url, model.key[1], versions_left)

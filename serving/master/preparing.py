@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
+import yaml
+
 from ..archives.manifest import Archive, check_name
 from ..archives.pinning import pin
 from ..archives.store import install_requirements
 from ..config.model import model_settings, warn_of_unsupported
 from ..config.server import ServerSettings
 from ..errors import InvalidModel, SettingError
-from ..model_server.deployment import Deployment
-from ..wire import Recipe
-from .state import Entry
+from ..transport.framing import pack, unpack
+from ..transport.records import Deployment, Entry
+from ..transport.wire import Recipe
 
 
 def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_workers: int, scratch: Path) -> Deployment:
@@ -48,7 +50,7 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         version=version,
         folder=str(archive.folder),
         manifest=archive.manifest,
-        config=config,
+        config=yaml.safe_dump(config, sort_keys=False),
         handler=handler,
         envelope=archive.entry("envelope") or server.service_envelope,
         batch_size=settings.batch_size,
@@ -65,8 +67,13 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         limits_image_pixels=server.limit_max_image_pixels,
         max_response_size=int(server.max_response_size),
         import_paths=import_paths,
-        pins=pin(archive, handler, scratch) if is_in_place else None,
+        pins=pin(archive, handler, scratch).to_json() if is_in_place else None,
     )
-    return Deployment(
-        recipe, settings.model_copy(update={"kiln": kiln}), str(archive.folder), server.blacklist_env_vars
-    )
+    hidden = server.blacklist_env_vars.pattern if server.blacklist_env_vars else None
+    is_compiled = kiln.compile_options is not None or "pt2" in config
+    deployment = Deployment(recipe, settings.model_copy(update={"kiln": kiln}), recipe.folder, hidden, is_compiled)
+    try:  # Now, while the fault can still be this model's alone.
+        unpack(pack(deployment), Deployment)
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise InvalidModel(f"The manifest or the settings of {name} {version} cannot be passed on: {error}") from None
+    return deployment

@@ -1,31 +1,18 @@
 """The models by name and version."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 from ..errors import Conflict, DefaultVersionInUse, ModelNotFound, VersionNotFound
-from ..model_server.deployment import Deployment, Key
-from .state import Entry
-
-
-@dataclass
-class Model:
-    entry: Entry
-    deployment: Deployment
-    scratch: Path  # What was unpacked and installed for it.
-    is_from_start: bool = False
-    is_transient: bool = False  # Changes to it are not saved, though the operator has not passed --ncs.
-
-    @property
-    def key(self) -> Key:
-        return self.deployment.key
+from ..transport.records import Key, Model
 
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, models: Iterable[Model] = (), defaults: Iterable[Key] = ()) -> None:
         self.versions: dict[str, dict[str, Model]] = {}
         self.defaults: dict[str, Model] = {}
+        for model in models:
+            self.add(model)
+        self.defaults |= {name: self.versions[name][version] for name, version in defaults}
 
     def __iter__(self) -> Iterator[Model]:
         return (model for versions in self.versions.values() for model in versions.values())

@@ -9,7 +9,8 @@ from ..archives.store import ModelStore
 from ..config.server import ServerSettings
 from ..config.server_keys import is_true
 from ..config.spelling import plain
-from .state import Entry, State
+from ..transport.records import Entry
+from .state import State
 
 
 class LoneHandler(NamedTuple):

@@ -2,34 +2,16 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 import filelock
 from pydantic import BaseModel, ValidationError
 
 from ..archives.durable import replacing
-from ..archives.store import without_credentials
 from ..errors import Conflict, ServingError, SettingError, summarize
+from ..transport.records import Entry
 
 VERSION = 2
 _LOCK_SECONDS = 5
-
-
-class Entry(BaseModel):
-    """Only what was asked for, so that an edit of an archive or of config.properties holds from the next start on."""
-
-    url: str
-    name: str | None = None
-    version: str | None = None
-    handler: str | None = None
-    settings: dict[str, Any] = {}  # Given through the management API.
-    is_renamed: bool = False  # Its name is not the manifest's.
-    is_default: bool = False
-    is_from_operator: bool = False  # Named at the start, and not by a client.
-
-    @property
-    def shown_url(self) -> str:
-        return without_credentials(self.url)
 
 
 class _Header(BaseModel):
@@ -58,7 +40,7 @@ class StateFile:
         except FileNotFoundError:
             return State(version=VERSION, models=[])
         except (ValidationError, OSError, UnicodeError) as error:
-            cause = summarize(error) if isinstance(error, ValidationError) else error
+            cause = summarize(error.errors()) if isinstance(error, ValidationError) else error
             message = f"The server's state in {path} cannot be read ({cause}). Mend it, or pass --ncs."
             raise SettingError(message) from None
 

@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
-from .. import wire
-from ..hardware.memory import MemoryGroups, release
-from ..hardware.shares import Share
-from ..hardware.topology import pin
-from .deployment import Deployment
+from ..transport import wire
+from ..transport.records import Deployment, Share, WorkerStatus
+from .hardware.memory import MemoryGroups, release
+from .hardware.topology import pin
 from .job import Job
+from .launcher import instance_environment
 from .process import Process
-from .status import WorkerStatus
 
 _THREAD_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
@@ -30,9 +29,10 @@ class State(enum.Enum):
 
 class Owner(Protocol):
     deployment: Deployment
+    has_streamed: bool
 
     def reconcile(self) -> None: ...
-    def on_loading(self, instance: "Instance", progress: wire.Loading) -> None: ...
+    def on_loading(self, instance: "Instance", progress: wire.Loading | wire.Ready) -> None: ...
     def on_results(self, instance: "Instance", jobs: list[Job], results: wire.Results) -> None: ...
     def on_exit(self, instance: "Instance", cause: str | None) -> None: ...
 
@@ -54,7 +54,7 @@ class Instance:
         deployment = owner.deployment
         self._threads = share.threads
         self._measurement: wire.Measurement | None = None
-        environment = deployment.environment()
+        environment = instance_environment(deployment)
         self._has_own_threads = "OMP_NUM_THREADS" in environment
         threads = {} if self._has_own_threads else dict.fromkeys(_THREAD_VARIABLES, str(share.threads))
         kiln = deployment.settings.kiln
@@ -76,7 +76,7 @@ class Instance:
         if is_first:
             self.heard_at = now
         self.batches.append(jobs)
-        self.process.send([job.request for job in jobs], may_share=is_first)
+        self.process.send(wire.Batch([job.request for job in jobs]), may_share=is_first)
         for job in jobs:
             job.withdraw = self._withdraw
 
@@ -113,9 +113,9 @@ class Instance:
         self.state = State.STOPPING
         self.process.kill()
 
-    def check(self, now: float, most_bytes: int) -> None:
+    def check(self, now: float, max_bytes: int) -> None:
         settings, silence = self._owner.deployment.settings, now - self.heard_at
-        limit = settings.kiln.memory or most_bytes
+        limit = settings.kiln.memory or max_bytes
         if not self.process.is_alive:
             self.process.kill()  # A child of the handler's may be keeping the connection open.
         elif self.state is State.LOADING and silence > settings.startup_timeout:
@@ -141,9 +141,9 @@ class Instance:
             self.process.send(wire.Resize(self._threads))
 
     def _on_message(self, message: Any) -> None:
-        self.heard_at = time.monotonic()
-        if type(message) is wire.Results:
-            self._first_number += len(self.batches[0])
+        self.heard_at, running = time.monotonic(), len(self.batches[0]) if self.batches else -1
+        if type(message) is wire.Results and len(message.replies) == running:
+            self._first_number += running
             self._owner.on_results(self, self.batches.popleft(), message)
             if self.state is State.STOPPING and not self.batches:
                 self.process.dismiss()
@@ -152,13 +152,17 @@ class Instance:
             self._owner.reconcile()
         elif type(message) is wire.Chunks:
             for number, reply in message.replies.items():
-                if number >= self._first_number:  # A handler's thread may send after its batch has ended.
+                if 0 <= number - self._first_number < running:  # A handler's thread may send after its batch has ended.
                     job = self.batches[0][number - self._first_number]
                     (job.finish if message.are_last else job.stream)(reply)
+                    self._owner.has_streamed |= not message.are_last
         elif type(message) is wire.LoadFailure:
             self.kill(f"could not load:\n{message.traceback.rstrip()}")
+        elif not isinstance(message, wire.Loading | wire.Ready):
+            self.kill("sent what is no valid message")
+            self._owner.reconcile()
         elif self.state is State.LOADING:
-            if message.is_ready:
+            if type(message) is wire.Ready:
                 self.state, self.has_loaded, self._measurement = State.READY, True, message.measurement
                 self.is_idempotent = message.is_idempotent
                 self._apply_share()

@@ -4,21 +4,18 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
-from .. import wire
-from ..errors import NoRoom, ServingError
-from ..hardware.memory import MemoryGroups
-from ..metrics import HOST_LABELS, MetricStore, model_labels
-from .crew import Crew
-from .deployment import Deployment
-from .instance import Instance, State
-from .job import STOPPED, Job
+from ..metrics import HOST_LABELS, MetricStore, model_labels, percentiles
+from ..transport import wire
+from ..transport.records import Deployment, PoolStatus
+from .hardware.memory import MemoryGroups
+from .instance import Instance
+from .job import Job
 from .process import MAX_BATCHES
 from .queue import JobQueue
-from .scaling import Scaler
-from .status import Status, Usage, percentiles
+from .usage import Usage
+from .worker_group import WorkerGroup
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -28,63 +25,53 @@ _WORKER_DIED = wire.error_reply(500, "Worker died.")
 
 
 class Pool:
-    def __init__(self, deployment: Deployment, gpus: Sequence[int], groups: MemoryGroups, metrics: MetricStore) -> None:
-        self.deployment = deployment
-        self.queue = JobQueue()
-        self.crew = Crew(self, gpus, groups)
-        self.usage = Usage()
-        self.is_idempotent = False  # As its last worker to load has said.
-        self._metrics = metrics
-        self._labels = model_labels(*deployment.key)
-        self._scaler = Scaler()
-        self.target = deployment.settings.min_workers
+    def __init__(
+        self, deployment: Deployment, groups: MemoryGroups, metrics: MetricStore, changed: asyncio.Event
+    ) -> None:
+        self.deployment, self.has_streamed = deployment, False
+        self.queue, self.workers, self._usage = JobQueue(), WorkerGroup(self, groups), Usage()
+        self._metrics, self._labels, self._changed = metrics, model_labels(*deployment.key), changed
+        self._last_loaded = wire.Ready(None, False, None)
         self._batch_seconds = _AHEAD_SECONDS  # Rises at once and sinks slowly.
         self._sent_ahead = 0  # Requests. They still count as waiting.
-        self._busy_seconds = 0.0
-        self._checked_at = time.monotonic()
+        self._busy_seconds, self._checked_at = 0.0, time.monotonic()
         self._is_dispatch_due = False
         self._has_refused_ticket = False  # With tickets nothing waits, so a refusal is the sign of too few workers.
-        self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
     @property
     def waiting(self) -> int:
         return len(self.queue) + self._sent_ahead
 
-    def status(self) -> Status:
-        deployment, usage = self.deployment, self.usage
-        return Status(
+    def status(self) -> PoolStatus:
+        deployment, usage = self.deployment, self._usage
+        return PoolStatus(
             deployment.revision,
-            deployment.seats or (),
-            [each.status() for each in self.crew.instances],
+            deployment.slots,
+            [each.status() for each in self.workers.instances],
             self.waiting,
-            self.crew.load_error,
+            self.workers.load_error,
             usage.executions,
             percentiles(usage.latencies, 50, 99),
             usage.wait,
             usage.busy_workers,
-            usage.has_streamed,
+            self.has_streamed,
+            self._last_loaded.is_idempotent,
+            self._last_loaded.not_compiled,
             deployment.attempt,
         )
 
-    def has_room(self) -> bool:
-        settings, crew = self.deployment.settings, self.crew
-        if not settings.max_workers or (crew.load_error and not crew.ready) or self.waiting >= settings.job_queue_size:
+    def submit(self, job: Job) -> bool:
+        """False if there is no room. Backups leave the second half of the queue to first copies."""
+        settings, waiting = self.deployment.settings, self.waiting
+        if waiting >= settings.job_queue_size or (job.offer.is_backup and 2 * waiting > settings.job_queue_size):
             return False
-        if settings.use_job_ticket and len(self.queue) >= sum(not each.batches for each in crew.ready):
+        if settings.use_job_ticket and len(self.queue) >= sum(not each.batches for each in self.workers.ready):
             self._has_refused_ticket = True
             return False
-        return True
-
-    def submit(self, job: Job, claim: Callable[[], None] | None = None) -> None:
-        """With `claim`, it calls that when the request could start, and starts it only after `grant`."""
-        if not self.has_room():
-            raise NoRoom(*job.asked_for)
-        self.queue.add(job, claim)
-        if not self.target:
-            self.target = 1
-            self.reconcile()
+        self.queue.add(job)
         self._dispatch_soon()
+        return True
 
     def grant(self, job: Job) -> None:
         self.queue.grant(job)
@@ -92,81 +79,58 @@ class Pool:
 
     def update(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self.target = min(max(self.target, deployment.settings.min_workers), deployment.settings.max_workers)
-        self.crew.forgive()
+        self.workers.forgive()
 
     def reconcile(self) -> None:
-        self.crew.reconcile(self._wanted)
-        is_broken = self.crew.load_error and all(each.state is State.STOPPING for each in self.crew.instances)
-        # In a cluster, requests do not wait here for a worker to load: another server may have one.
-        if is_broken or (self.deployment.seats and self.target and not self.crew.ready):
-            self.queue.turn_away(wire.error_reply(503, "The model has no worker: the server's log says why."))
+        workers, slots = self.workers, self.deployment.slots
+        workers.reconcile(len(slots) or bool(self.queue))  # Even on the way to none, one stays for what is queued.
+        # Requests wait for a worker to load in their router, from where they can still go to another server.
+        if not workers.ready and (slots or workers.load_error):
+            self.queue.decline_all()
         self._dispatch()
         self._changed.set()
 
-    async def settled(self) -> None:
-        """Until it has just the workers that it should. Raises if one cannot load."""
-        while not self.crew.is_settled(self.target):
-            if self.crew.load_error and self.target:
-                name, version = self.deployment.key
-                raise ServingError(
-                    f"Failed to start workers for model {name} version: {version}\nA worker {self.crew.load_error}"
-                )
-            self._changed.clear()
-            await self._changed.wait()
-
     def abort(self) -> None:
         """Ends a drain that has taken too long."""
-        self.queue.turn_away(STOPPED)
-        for instance in self.crew.instances:
+        self.queue.decline_all()
+        for instance in self.workers.instances:
             for job in (job for batch in instance.batches for job in batch):
-                job.finish(STOPPED)
+                job.finish(wire.STOPPED)
             instance.kill("was stopped before it had drained")
 
-    def check(self, now: float, most_bytes: int) -> None:
+    def check(self, now: float, max_bytes: int) -> None:
         """The server calls this several times a second."""
-        settings, instances = self.deployment.settings, self.crew.instances
-        for instance in instances:
-            instance.check(now, most_bytes)
+        for instance in (instances := self.workers.instances):
+            instance.check(now, max_bytes)
         seconds, self._checked_at = now - self._checked_at, now
         wait, busy, self._busy_seconds = self.queue.take_wait(now), self._busy_seconds, 0.0
         if self._has_refused_ticket:
             wait, self._has_refused_ticket = math.inf, False
-            self.target = self.target or min(1, settings.max_workers)
         busy = max(busy, sum(seconds for each in instances if each.batches and now - each.heard_at > seconds))
-        self.usage.add_span(seconds, wait, busy)
-        if self.crew.is_settled(self.target):  # While a worker loads, the wait says nothing of how many are needed.
-            target = self._scaler.advise(settings, self.target, seconds, wait, busy)
-            if target != self.target:
-                log.info("%s %s goes from %d to %d workers.", *self.deployment.key, self.target, target)
-            self.target = target
+        self._usage.add_span(seconds, wait, busy)
         self.reconcile()
 
-    def on_loading(self, instance: Instance, progress: wire.Loading) -> None:
-        self._metrics.apply(progress.metrics)
-        if progress.is_ready:
-            self.is_idempotent = instance.is_idempotent
-            name, version = self.deployment.key
-            labels = ("WorkerName", f"W-{instance.number % 1000 + 9000}-{name}_{version}"), *HOST_LABELS
-            seconds = (datetime.now(UTC) - instance.started).total_seconds()
-            self._metrics.gauges["WorkerLoadTime", labels] = seconds * 1000
-            self.crew.forgive()
-            self.reconcile()
+    def on_loading(self, instance: Instance, progress: wire.Loading | wire.Ready) -> None:
+        if isinstance(progress, wire.Loading):
+            return self._metrics.apply(progress.metrics)
+        self._last_loaded, (name, version) = progress, self.deployment.key
+        labels = ("WorkerName", f"W-{instance.number % 1000 + 9000}-{name}_{version}"), *HOST_LABELS
+        self._metrics.gauges["WorkerLoadTime", labels] = (datetime.now(UTC) - instance.started).total_seconds() * 1000
+        self.workers.forgive()
+        self.reconcile()
 
     def on_results(self, instance: Instance, jobs: list[Job], results: wire.Results) -> None:
         if instance.batches:
             self._sent_ahead -= len(instance.batches[0])
-        self._busy_seconds += results.seconds
-        self._batch_seconds += (results.seconds - self._batch_seconds) * (
-            0.5 if results.seconds > _AHEAD_SECONDS else 0.1
-        )
+        self._busy_seconds += (seconds := results.seconds)
+        self._batch_seconds += (seconds - self._batch_seconds) * (0.5 if seconds > _AHEAD_SECONDS else 0.1)
         self._dispatch()  # First, so that the instance works while we answer.
         for job, reply in zip(jobs, results.replies):
             job.finish(reply)
         self._loop.call_soon(self._account, results, jobs)  # After the answers have gone out.
 
     def on_exit(self, instance: Instance, cause: str | None) -> None:
-        self.crew.instances.remove(instance)
+        self.workers.instances.remove(instance)
         first, *ahead = instance.batches or [[]]
         self._sent_ahead -= sum(map(len, ahead))
         unanswered = instance.take_back()
@@ -184,32 +148,26 @@ class Pool:
             log.warning("Worker %d of %s %s %s.", instance.process.pid, *self.deployment.key, cause)
             self._metrics.counters["kiln_worker_failures_total", self._labels] += 1
         elif cause:
-            self.crew.note_failed_start(cause)
+            self.workers.note_failed_start(cause)
         self.reconcile()
-
-    @property
-    def _wanted(self) -> int:
-        """Even on the way to none, one worker stays for what is queued."""
-        return self.target or bool(self.queue)
 
     def _account(self, results: wire.Results, jobs: list[Job]) -> None:
         self._metrics.apply(results.metrics)
         for size in results.call_sizes:
             self._metrics.observe(("kiln_batch_size", self._labels), size)
-        self.usage.executions += len(jobs)
+        self._usage.executions += len(jobs)
         now = time.monotonic()
-        self.usage.latencies.extend([now - job.queued_at for job in jobs])
+        self._usage.latencies.extend([now - job.queued_at for job in jobs])
 
     def _dispatch_soon(self) -> None:
-        if self.deployment.settings.batch_size == 1:
-            self._dispatch()
-        elif not self._is_dispatch_due:  # Requests that were read in the same turn of the loop share the batch.
+        """Requests that were read in the same turn of the loop share a batch, or are cancelled before they start."""
+        if not self._is_dispatch_due:
             self._is_dispatch_due = True
             self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._is_dispatch_due = False
-        queue, settings, ready = self.queue, self.deployment.settings, self.crew.ready
+        queue, settings, ready = self.queue, self.deployment.settings, self.workers.ready
         if not (queue.jobs or queue.unclaimed):
             return
         now, depth = time.monotonic(), 1
@@ -220,7 +178,7 @@ class Pool:
                 instance.run(queue.take_batch(settings.batch_size, now), now)
         # With several instances, work that was sent ahead could be stuck behind a slow request while another idles.
         if settings.max_workers == 1 and ready and now - ready[0].heard_at < _AHEAD_SECONDS:
-            instance, depth = ready[0], min(math.ceil(_AHEAD_SECONDS / self._batch_seconds), MAX_BATCHES)
+            instance, depth = ready[0], math.ceil(min(_AHEAD_SECONDS / (self._batch_seconds or 1), MAX_BATCHES))
             while len(queue.jobs) >= settings.batch_size and len(instance.batches) < depth:
                 instance.run(batch := queue.take_batch(settings.batch_size, now), now)
                 self._sent_ahead += len(batch)

@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import fcntl
 import mmap
 import os
 import signal
 import socket
 import struct
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import psutil
 
-from .. import wire
-from .deployment import Deployment
+from ..transport import wire
+from ..transport.framing import Decoder, Message, encode
+from ..transport.records import Deployment
 from .launcher import instance_command
 
 _EXIT_SECONDS = 5
@@ -23,7 +27,7 @@ MAX_BATCHES = 16  # That an instance may hold at once.
 
 
 class Process(asyncio.Protocol):
-    """`on_message` gets None when the connection ends."""
+    """`on_message` gets None when the connection ends, and the error for what is no message."""
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class Process(asyncio.Protocol):
         self._hung_up = asyncio.Event()
         self._is_dismissed = False
         self._ledger_bytes = MAX_BATCHES * launch.recipe.batch_size * wire.Ledger.SLOT_BYTES
+        self._max_bytes = launch.recipe.batch_size * launch.recipe.max_response_size + wire.SHARED_BYTES
         self.ledger: wire.Ledger | None = None  # It outlives the process, so its owner closes it.
         self._has_launcher = bool(deployment.settings.kiln.launcher)
         with contextlib.ExitStack() as resources, contextlib.ExitStack() as theirs:
@@ -63,7 +68,7 @@ class Process(asyncio.Protocol):
         """The instance's own, once it has called in from under a launcher."""
         return self._instance.pid
 
-    async def run(self, first_message: object) -> str:
+    async def run(self, first_message: Message) -> str:
         """Until the process has ended. Returns how it did."""
         loop = asyncio.get_running_loop()
         with self._resources:
@@ -97,17 +102,16 @@ class Process(asyncio.Protocol):
         return None
 
     def _share_memory(self, connection: socket.socket) -> None:
-        with _anonymous_file() as memory:
-            memory.truncate(wire.SHARED_BYTES + self._ledger_bytes)
+        with _anonymous_file(wire.SHARED_BYTES + self._ledger_bytes) as memory:
             self._shared = self._resources.enter_context(mmap.mmap(memory.fileno(), wire.SHARED_BYTES))
             self.ledger = wire.Ledger(memory.fileno())
             with contextlib.suppress(ConnectionError):  # It has died already, which the transport will find.
                 socket.send_fds(connection, [b"m"], [memory.fileno()])
-        self._decoder = wire.Decoder(self._shared)
+        self._decoder = Decoder(wire.FromInstance, self._shared, self._max_bytes)
 
-    def send(self, message: object, may_share: bool = False) -> None:
+    def send(self, message: Message, may_share: bool = False) -> None:
         if self._transport and not self._transport.is_closing():
-            self._transport.write(wire.encode(message, self._shared if may_share else None))
+            self._transport.write(encode(message, self._shared if may_share else None))
 
     def dismiss(self) -> None:
         """It exits by itself once it finds the connection closed."""
@@ -136,7 +140,13 @@ class Process(asyncio.Protocol):
         return 0
 
     def data_received(self, data: bytes) -> None:
-        for message, _ in self._decoder.feed(data):
+        try:
+            messages = self._decoder.feed(data)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            assert self._transport
+            self._transport.abort()
+            messages = [(error, False)]
+        for message, _ in messages:
             self._on_message(message)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -145,6 +155,11 @@ class Process(asyncio.Protocol):
             self._on_message(None)
 
 
-def _anonymous_file() -> Any:
-    """On Linux not in /dev/shm, which containers keep small."""
-    return open(os.memfd_create("kiln"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+def _anonymous_file(size: int) -> Any:
+    """On Linux not in /dev/shm, which containers keep small. If a handler could shrink it, we would get SIGBUS."""
+    if sys.platform != "linux":
+        (file := tempfile.TemporaryFile()).truncate(size)  # noqa: SIM115
+        return file
+    os.ftruncate(descriptor := os.memfd_create("kiln", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), size)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    return open(descriptor, "r+b")

@@ -2,30 +2,30 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from ..wire import Reply, error_reply
+from ..transport.wire import waited_too_long
 from .job import Job
 
 _CLAIM_SECONDS = 0.05  # For how long a worker is kept for a request whose router has yet to answer.
 
 
 class JobQueue:
-    """In a cluster, a request that must not run twice first claims the right to start from its router."""
+    """A request from another process that must not run twice first claims the right to start from its router."""
 
     def __init__(self) -> None:
         self.jobs: deque[Job] = deque()  # They may start.
-        self.unclaimed: dict[Job, Callable[[], None]] = {}  # With the way to claim each.
+        self.unclaimed: dict[Job, None] = {}  # In their order.
         self._claimed: dict[Job, float] = {}  # With the time of the claim.
         self._waited_seconds, self._taken = 0.0, 0
 
     def __len__(self) -> int:
         return len(self.jobs) + len(self.unclaimed) + len(self._claimed)
 
-    def add(self, job: Job, claim: Callable[[], None] | None = None) -> None:
+    def add(self, job: Job) -> None:
         job.withdraw = self._withdraw
-        if claim:
-            self.unclaimed[job] = claim
+        if job.offer.needs_grant:
+            self.unclaimed[job] = None
         else:
             self.jobs.append(job)
 
@@ -39,20 +39,21 @@ class JobQueue:
         room -= len(self.jobs) + sum(now - since < _CLAIM_SECONDS for since in self._claimed.values())
         for _ in range(min(room, len(self.unclaimed))):
             job = next(iter(self.unclaimed))
+            del self.unclaimed[job]
             self._claimed[job] = now
-            self.unclaimed.pop(job)()
+            job.claim()
 
     def grant(self, job: Job) -> None:
         if self._claimed.pop(job, None) is not None:
             self.jobs.append(job)
 
-    def take_batch(self, most: int, now: float) -> list[Job]:
+    def take_batch(self, max_size: int, now: float) -> list[Job]:
         """Whatever is waiting. Batches grow by themselves while the instances are busy."""
         jobs = self.jobs
         batch = [first := jobs.popleft()]
         kind = first.request.kind
-        if most > 1 and not first.crashes and kind in ("predict", "tensors"):
-            while jobs and len(batch) < most and jobs[0].request.kind == kind and not jobs[0].crashes:
+        if max_size > 1 and not first.crashes and kind in ("predict", "tensors"):
+            while jobs and len(batch) < max_size and jobs[0].request.kind == kind and not jobs[0].crashes:
                 batch.append(jobs.popleft())
         for job in batch:
             job.start(now)
@@ -69,12 +70,12 @@ class JobQueue:
     def expire(self, milliseconds: int, now: float) -> None:
         while (job := self._first()) and now - job.queued_at > milliseconds / 1000:
             self._withdraw(job)
-            job.finish(error_reply(503, f"The request waited past clientTimeoutInMills, {milliseconds}."))
+            job.finish(waited_too_long(milliseconds))
 
-    def turn_away(self, reply: Reply) -> None:
+    def decline_all(self) -> None:
         while job := self._first():
             self._withdraw(job)
-            job.turn_away(reply)
+            job.decline("no worker")
 
     def _first(self) -> Job | None:
         return next(iter(self.jobs or self._claimed or self.unclaimed), None)

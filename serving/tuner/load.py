@@ -15,9 +15,9 @@ import httptools
 from ..config.samples import Sample
 from ..errors import ServingError
 
-_MOST_OPEN = 512  # Connections, within the usual limit on open files.
-_MOST_ANSWERS = 64  # That differ, kept for each sample.
-_LEAST_REQUESTS = 200  # Fewer say little about a 99th percentile.
+_MAX_OPEN = 512  # Connections, within the usual limit on open files.
+_MAX_ANSWERS = 64  # That differ, kept for each sample.
+_MIN_REQUESTS = 200  # Fewer say little about a 99th percentile.
 _LONGEST_RUN = 10  # In units of the seconds asked for, where those would give too few requests.
 _LONE_REQUESTS = 5
 _TICK_SECONDS = 0.001  # The event loop spins on a shorter sleep.
@@ -85,7 +85,7 @@ class Client:
         if not 200 <= status < 300:
             text = " ".join(body[:500].decode(errors="replace").split())
             raise Refused(f"A request got {status or 'no answer'}: {text}")
-        if len(self.answers[sample]) < _MOST_ANSWERS:
+        if len(self.answers[sample]) < _MAX_ANSWERS:
             self.answers[sample].add(body)
 
     async def _free_connection(self) -> _Connection:
@@ -119,7 +119,7 @@ class Client:
             while time.perf_counter() < started + seconds:
                 await self.ask()
 
-        tasks = [asyncio.create_task(keep_asking()) for _ in range(min(connections, _MOST_OPEN))]
+        tasks = [asyncio.create_task(keep_asking()) for _ in range(min(connections, _MAX_OPEN))]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -131,7 +131,7 @@ class Client:
 
         A latency counts from when its request was due, and a request that a full queue refuses is late.
         """
-        count = math.ceil(max(rate * seconds, min(_LEAST_REQUESTS, rate * seconds * _LONGEST_RUN)))
+        count = math.ceil(max(rate * seconds, min(_MIN_REQUESTS, rate * seconds * _LONGEST_RUN)))
         latencies: list[float] = []
         tasks: set[asyncio.Task[None]] = set()
         may_be_late = count // 100
@@ -153,7 +153,7 @@ class Client:
                 due += gap * stretch
                 if (early := due - time.perf_counter()) > 0:
                     await asyncio.sleep(max(early, _TICK_SECONDS))
-                if may_be_late < 0 or len(tasks) >= _MOST_OPEN:
+                if may_be_late < 0 or len(tasks) >= _MAX_OPEN:
                     return None
                 tasks.add(task := asyncio.create_task(send(due)))
                 task.add_done_callback(tasks.discard)

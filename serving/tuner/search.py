@@ -24,13 +24,13 @@ from .trial_server import CannotStart, running
 
 _FLOAT32_ERROR = 1e-4  # Reordered sums, which any tolerance must allow.
 # If so many requests all pass, then with 95% confidence fewer than one in ten would fail: 0.9 ** 30 < 0.05.
-LEAST_SAMPLES = 30
-_MOST_WARM_UPS = 8  # Each runs at every batch size whenever a worker starts.
+MIN_SAMPLES = 30
+_MAX_WARM_UPS = 8  # Each runs at every batch size whenever a worker starts.
 _HALVINGS = 5  # Of the range in which the highest rate lies.
 _FINALISTS = 3
 _CONFIRMATION = 3  # Times as long as a run of the search.
 _BACK_OFF = 0.85
-_MOST_BACK_OFFS = 12
+_MAX_BACK_OFFS = 12
 
 
 class Unfit(ServingError):
@@ -69,10 +69,10 @@ class Search:
 
     def _warm_ups(self) -> Sequence[Path]:
         """Of many samples, a few from the smallest to the largest."""
-        if len(self.samples) <= _MOST_WARM_UPS:
+        if len(self.samples) <= _MAX_WARM_UPS:
             return self.samples
         by_size = sorted(self.samples, key=lambda path: path.stat().st_size)
-        return [by_size[step * (len(by_size) - 1) // (_MOST_WARM_UPS - 1)] for step in range(_MOST_WARM_UPS)]
+        return [by_size[step * (len(by_size) - 1) // (_MAX_WARM_UPS - 1)] for step in range(_MAX_WARM_UPS)]
 
     async def best(self, bounds: Bounds, precisions: Sequence[str], trials: int) -> Result:
         await self._take_references(bounds.cores)
@@ -101,7 +101,7 @@ class Search:
                 for _ in range(3 * len(self.samples)):
                     await client.ask()
         except CannotStart as error:
-            raise ServingError(f"The handler does not start, or refuses a sample. Its log ends:\n{error}") from None
+            raise ServingError(f"The handler does not start, or refuses a sample.\n{error}") from None
         references = [min(answers) for answers in client.answers]
         if _worst_error(client.answers, references) <= _FLOAT32_ERROR:
             self._references = references
@@ -179,7 +179,7 @@ class Search:
         return held
 
     async def _confirm(self, client: Client, rate: float) -> Run | None:
-        for step in range(_MOST_BACK_OFFS):
+        for step in range(_MAX_BACK_OFFS):
             if run := await client.offer(rate * _BACK_OFF**step, _CONFIRMATION * self.seconds, self.target):
                 return run
         return None
@@ -187,8 +187,8 @@ class Search:
     @contextlib.asynccontextmanager
     async def _serving(self, candidate: Candidate) -> AsyncIterator[Client]:
         async with running(self.archive, self.config(candidate), self.settings) as server:
-            if NOT_COMPILED in server.log:
-                raise NotCompiled(NOT_COMPILED + server.log.partition(NOT_COMPILED)[2].splitlines()[0])
+            if server.not_compiled:
+                raise NotCompiled(f"{NOT_COMPILED} {server.not_compiled}")
             name, samples = self.archive.entry("modelName"), list(map(read_sample, self.samples))
             with contextlib.closing(Client(server.socket, server.key, str(name), samples)) as client:
                 yield client
@@ -196,9 +196,9 @@ class Search:
     def _check_evidence(self, precision: str) -> None:
         """Quantization can be exact on one request, and far off on the next."""
         count = len({read_sample(path).content for path in self.samples})
-        if count < LEAST_SAMPLES:
+        if count < MIN_SAMPLES:
             raise Unfit(
-                f"Its answers are within --tolerance, but it takes {LEAST_SAMPLES} different samples to show that, "
+                f"Its answers are within --tolerance, but it takes {MIN_SAMPLES} different samples to show that, "
                 f"and not {count}. If you have measured its accuracy, pass --precision {precision} alone."
             )
 
@@ -219,10 +219,10 @@ def _worst_error(answers: Sequence[set[bytes]], references: Sequence[bytes]) -> 
 
 
 def _cause(reason: ServingError) -> str:
-    """Of a log, the lines that name exceptions."""
+    """Of a traceback, the lines that name exceptions."""
     if not isinstance(reason, CannotStart):
         return str(reason)
-    lines = str(reason).splitlines() or ["It was killed."]
+    lines = str(reason).splitlines()
     named = [line for line in lines if line.partition(": ")[0].endswith(("Error", "Exception"))]
     return f"It does not start: {(named or lines)[-1]}"
 

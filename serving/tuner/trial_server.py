@@ -7,55 +7,55 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import sys
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx
 import yaml
 
 from ..archives.manifest import Archive
 from ..config.server import Address, ServerSettings
-from ..errors import ServingError
-from ..logs import log_to_stderr
+from ..errors import NoModelLoaded, ServingError
+from ..launch.server import serve
 from ..master.startup import LoneHandler
-from ..server import serve
 
 _STOP_SECONDS = 5
-_LOG_CHARACTERS = 3000
 
 
 class CannotStart(ServingError):
-    """Its text is the end of the server's log."""
+    """Its text is the cause, with the handler's traceback if there is one."""
 
 
 class TrialServer(NamedTuple):
     socket: Path
     key: str
-    log: str  # Up to when it was ready.
+    not_compiled: str | None  # The reason.
 
 
 @contextlib.asynccontextmanager
 async def running(archive: Archive, config: Mapping[str, Any], settings: ServerSettings) -> AsyncIterator[TrialServer]:
     with tempfile.TemporaryDirectory(prefix="kiln-tune-") as scratch:
-        config_file, socket, keys, log = (Path(scratch, name) for name in ("config.yaml", "http", "keys", "log"))
+        config_file, socket, keys = (Path(scratch, name) for name in ("config.yaml", "http", "keys"))
         config_file.write_text(yaml.safe_dump(dict(config), sort_keys=False), encoding="utf-8")
         model = archive.manifest["model"] | {"configFile": str(config_file)}
         handler = LoneHandler(Archive(archive.folder, archive.manifest | {"model": model}), None, None)
         context = multiprocessing.get_context("spawn")
         readiness, report = context.Pipe(duplex=False)
-        process = context.Process(target=_serve, args=(handler, _private(settings, socket, keys), log, report))
-        log.touch()
+        process = context.Process(target=_serve, args=(handler, _private(settings, socket, keys), report))
         process.start()
         try:
             # In a thread, or Ctrl-C would stop only the server, which would seem to have failed.
-            heard = await asyncio.to_thread(lambda: multiprocessing.connection.wait([readiness, process.sentinel]))
-            if readiness not in heard:
-                raise CannotStart(log.read_text("utf-8", "replace")[-_LOG_CHARACTERS:].strip())
-            key = json.loads(keys.read_text())["inference"]["key"]
-            yield TrialServer(socket, key, log.read_text("utf-8", "replace"))
+            await asyncio.to_thread(lambda: multiprocessing.connection.wait([readiness, process.sentinel]))
+            if cause := readiness.recv_bytes().decode() if readiness.poll() else "It was killed.":
+                raise CannotStart(cause)
+            key = {role: each["key"] for role, each in json.loads(keys.read_text()).items()}
+            with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket)), trust_env=False) as client:
+                headers = {"Authorization": f"Bearer {key['management']}"}
+                (described,) = client.get(f"http://localhost/models/{model['modelName']}", headers=headers).json()
+            yield TrialServer(socket, key["inference"], described.get("notCompiled"))
         finally:
             process.terminate()
             process.join(_STOP_SECONDS)
@@ -78,19 +78,19 @@ def _private(settings: ServerSettings, socket: Path, keys: Path) -> ServerSettin
     )
 
 
-def _serve(handler: LoneHandler, settings: ServerSettings, log: Path, report: Any) -> None:
+def _serve(handler: LoneHandler, settings: ServerSettings, report: Any) -> None:
+    """It reports why it cannot start, or an empty text once it is ready."""
+
     def stop_with_the_tuner() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)
 
-    output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    log_to_stderr()
+    for output in 1, 2:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output)
     threading.Thread(target=stop_with_the_tuner, daemon=True).start()
     try:
-        serve(settings, handler, report.send)
+        serve(settings, handler, lambda banner: report.send_bytes(b""))
     except ServingError as error:
-        sys.exit(str(error))
+        report.send_bytes((error.causes[0] if isinstance(error, NoModelLoaded) else str(error)).encode())

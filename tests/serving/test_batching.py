@@ -14,8 +14,8 @@ import torch
 import transformers
 from PIL import Image
 
-from torchkiln.serving import wire
 from torchkiln.serving.instance.runner import Runner
+from torchkiln.serving.transport import wire
 
 NUMBERS = itertools.count()
 SUBCLASS = """
@@ -77,7 +77,7 @@ def load(tmp_path, monkeypatch):
     def load(source=None, handler=None, envelope=None, is_idempotent=None, **entries):
         if source:
             (tmp_path / (handler := f"batched{next(NUMBERS)}.py")).write_text(source)
-        names = "m", "1", str(tmp_path), {"model": entries}, {}, handler, envelope
+        names = "m", "1", str(tmp_path), {"model": entries}, "{}", handler, envelope
         return Instance(wire.Recipe(*names, 16, None, [], [], [], [], True, True, 1 << 30, []), ledger, is_idempotent)
 
     yield load

@@ -9,10 +9,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.serving.harness import PROBE, serving
-from torchkiln.serving import wire
 from torchkiln.serving.config.model import model_settings
-from torchkiln.serving.hardware.topology import read_topology
-from torchkiln.serving.model_server.scaling import Scaler
+from torchkiln.serving.master.placement.scaling import Scaler
+from torchkiln.serving.model_server.hardware.topology import read_topology
+from torchkiln.serving.transport import framing, wire
 
 needs_two_cores = pytest.mark.skipif(len(read_topology().cores) < 2, reason="There is one core.")
 
@@ -36,11 +36,14 @@ def test_large_bodies_arrive_whole_beside_small_ones(client, deploy):
 
 
 def test_only_large_messages_go_through_shared_memory():
-    shared, large = mmap.mmap(-1, 1 << 20), [wire.Request("1", "predict", {}, [("body", "", b"x" * 100_000)])]
-    frame = wire.encode(large, shared)
-    assert len(frame) == wire.FRAME.size and wire.Decoder(shared).feed(frame) == [(large, True)]
-    for message in b"small", b"x" * (2 << 20):
-        assert message in wire.encode(message, shared)
+    def batch(body):
+        return wire.Batch([wire.Request("1", "predict", {}, [("body", "", body)])])
+
+    shared, large = mmap.mmap(-1, 1 << 20), batch(b"x" * 100_000)
+    frame = framing.encode(large, shared)
+    assert len(frame) == framing.HEADER.size and framing.Decoder(wire.Batch, shared).feed(frame) == [(large, True)]
+    for body in b"small", b"x" * (2 << 20):
+        assert body in framing.encode(batch(body), shared)
 
 
 def test_a_chunk_arrives_before_the_handler_goes_on(client, deploy, tmp_path):

@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 from tests.serving.harness import IDEMPOTENT, PROBE, archive, runs, serving_store
-from torchkiln.serving.protocols.grpc.messages import MESSAGES
+from torchkiln.serving.frontend.grpc.descriptors import MESSAGES
 
 CONVERSE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/StreamPredictions2"
 MANAGE = "/org.pytorch.serve.grpc.management.ManagementAPIsService/"

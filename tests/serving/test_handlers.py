@@ -30,7 +30,7 @@ from torchkiln.serving import (
 from torchkiln.serving.handlers.models import pt2_compile_arguments
 from torchkiln.serving.handlers.rows import TensorRow
 from torchkiln.serving.instance.bodies import encode
-from torchkiln.serving.metrics import MOST_CUSTOM_SERIES, MetricStore
+from torchkiln.serving.metrics import MAX_CUSTOM_SERIES, MetricStore
 from torchkiln.torch_ext import export
 
 EXAMPLES = Path(__file__).parents[2] / "examples/serving"
@@ -198,8 +198,8 @@ def test_a_handlers_metrics():
     page = store.render([], {}).decode()
     assert re.search(r'Sizes_bucket{.*le="25.0"} 1.0', page) and re.search(r"Sizes_sum{.*} 31.0", page)
     assert re.search(r'_1_share{.*ModelName="m",a_b="2"} 30.0', page) and "Negative" not in page
-    store.apply(("counter", "Many", (("n", str(n)),), 1) for n in range(2 * MOST_CUSTOM_SERIES))
-    assert len(store.counters) < MOST_CUSTOM_SERIES
+    store.apply(("counter", "Many", (("n", str(n)),), 1) for n in range(2 * MAX_CUSTOM_SERIES))
+    assert len(store.counters) < MAX_CUSTOM_SERIES
 
 
 def test_no_metric_of_a_handlers_spoils_the_page():
@@ -213,7 +213,7 @@ def test_no_metric_of_a_handlers_spoils_the_page():
     for name in "kiln_queue_length", "Lap_count", "\udce9":
         metrics.add_counter(name, 3, dimensions=[Dimension("server", "theirs")])
     store.apply(metrics.take_updates())
-    page = MetricStore().render([], {"ours": list(store.collect())}).decode()
+    page = MetricStore().render([], {"ours": store.families()}).decode()
     samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
     named = {each.name.removesuffix("_total"): each for each in samples}  # The parser's suffix.
     assert len({(each.name, *sorted(each.labels.items())) for each in samples}) == len(samples)

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from torchkiln.serving.hardware.gpus import Gpu
-from torchkiln.serving.hardware.memory import MemoryGroups
-from torchkiln.serving.hardware.shares import divide, share_out
-from torchkiln.serving.hardware.slices import slice_machine
-from torchkiln.serving.hardware.topology import Core, Topology, read_topology
+from torchkiln.serving.model_server.hardware.gpus import Gpu
+from torchkiln.serving.model_server.hardware.memory import MemoryGroups
+from torchkiln.serving.model_server.hardware.shares import divide, share_out
+from torchkiln.serving.model_server.hardware.slices import slice_machine
+from torchkiln.serving.model_server.hardware.topology import Core, Topology, read_topology
 
 
 def machine(nodes, cores, hyperthreads=1, quota=None):

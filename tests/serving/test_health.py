@@ -45,7 +45,8 @@ int cuDeviceGet(int* device, int ordinal) { *device = "10356"[ordinal] - '0'; re
 int cuDeviceGetUuid(char* uuid, int device) { uuid[0] = device << 4; return 0; }
 }
 """
-SELF_TEST = "-m", "torchkiln.serving.hardware.self_test"
+GPUS = "from torchkiln.serving.model_server.hardware.gpus import *\n"
+SELF_TEST = "-m", "torchkiln.serving.model_server.hardware.self_test"
 
 
 def uuid(digit, kind="GPU"):
@@ -69,7 +70,7 @@ def python(driver, *arguments, **more):
 
 
 def test_nvml_finds_the_gpus_in_cudas_order_and_only_their_real_faults(drivers):
-    script = "from torchkiln.serving.hardware.gpus import *\nfor gpu in read_gpus(): print(*gpu, gpu_fault(gpu.id))"
+    script = GPUS + "for gpu in read_gpus(): print(*gpu, gpu_fault(gpu.id))"
     assert python(drivers[1], "-c", f"{script}\nprint(gpu_fault('{uuid(6)}'))").stdout.splitlines() == [
         f"{uuid(1)} Fast 40 None",
         f"{uuid(0)} Slow 40 None",
@@ -86,7 +87,7 @@ def test_nvml_finds_the_gpus_in_cudas_order_and_only_their_real_faults(drivers):
     [("2, 0,-1,1", [uuid(3), uuid(1)]), (f"GPU-5,{uuid(9, 'MIG')},GPU-,0", [uuid(5), uuid(9, "MIG")]), ("", [])],
 )
 def test_visible_devices_are_read_as_cuda_reads_them(drivers, visible, expected):
-    script = "from torchkiln.serving.hardware.gpus import *\nprint([gpu.id for gpu in read_gpus()])"
+    script = GPUS + "print([gpu.id for gpu in read_gpus()])"
     assert python(drivers[1], "-c", script, CUDA_VISIBLE_DEVICES=visible).stdout == f"{expected}\n"
 
 

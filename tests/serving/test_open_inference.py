@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.serving.harness import HANDLERS, archive, serving_store
-from torchkiln.serving.protocols.grpc.messages import MESSAGES
+from torchkiln.serving.frontend.grpc.descriptors import MESSAGES
 
 WAYS = "json", "binary", "grpc"
 SIGNATURE = {

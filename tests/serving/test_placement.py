@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from benchmarks.serving.described import GIB, DescribedCluster, random_cluster
-from torchkiln.serving.hardware.health import Device
-from torchkiln.serving.wire import Measurement
+from torchkiln.serving.transport.records import Device
+from torchkiln.serving.transport.wire import Measurement
 
 SMALL = {"": Measurement(GIB, cores=1, seconds=0.01)}
 
@@ -21,7 +21,7 @@ def cluster_of(*names, **hardware):
 
 
 def homes(plan):
-    return sorted(spot.server for spot in plan.seats.elements())
+    return sorted(slot.server for slot in plan.slots.elements())
 
 
 def test_ten_thousand_instances_on_a_thousand_servers():
@@ -70,7 +70,7 @@ def test_whatever_happens_the_cluster_comes_to_rest_within_its_constraints(seed)
         cluster.step()
     cluster.settle()
     assert not list(cluster.broken_constraints())
-    assert all(bool(plan.unplaced) == (plan.seats.total() < plan.target) for plan in cluster.planner.plans.values())
+    assert all(bool(plan.unplaced) == (plan.slots.total() < plan.target) for plan in cluster.planner.plans.values())
 
 
 def test_replicas_spread_over_machines_before_servers():
@@ -96,7 +96,7 @@ def test_every_model_gets_one_instance_before_any_gets_two():
     cluster = cluster_of("only", gib=4)
     plans = [cluster.add_model(name, SMALL, minWorkers=3) for name in "abc"]
     cluster.settle()
-    assert [plan.seats.total() for plan in plans] == [1, 1, 1]
+    assert [plan.slots.total() for plan in plans] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_a_model_that_has_asked_for_more_than_fits_still_scales_down():
     for cluster.wait, expected in (1, (3, 2)), (0, (1, 1)):
         for _ in range(12):
             cluster.step()
-        assert (plan.target, plan.seats.total()) == expected
+        assert (plan.target, plan.slots.total()) == expected
     assert not plan.unplaced
 
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from tests.ray_cluster import ray_cluster
 from tests.serving.harness import archive, serving, serving_store, torchkiln
 from torchkiln.cli.main import app
-from torchkiln.serving.protocols.tokens import Tokens
+from torchkiln.serving.frontend.tokens import Tokens
 
 SECRET = {"KILN_CLUSTER_SECRET": "known to this test alone"}
 PRIVATE = dict.fromkeys(

@@ -17,7 +17,7 @@ from torchkiln.serving.config.server import server_settings
 from torchkiln.serving.errors import Conflict, ServingError
 from torchkiln.serving.master.master import Master
 from torchkiln.serving.master.startup import LoneHandler
-from torchkiln.serving.master.state import Entry
+from torchkiln.serving.transport.records import Entry
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def start(tmp_path):
 
     def start(handler=None, **flags):
         settings = server_settings(None, {"model_store": tmp_path / "store", "enable_model_api": True} | flags, {})
-        workforce = Mock(default_workers=lambda *_: 1, readiness=lambda key: (1, None), remove=AsyncMock())
-        master = Master(settings, workforce, tmp_path)
+        scheduler = Mock(default_workers=lambda *_: 1, ready_workers=lambda key: 1, remove=AsyncMock())
+        master = Master(settings, scheduler, tmp_path)
         asyncio.run(master.start(handler))
         return master
 

@@ -1,6 +1,5 @@
 """Who may ask, and how much a request may hold."""
 
-import ipaddress
 import math
 import secrets
 from typing import Any
@@ -9,17 +8,10 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from ..storage.protocol import TOKEN_VARIABLE
+from ..storage.protocol import TOKEN_VARIABLE, is_loopback
 
-MOST_BYTES = 8 << 20
+MAX_BYTES = 8 << 20
 DEEPEST = 32
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def admit(request: Request, token: str | None) -> None:
@@ -35,24 +27,29 @@ def admit(request: Request, token: str | None) -> None:
         raise HTTPException(403, "Without a token, the service answers only as localhost or a loopback address.")
 
 
-async def read_json(request: Request) -> Any:
-    # Another site's page cannot send this type without the service's consent, which it never gives.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise HTTPException(415, "The Content-Type must be application/json.")
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MOST_BYTES:
-                raise HTTPException(413, f"A request holds at most {MOST_BYTES >> 20} MiB.")
-    except ClientDisconnect:
-        raise HTTPException(400, "The request was cut short.") from None
-    try:
-        parsed = from_json(body)
-    except ValueError as error:
-        raise HTTPException(400, f"The body is not valid JSON: {error}") from None
-    _check_storable(parsed, DEEPEST)
-    return parsed
+class BoundedRequest(Request):
+    """Its body must be JSON that a database can store."""
+
+    async def body(self) -> bytes:
+        # Another site's page cannot send this type without the service's consent, which it never gives.
+        if self.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise HTTPException(415, "The Content-Type must be application/json.")
+        body = bytearray()
+        try:
+            async for chunk in self.stream():
+                body += chunk
+                if len(body) > MAX_BYTES:
+                    raise HTTPException(413, f"A request holds at most {MAX_BYTES >> 20} MiB.")
+            self._parsed = from_json(body)
+        except ClientDisconnect:
+            raise HTTPException(400, "The request was cut short.") from None
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {error}") from None
+        _check_storable(self._parsed, DEEPEST)
+        return bytes(body)
+
+    async def json(self) -> Any:
+        return self._parsed
 
 
 def _check_storable(value: Any, room: int) -> None:

@@ -1,12 +1,10 @@
 """What the service can be asked. The routes and the OpenAPI spec both come from these methods' signatures."""
 
 import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, create_model
+from fastapi import Query
+from pydantic import AfterValidator, Field
 
 from ..definition import Definition
 from ..records import State, StudySpec
@@ -15,9 +13,9 @@ from .analysis import Analysis, Analyst
 
 _STUDIES_ANALYSED = 8  # Each is held in memory.
 # Names go in the query, since clients and proxies rewrite slashes and dots in a path.
-Name = Annotated[str, AfterValidator(checked_name), Field(description="The study's name.")]
-Number = Annotated[int, Field(ge=0, lt=2**31, description="The trial's number.")]
-Revision = Annotated[int, Field(ge=-1, lt=2**63, description="The revision of an earlier answer; -1 for everything.")]
+Name = Annotated[str, AfterValidator(checked_name), Query(description="The study's name.")]
+Number = Annotated[int, Query(ge=0, lt=2**31, description="The trial's number.")]
+Revision = Annotated[int, Query(ge=-1, lt=2**63, description="The revision of an earlier answer; -1 for everything.")]
 
 
 class Declaration(Message):
@@ -84,35 +82,3 @@ class Api:
 def _check_text(text: str | None) -> None:
     if text and "\0" in text:
         raise ValueError("A note or a worker's handle cannot hold a NUL, which PostgreSQL does not store.")
-
-
-@dataclass(frozen=True)
-class Operation:
-    function: Callable[..., Any]
-    query: type[BaseModel]
-    body: type[BaseModel] | None
-    answer: Any
-
-    @property
-    def path(self) -> str:
-        return f"/api/{self.function.__name__}"
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body else "GET"
-
-
-def operations(store: Store) -> list[Operation]:
-    api = Api(store)
-    methods = api.studies, api.define, api.changes, api.claim, api.update, api.enqueue, api.analysis
-    return [_operation(method) for method in methods]
-
-
-def _operation(function: Callable[..., Any]) -> Operation:
-    hints = get_type_hints(function, include_extras=True)
-    fields: dict[str, Any] = {
-        name: (hints[name], ... if parameter.default is parameter.empty else parameter.default)
-        for name, parameter in inspect.signature(function).parameters.items()
-        if name != "body"
-    }
-    return Operation(function, create_model("Query", __base__=Message, **fields), hints.get("body"), hints["return"])

@@ -1,5 +1,6 @@
 """What the service and its client agree on, beside the messages of a store."""
 
+import ipaddress
 from typing import Literal
 
 from .store import Message
@@ -15,3 +16,10 @@ class Problem(Message):
 def check_token(token: str) -> None:
     if not (token.isascii() and token.isprintable() and " " not in token):
         raise ValueError("A token is made of ASCII letters, digits and punctuation, with no spaces.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

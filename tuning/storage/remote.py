@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from ..records import State
 from .engine import StorageError
-from .protocol import TOKEN_VARIABLE, Problem, check_token
+from .protocol import TOKEN_VARIABLE, Problem, check_token, is_loopback
 from .store import Additions, Changes, Claim, Grant, StoreUnreachable, StudyRow, UnknownStudy, Update, Write
 
 _Answer = TypeVar("_Answer")
@@ -50,8 +50,10 @@ class Remote:
             check_token(token)
             self._headers["Authorization"] = f"Bearer {token}"
         # An httpx.Client would log every heartbeat, and send the token through any proxy in the environment.
-        self._transport = httpx.HTTPTransport()
-        weakref.finalize(self, self._transport.close)
+        self._ways = _ways_to(parsed := httpx.URL(self._url), token)
+        self._port = parsed.port or {"http": 80, "https": 443}[parsed.scheme]
+        for _, transport in self._ways:
+            weakref.finalize(self, transport.close)
 
     def studies(self) -> list[StudyRow]:
         return self._ask(_STUDIES, "studies")
@@ -94,11 +96,8 @@ class Remote:
             pause = min(pause * 2, 1)
 
     def _ask_once(self, answer: TypeAdapter[_Answer], request: httpx.Request) -> _Answer:
-        try:
-            response = self._transport.handle_request(request)
-            content = response.read()
-        except httpx.TransportError as error:
-            raise StoreUnreachable(f"The service at {self._url} does not answer: {error}") from error
+        response = self._send(request)
+        content = response.content
         try:
             if response.is_success:
                 self._has_answered = True
@@ -111,6 +110,39 @@ class Remote:
                 "in this version."
             ) from error
         raise _ERRORS[problem.kind](problem.message)
+
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        """The way that works stays first."""
+        errors = []
+        for way in self._ways:
+            scheme, transport = way
+            request.url = request.url.copy_with(scheme=scheme, port=self._port)
+            try:
+                (response := transport.handle_request(request)).read()
+            except httpx.TransportError as error:
+                errors.append(str(error) or type(error).__name__)
+                if isinstance(error, httpx.TimeoutException):
+                    break
+            else:
+                self._ways = [way, *(each for each in self._ways if each is not way)]
+                return response
+        cause = "; ".join(dict.fromkeys(errors))
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            cause = f"its certificate is neither that of {TOKEN_VARIABLE}, nor one that this machine trusts"
+        elif "[SSL" in cause:
+            cause = f"it does not speak TLS, without which the token goes to no other machine ({cause})"
+        raise StoreUnreachable(f"The service at {self._url} does not answer: {cause}")
+
+
+def _ways_to(url: httpx.URL, token: str | None) -> list[tuple[str, httpx.HTTPTransport]]:
+    """Schemes and transports. Whatever the address says, a token leaves this machine only under TLS."""
+    is_plain = url.scheme == "http" and (not token or is_loopback(url.host))
+    ways = [("http" if is_plain else "https", httpx.HTTPTransport())]
+    if token:
+        from .certificates import worker_context  # cryptography is slow to import.
+
+        ways.append(("https", httpx.HTTPTransport(verify=worker_context(token))))
+    return ways
 
 
 def _keyed(message: _Written) -> _Written:

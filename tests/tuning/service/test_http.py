@@ -7,7 +7,7 @@ import pytest
 
 from torchkiln.tuning import Float, Study
 from torchkiln.tuning.service import Service
-from torchkiln.tuning.service.guards import MOST_BYTES
+from torchkiln.tuning.service.guards import MAX_BYTES
 
 JSON = {"Content-Type": "application/json"}
 X = '"x": {"kind": "Float", "conditions": {}, "low": 0, "high": 1}'
@@ -39,8 +39,8 @@ def test_a_bad_request_is_explained_and_changes_nothing(client):
         ("claim?study=s", '{"params": {"x": ' + "[" * 40 + "]" * 40 + "}}", 400, "nested more than 32 deep"),
         ("claim?study=s", '{"params": {"x": NaN}}', 400, "finite"),
         ("claim?study=s", '{"params": {"x": 1e999}}', 400, "finite"),
-        ("claim?study=s", " " * (MOST_BYTES + 1), 413, "at most 8 MiB"),
-        ("claim?study=s", iter([b" " * MOST_BYTES, b"{}"]), 413, "at most 8 MiB"),
+        ("claim?study=s", " " * (MAX_BYTES + 1), 413, "at most 8 MiB"),
+        ("claim?study=s", iter([b" " * MAX_BYTES, b"{}"]), 413, "at most 8 MiB"),
         ("claim?study=s", "[]", 422, "body: "),
         ("claim?study=s", '{"leese": 1}', 422, "leese: Extra"),
         ("claim", "{}", 422, "study: Field required"),

@@ -1,0 +1,1 @@
+"""Starts a router, a master and model servers: in one process, in several, or on Ray."""

@@ -1,1 +1,0 @@
-"""TorchServe's APIs and the Open Inference Protocol, each over HTTP and gRPC."""
