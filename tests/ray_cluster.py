@@ -1,13 +1,10 @@
 """A real Ray cluster of several nodes that cannot leave loopback. Run as a module, it is that cluster's keeper."""
 
 import contextlib
-import ctypes
-import fcntl
 import json
 import os
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -15,28 +12,12 @@ from pathlib import Path
 
 import psutil
 
-_CLONE_NEWNET, _SIOCSIFFLAGS, _UP_AND_LOOPBACK = 0x40000000, 0x8914, 0x9
 _FAST_DETECTION = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 
 
-@contextlib.contextmanager
-def _only_loopback():
-    """Where it is allowed, puts this thread, and all that it starts, in a network that has nothing else."""
-    libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/net") as home:
-        is_private = libc.unshare(_CLONE_NEWNET) == 0
-        try:
-            if is_private:
-                with socket.socket() as any_socket:
-                    fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP_AND_LOOPBACK))
-            yield
-        finally:
-            assert not is_private or libc.setns(home.fileno(), _CLONE_NEWNET) == 0
-
-
 class RayCluster:
-    def __init__(self, keeper, environment):
-        self._keeper = keeper
+    def __init__(self, keeper, environment, is_private):
+        self._keeper, self.is_private = keeper, is_private
         self.address = self._hear()
         self.environment = environment  # For whatever connects to it.
 
@@ -57,8 +38,10 @@ class RayCluster:
 @contextlib.contextmanager
 def ray_cluster():
     """Only a head, which offers no CPU. Each of these settings keeps Ray from one way of calling home."""
+    from tests.namespaces import only_loopback  # The keeper runs this file by its path.
+
     with (
-        _only_loopback(),
+        only_loopback() as is_private,
         tempfile.TemporaryDirectory(
             prefix="ray", dir="/tmp", ignore_cleanup_errors=True
         ) as home,  # Short, for sockets.
@@ -77,7 +60,7 @@ def ray_cluster():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with psutil.Popen([sys.executable, "-P", __file__], env=own, cwd=home, **pipes) as keeper:
             try:
-                yield RayCluster(keeper, environment)
+                yield RayCluster(keeper, environment, is_private)
             finally:
                 for process in *keeper.children(recursive=True), keeper:
                     with contextlib.suppress(psutil.NoSuchProcess):

@@ -24,10 +24,11 @@ class Load(NamedTuple):
     p99_ms: float
 
 
-def load(url: str, connections: int, seconds: int) -> Load:
+def load(url: str, connections: int, seconds: int, *headers: str) -> Load:
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         print(_SCRIPT, file=script, flush=True)
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "-s", script.name, url]
+        command += [f"-H{each}" for each in headers]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     *figures, failures = map(float, output.splitlines()[-1].split())
     if failures:

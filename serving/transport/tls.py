@@ -60,6 +60,10 @@ class TlsNetwork:
                 link.spawn(admit(link, connection, host))
 
 
+def _agreed_protocol(transport: Any) -> str | None:
+    return transport.get_extra_info("ssl_object").selected_alpn_protocol()
+
+
 @functools.lru_cache(1000)
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
@@ -91,8 +95,8 @@ class _TlsLink(Link, asyncio.Protocol):
             self._transport.abort()
 
     def connection_made(self, transport: Any) -> None:
-        self._transport, connection, tls = transport, *map(transport.get_extra_info, ("socket", "ssl_object"))
-        if self.trouble or (tls and tls.selected_alpn_protocol() != PROTOCOL):
+        self._transport, connection = transport, transport.get_extra_info("socket")
+        if self.trouble or _agreed_protocol(transport) != PROTOCOL:
             return self._refuse(f"the other side is not {PROTOCOL}")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _TCP_OPTIONS.items():

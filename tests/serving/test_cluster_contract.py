@@ -198,6 +198,19 @@ def test_a_killed_master_fails_no_request_and_restarts_with_its_state(cluster):
         cluster.wait_for(lambda: pid not in (now := homes(cluster)) and len(now) == 2)
 
 
+def test_a_master_that_hangs_is_replaced_while_requests_flow(cluster):
+    if cluster.ray:
+        pytest.skip("The supervisor is the same, and the wait is long.")
+    deploy(cluster, 1)
+    before, master = homes(cluster), cluster.status()["master"]["pid"]
+    with cluster.under_load(threads=1, sleep=0.05):
+        os.kill(master, signal.SIGSTOP)
+        cluster.wait_for(
+            lambda: time.sleep(0.2) or ((now := cluster.status()["master"])["isUp"] and now["pid"] != master)
+        )
+    assert homes(cluster) == before and not psutil.pid_exists(master)
+
+
 def test_a_move_starts_the_new_instance_before_it_stops_the_old(cluster):
     deploy(cluster, 1, load_seconds=0.5)
     (name,), address = homes(cluster).values(), cluster.server.addresses["management"]

@@ -453,3 +453,48 @@ def test_management_calls_at_random_and_at_once_leave_the_server_whole(shared_se
         client.management.put(f"/models/probe/{version}?min_worker=1&synchronous=true")
         assert client.ask(f"probe/{version}", who=0).json()["version"] == version
     assert len(client.server.processes()) == 3
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "frame(pickle.dumps(Trap()))",
+        "framing.HEADER.pack(1 << 60, False, False)",
+        "framing.encode(wire.Results([], [], 0, []))",
+        "framing.encode(wire.Results([wire.Reply(200, b'', {'a': 'b' + chr(10) + 'c: d'})], [], 0, []))",
+    ],
+    ids=["pickle", "huge", "miscounted", "header"],
+)
+def test_a_worker_that_writes_to_the_server_itself_is_not_believed(client, deploy, tmp_path, words):
+    (handler := tmp_path / "forger.py").write_text(
+        f"""
+import __main__, os, pickle, time
+from torchkiln.serving.transport import framing, wire
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ({str(tmp_path / "sprung")!r},)
+
+def frame(data):
+    return framing.HEADER.pack(len(data), False, False) + data
+
+def handle(rows, context):
+    if rows and rows[0]["body"]:
+        __main__.own_channel.socket.sendall({words})
+        time.sleep(60)
+    return ["fine"]
+"""
+    )
+    deploy(handler=handler)
+    assert client.ask(forge=1).json()["message"] == "Worker died." and client.ask().text == "fine"
+    assert "sent what is no valid message" in client.server.log and not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("method, query", [("PUT", "?min_worker=0&synchronous=true"), ("DELETE", "")])
+def test_a_model_that_goes_away_first_answers_what_waits_for_its_worker_to_load(client, deploy, method, query):
+    deploy(minWorkers=0, maxWorkers=1, load_seconds=0.5)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.ask, who=1)
+        client.wait_for(lambda: waiting.done() or client.waiting())
+        assert client.management.request(method, f"/models/probe{query}").status_code == 200
+    assert waiting.result().json()["who"] == 1 and len(client.server.processes()) == 1

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from benchmarks.serving.described import GIB, DescribedCluster, random_cluster
+from torchkiln.serving.master.placement.planner import Planner
 from torchkiln.serving.transport.records import Device
 from torchkiln.serving.transport.wire import Measurement
 
@@ -231,3 +232,11 @@ def test_replicas_do_not_double_up_on_the_kind_that_passes_first():
     assert homes(plan) == ["a", "b"]
     cluster.step()
     assert homes(plan) == ["a", "b", "c"]
+
+
+def test_a_lone_server_takes_every_instance_at_once_and_deals_out_its_gpus():
+    cluster = cluster_of("only", cores=1, gib=1, gpus=2)
+    cluster.planner = Planner(2, admits_all=True)
+    plan = cluster.add_model("model", {"": Measurement(9 * GIB)}, minWorkers=4, kiln={"cores": 8, "hardware": "H100"})
+    cluster.step()
+    assert sorted(slot.gpu for slot in plan.slots.elements()) == [0, 0, 1, 1] and not plan.unplaced

@@ -1,6 +1,7 @@
 """Where we go beyond TorchServe: limits, malformed requests and the API's description."""
 
 import contextlib
+import datetime
 import errno
 import gzip
 import json
@@ -157,3 +158,35 @@ def test_every_address_describes_its_routes(client):
     ]
     assert all(each["summary"] for each in operations)
     assert len({each["operationId"] for each in operations}) == len(operations)
+
+
+def test_a_body_is_asked_for_only_if_it_is_wanted_and_head_has_no_body(client, deploy):
+    deploy()
+    head = b"POST /predictions/%b HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+    refusal = raw(client, head % b"nobody")
+    assert refusal.startswith(b"HTTP/1.1 404") and b"connection: close" in refusal
+    with socket.create_connection(("127.0.0.1", client.inference.base_url.port), 30) as connection:
+        connection.sendall(head % b"probe")
+        assert connection.recv(1000) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(b"{}")
+        assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+        connection.sendall(b"HEAD /ping HTTP/1.1\r\n\r\n")
+        assert connection.recv(1000).endswith(b"\r\n\r\n")
+
+
+@pytest.mark.parametrize(
+    "order", [{"return": [1]}, {"status": 201, "headers": {"A": "b"}}, {"refuse": 413}, {"stream": ["a"], "return": ""}]
+)
+def test_the_short_cut_answers_as_the_routes_do(client, deploy, order):
+    deploy()
+    for path in "/predictions/probe/1.0", "/v1/models/probe:predict", "/v2/models/probe/infer", "/v2/models/no/infer":
+        answers = [client.inference.post(path + end, json=order) for end in ("", "/")]
+        short, long = ((each.status_code, each.content, dict(each.headers, **{"x-request-id": ""})) for each in answers)
+        assert short == long
+
+
+def test_a_handler_gets_its_settings_as_yaml_has_them(client, deploy, tmp_path):
+    (handler := tmp_path / "shower.py").write_text("def handle(_, c): return [repr(c.model_yaml_config['own'])]")
+    own = {"day": datetime.date(2020, 1, 2), "labels": {1: {"a"}}, "big": 1 << 70, "raw": b"\xff"}
+    deploy(handler=handler, own=own)
+    assert client.ask().text == repr(dict(sorted(own.items())))

@@ -1,9 +1,12 @@
 """No secret reaches a log, a file that others can read, or another machine, unless the user has asked for that."""
 
+import contextlib
 import functools
 import http.server
 import json
 import pickle
+import socket
+import ssl
 import threading
 import zipfile
 
@@ -12,10 +15,14 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
+from tests.namespaces import captured, two_machines
 from tests.ray_cluster import ray_cluster
-from tests.serving.harness import archive, serving, serving_store, torchkiln
+from tests.serving.harness import PROBE, archive, serving, serving_store, torchkiln
 from torchkiln.cli.main import app
 from torchkiln.serving.frontend.tokens import Tokens
+from torchkiln.serving.transport.framing import encode
+from torchkiln.serving.transport.messages import Register
+from torchkiln.serving.transport.tls import PROTOCOL
 
 SECRET = {"KILN_CLUSTER_SECRET": "known to this test alone"}
 PRIVATE = dict.fromkeys(
@@ -42,15 +49,55 @@ def project(tmp_path):
 
 
 def test_ray_gets_a_project_without_its_secrets_and_runs_it_at_full_priority(project):
-    with ray_cluster() as ray:
+    """Nor does any link, Ray's own included, show a secret, a request or the project."""
+    with ray_cluster() as ray, captured("lo") if ray.is_private else contextlib.nullcontext() as traffic:
         ray.add_node()
-        arguments = "lister.py", "--ray", ray.address, "--set", "key_file=own"
-        with serving(project, *arguments, environment=ray.environment) as client:
-            headers = {"Authorization": f"Bearer {json.loads((project / 'own').read_text())['inference']['key']}"}
-            answer = client.inference.post("/predictions/lister", json={}, headers=headers).json()
+        arguments = "lister.py", "--ray", ray.address, "--set", "key_file=own", *unix_addresses(project)
+        with serving(project, *arguments, environment=ray.environment | SECRET) as client:
+            key = json.loads((project / "own").read_text())["inference"]["key"]
+            answer = ask_over_unix(project, "lister", key, "a private request").json()
             assert set(answer["files"]) == {*PUBLIC, "lister.py"}
             assert "not sent to the nodes: .env, .netrc, a.key" in client.server.log
             assert answer["nice"] == psutil.Process().nice()
+    if traffic is not None:
+        assert b"BEGIN CERTIFICATE" in traffic  # So the capture does see what Ray carries.
+        hidden = key, *SECRET.values(), "a private request", "os.walk", "PRIVATE KEY"
+        assert not [each for each in hidden if each.encode() in traffic]
+
+
+def test_the_link_between_two_machines_shows_no_payload_or_key_and_refuses_a_stranger(tmp_path):
+    for folder in (first := tmp_path / "first"), (second := tmp_path / "second"):
+        folder.mkdir()
+    with two_machines() as (here, there), captured(here.interface) as traffic:
+        master = f"{here.address}:7000"
+        arguments = PROBE, "--servers", 1, "--set", f"master_address={master}"
+        with serving(first, *arguments, environment=SECRET) as client, there.entered():
+            keys = {role: each["key"] for role, each in json.loads((first / "key_file.json").read_text()).items()}
+            with serving(second, "--join", master, *unix_addresses(second), environment=SECRET):
+                answer = ask_over_unix(second, "probe", keys["inference"], {"return": "private " * 10_000})
+            stranger = torchkiln("serve", "--port", 0, "--join", master, KILN_CLUSTER_SECRET="another long secret")
+            with socket.create_connection((here.address, 7000), 30) as bare, pytest.raises(ssl.SSLError):
+                trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+                trusting.set_alpn_protocols([PROTOCOL])
+                anonymous = trusting.wrap_socket(bare, suppress_ragged_eofs=False)
+                anonymous.sendall(encode(Register()))
+                anonymous.recv(1)
+            client.wait_for(lambda: f"A connection from {there.address} is refused" in client.server.log)
+    assert answer.text == "private " * 10_000 and len(traffic) > 2 * len(answer.text)
+    assert not [each for each in ("private", "probe", *keys.values(), *SECRET.values()) if each.encode() in traffic]
+    assert stranger.returncode == 1 and "another secret" in stranger.stderr
+
+
+def unix_addresses(folder):
+    """So that the test's own requests are in no capture."""
+    return "--set", f"inference_address=unix:{folder}/http"
+
+
+def ask_over_unix(folder, model, key, order):
+    with httpx.Client(transport=httpx.HTTPTransport(uds=f"{folder}/http"), timeout=60) as client:
+        headers = {"Authorization": f"Bearer {key}"}
+        return client.post(f"http://localhost/predictions/{model}", json=order, headers=headers).raise_for_status()
 
 
 def test_an_archive_takes_only_the_secrets_that_are_named(project, tmp_path, caplog):
