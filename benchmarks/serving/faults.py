@@ -61,13 +61,7 @@ def trial(folder: Path, fleet: Sequence[str], role: str, fault: int, count: int,
         lost, longest = uvloop.run(_send(server.addresses["inference"], count, count / seconds, victim, fault))
         if victim.is_running():
             victim.kill()
-    return [
-        " ".join(fleet) or "one process",
-        role,
-        "killed" if fault == signal.SIGKILL else "paused",
-        str(lost),
-        longest,
-    ]
+    return lost, longest
 
 
 def rows(folder: Path, count: int, seconds: float) -> Rows:

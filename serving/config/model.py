@@ -92,7 +92,7 @@ def _in_lower_case(section: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, frozen=True, extra="forbid")
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, extra="forbid", ser_json_inf_nan="constants")
     prefix: ClassVar[str] = ""  # Of its keys, in messages.
 
     @model_validator(mode="before")

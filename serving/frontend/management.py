@@ -29,16 +29,21 @@ class _Parameters(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_empty(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in given.items() if value != ""}
+    def _read(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Of repeated parameters the last counts. An empty one is as if it were not there."""
+        listed = {key: value if isinstance(value, list) else [value] for key, value in given.items()}
+        return cls._spelled({key: each for key, values in listed.items() for each in values if each != ""})
+
+    @classmethod
+    def _spelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given
 
 
 class _Change(_Parameters):
     """Unknown parameters are ignored, as in TorchServe. But with `min_workers=4`, that would scale to one worker."""
 
-    @model_validator(mode="before")
     @classmethod
-    def _without_slips(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _spelled(cls, given: dict[str, Any]) -> dict[str, Any]:
         spelled = {plain(name): name for name in cls.model_fields}
         for key in given:
             if plain(key) not in spelled and (guess := meant(key, cls.model_fields, _LIKENESS)):

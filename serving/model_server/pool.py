@@ -62,12 +62,7 @@ class Pool:
         )
 
     def submit(self, job: Job) -> bool:
-        """False if there is no room. Backups leave the second half of the queue to first copies."""
-        settings, waiting = self.deployment.settings, self.waiting
-        if waiting >= settings.job_queue_size or (job.offer.is_backup and 2 * waiting > settings.job_queue_size):
-            return False
-        if settings.use_job_ticket and len(self.queue) >= sum(not each.batches for each in self.workers.ready):
-            self._has_refused_ticket = True
+        if not (job.offer.is_admitted or self._has_room(job.offer.is_backup)):
             return False
         self.queue.add(job)
         self._dispatch_soon()
@@ -150,6 +145,17 @@ class Pool:
         elif cause:
             self.workers.note_failed_start(cause)
         self.reconcile()
+
+    def _has_room(self, is_backup: bool) -> bool:
+        """Backups leave the second half of the queue to first copies."""
+        settings, idle = self.deployment.settings, 0
+        size = settings.job_queue_size // 2 + 1 if is_backup else settings.job_queue_size
+        if self.waiting >= size or settings.use_job_ticket:
+            idle = sum(not each.batches for each in self.workers.ready)
+        if settings.use_job_ticket and len(self.queue) >= idle:
+            self._has_refused_ticket = True
+            return False
+        return self.waiting < size + idle * settings.batch_size  # What an idle worker is about to take does not wait.
 
     def _account(self, results: wire.Results, jobs: list[Job]) -> None:
         self._metrics.apply(results.metrics)

@@ -68,7 +68,7 @@ class JobQueue:
         return max(mean, now - oldest.queued_at if (oldest := self._first()) else 0)
 
     def expire(self, milliseconds: int, now: float) -> None:
-        while (job := self._first()) and now - job.queued_at > milliseconds / 1000:
+        while (job := self._first()) and job.offer.waited + now - job.queued_at > milliseconds / 1000:
             self._withdraw(job)
             job.finish(waited_too_long(milliseconds))
 

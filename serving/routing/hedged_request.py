@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from ..errors import NoRoom
+from ..errors import NoRoom, Unavailable
 from ..transport.messages import Answer, Cancel, Declined, Grant, Offer, Tie
 from ..transport.wire import Reply, Request, error_reply, waited_too_long
 from .pending import PendingRequest
@@ -12,6 +12,7 @@ from .replica_set import Replica, ReplicaSet
 _MAX_FULL = 3  # Then the other queues are no emptier.
 _MAX_LOST = 3
 _RETRY_SECONDS = 0.1  # For a rescue that has found no replica, or no budget.
+_NOT_LOADED = "The model has no worker: the server's log says why."
 _LOST = error_reply(502, "The model server went away while it held the request.")
 
 
@@ -24,7 +25,7 @@ class HedgedRequest(PendingRequest):
     _cancelled: tuple[Replica, ...] = ()  # They have yet to confirm it, so they cannot take a new copy.
     _lost = _crashes = 0
     _waited = 0.0
-    _has_started = _needs_grant = _is_held = False
+    _has_started = _needs_grant = _is_held = _is_admitted = False
     _failure: Reply | None = None  # Of one copy, while another may yet succeed.
     _timer: asyncio.TimerHandle | None = None
 
@@ -54,7 +55,8 @@ class HedgedRequest(PendingRequest):
             self._offer(replica, now)
             return True
         elif self._full or not replicas.may_hold(waited):
-            self.refuse(NoRoom(replicas.deployment.key[0], self._version))
+            has_failed = self._is_held and replicas.has_failed_to_load
+            self.refuse(Unavailable(_NOT_LOADED) if has_failed else NoRoom(replicas.deployment.key[0], self._version))
         return self.is_done
 
     def on_claim(self, replica: Replica) -> None:
@@ -92,6 +94,7 @@ class HedgedRequest(PendingRequest):
         self._crashes = max(self._crashes, declined.crashes)
         if declined.reason == "no worker":
             replica.shun(time.monotonic())
+            self._is_admitted = True
         elif declined.reason == "dropped":
             if self._backups:
                 self._set.count("cancelled")
@@ -105,7 +108,7 @@ class HedgedRequest(PendingRequest):
     def on_lost(self, replica: Replica) -> None:
         """Nobody can tell whether that server had begun, unless its copy still lacked the grant."""
         if replica in self._copies:
-            self._lost, self._full = self._lost + 1, ()
+            self._lost, self._full, self._is_admitted = self._lost + 1, (), True
             may_have_run = self._has_started or not self._needs_grant
             if (may_have_run and not self._set.is_idempotent) or self.has_streamed or self._lost >= _MAX_LOST:
                 self._failure = _LOST
@@ -121,8 +124,9 @@ class HedgedRequest(PendingRequest):
         replica.add_copy(self, now)
         seconds_left = self.deadline and self.deadline - now
         tells_start = self._timer is not None and self._set.backups.settings.cancel and not self._needs_grant
-        terms = seconds_left, self._crashes, tells_start, is_backup, twin.server.address if twin else None
-        replica.link.send(Offer(self._set.deployment.key, self.request, *terms, self._needs_grant))
+        timing = seconds_left, now - self.admitted_at, self._is_admitted and not is_backup
+        terms = self._crashes, tells_start, is_backup, twin.server.address if twin else None, self._needs_grant
+        replica.link.send(Offer(self._set.deployment.key, self.request, *timing, *terms))
 
     def _wake_in(self, seconds: float) -> None:
         if self._timer:
@@ -170,7 +174,7 @@ class HedgedRequest(PendingRequest):
         self._copies = (winner,) if winner in self._copies else ()
 
     def _hold(self) -> None:
-        self._is_held = True
+        self._is_held = self._is_admitted = True
         self._set.hold(self)
 
     def _release(self) -> None:

@@ -1,5 +1,6 @@
 """One model as a router sees it: its replicas and their load, and the requests that wait for one."""
 
+import bisect
 import functools
 import math
 import random
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _COMPARED = 8  # Of many replicas, so many are drawn for each choice.
 _FRESH_SECONDS = 0.1  # For how long we believe what a server has said of its load.
 _PROGRESS_WEIGHT = 0.9  # Below 1, so that an idle worker beats one that is about to be.
+_GONE = "It is gone."
 _RECOVERY_SECONDS = 30  # For how long requests wait for a model that has lost its last server.
 
 
@@ -118,19 +120,24 @@ class ReplicaSet:
         self.view, self.is_idempotent = view, view.is_idempotent
         self.has_streamed |= view.has_streamed
         workers = {servers[name]: count for name, count in view.ready.items() if name in servers}
-        self._known = {each: self._known.get(each) or Replica(each) for each in workers}
-        self.replicas = list(self._known.values())
+        # A server that drops out and returns is the same replica, since it may still hold copies.
+        self._known = {each: self._known.get(each) or Replica(each) for each in servers.values()}
+        self.replicas = [self._known[each] for each in workers]
         for replica in self.replicas:
             replica.workers = workers[replica.server]
 
     def close(self) -> None:
-        self.update(self.view._replace(ready={}, load_error="It is gone."), {})
+        self.update(self.view._replace(ready={}, load_error=_GONE), {})
         self.release_held()
 
     @property
     def reachable_workers(self) -> int:
         """Without a master, the view may name servers that are long gone."""
         return sum(each.workers for each in self.replicas if each.server.lost_at == math.inf)
+
+    @property
+    def has_failed_to_load(self) -> bool:
+        return self.view.load_error not in (None, _GONE)
 
     def admits(self) -> bool:
         settings = self.deployment.settings
@@ -156,7 +163,7 @@ class ReplicaSet:
         return not (self.view.load_error or (self.view.unplaced and self._served_at < lately))
 
     def hold(self, request: "HedgedRequest") -> None:
-        self.held.append(request)
+        bisect.insort(self.held, request, key=lambda each: each.admitted_at)
         if len(self.held) == 1:
             self._master.send(Demand(self.deployment.key))
 

@@ -21,6 +21,8 @@ class Offer(Message):
     key: Key
     request: Request
     seconds_left: float | None  # Not a time, since clocks differ between machines.
+    waited: float  # Before this offer.
+    is_admitted: bool  # It has had a place in some line, so a full queue takes it all the same.
     crashes: int
     tells_start: bool
     is_backup: bool

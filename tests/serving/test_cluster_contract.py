@@ -205,9 +205,8 @@ def test_a_master_that_hangs_is_replaced_while_requests_flow(cluster):
     before, master = homes(cluster), cluster.status()["master"]["pid"]
     with cluster.under_load(threads=1, sleep=0.05):
         os.kill(master, signal.SIGSTOP)
-        cluster.wait_for(
-            lambda: time.sleep(0.2) or ((now := cluster.status()["master"])["isUp"] and now["pid"] != master)
-        )
+        cluster.wait_for(lambda: "The master hangs" in cluster.server.log)
+        cluster.wait_for(lambda: (now := cluster.status()["master"])["isUp"] and now["pid"] != master)
     assert homes(cluster) == before and not psutil.pid_exists(master)
 
 

@@ -270,7 +270,7 @@ def test_a_handler_that_cannot_load_shows_its_traceback(client, deploy, tmp_path
 def test_a_model_whose_replacement_cannot_load_refuses_at_once_and_recovers(client, deploy, tmp_path):
     deploy(broken_by=str(flag := tmp_path / "broken"), kiln=IDEMPOTENT)
     flag.touch()
-    assert client.ask(crash=1).status_code == client.ask().status_code == 503
+    assert "the server's log says why" in client.ask(crash=1).json()["message"] and client.ask().status_code == 503
     assert "the weights are gone" in client.describe()["loadError"]
     assert client.inference.get("/ping").status_code == 500
     flag.unlink()
@@ -296,6 +296,36 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(c
         client.server.wait_for(lambda: client.waiting() == 1, 10)
         second = enqueue(who=2)
     assert first.result().status_code == second.result().status_code == 200 and not (tmp_path / "ran").exists()
+
+
+def test_a_crash_loses_nothing_of_a_full_queue(client, deploy, tmp_path):
+    deploy(jobQueueSize=3, kiln=IDEMPOTENT)
+    with client.blocked(tmp_path) as enqueue:
+        queued = [enqueue(who=number) for number in range(3)]
+        os.kill(victim := client.pids()[0], signal.SIGKILL)
+        client.wait_for(lambda: client.pids() not in ([], [victim]))
+    assert [each.result().json()["who"] for each in queued] == [0, 1, 2]
+
+
+def test_a_burst_that_idle_workers_can_take_needs_no_queue(client, deploy):
+    deploy(minWorkers=3, jobQueueSize=1)
+    with contextlib.ExitStack() as stack:
+        address = "127.0.0.1", client.inference.base_url.port
+        connections = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(4)]
+        client.waiting()  # By now they are accepted.
+        client.server.process.send_signal(signal.SIGSTOP)
+        for each in connections:
+            each.sendall(b"POST /predictions/probe HTTP/1.1\r\nContent-Length: 0\r\n\r\n")
+        client.server.process.send_signal(signal.SIGCONT)
+        assert [each.recv(12) for each in connections] == [b"HTTP/1.1 200"] * 4
+
+
+def test_the_client_timeout_counts_the_wait_for_a_worker_to_load(client, deploy, tmp_path):
+    deploy(minWorkers=0, maxWorkers=1, load_seconds=1, clientTimeoutInMills=2500)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(client.ask, sleep=2)
+        client.wait_for(lambda: client.describe()["workers"])
+        assert "clientTimeoutInMills" in client.ask().json()["message"] and first.result().status_code == 200
 
 
 def test_job_tickets_and_client_timeouts(client, deploy, tmp_path):
@@ -364,6 +394,7 @@ def test_sigterm_drains_and_leaves_nothing_behind(tmp_path):
             client.server.process.terminate()
             client.wait_for(lambda: "Stopping" in client.server.log)
         assert [each.result().json()["who"] for each in queued] == [0, 1, 2]
+        assert {each.result().headers["connection"] for each in queued} == {"close"}
         assert client.server.process.wait(30) == 0 and not any(each.is_running() for each in family)
 
 

@@ -190,3 +190,18 @@ def test_a_handler_gets_its_settings_as_yaml_has_them(client, deploy, tmp_path):
     own = {"day": datetime.date(2020, 1, 2), "labels": {1: {"a"}}, "big": 1 << 70, "raw": b"\xff"}
     deploy(handler=handler, own=own)
     assert client.ask().text == repr(dict(sorted(own.items())))
+
+
+def test_head_runs_nothing_and_a_length_may_have_leading_zeros(client, deploy):
+    deploy()
+    assert client.inference.head("/predictions/probe").status_code == 405
+    head = b"POST /predictions/probe HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %b2\r\n\r\n" % (b"0" * 5000)
+    assert raw(client, head).startswith(b"HTTP/1.1 100")
+
+
+@pytest.mark.parametrize(
+    "query", ["min_worker=2&min_worker=", "Min_Worker=&min_worker=2&min_workers=", "minWorker=3&minWorker=2"]
+)
+def test_an_empty_parameter_counts_for_nothing_and_of_repeated_ones_the_last(client, deploy, query):
+    deploy(minWorkers=0)
+    assert client.management.put(f"/models/probe?{query}").status_code == 202 and client.describe()["minWorkers"] == 2

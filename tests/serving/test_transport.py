@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -12,11 +14,14 @@ import uvloop
 from torchkiln.serving.config.model import ModelSettings, model_settings
 from torchkiln.serving.errors import Conflict, ServingError
 from torchkiln.serving.frontend.grpc.descriptors import DESCRIPTORS
+from torchkiln.serving.metrics import MetricStore
+from torchkiln.serving.routing.replica_set import ReplicaSet, ServerConnection
 from torchkiln.serving.transport import tls
 from torchkiln.serving.transport.credentials import Authority
 from torchkiln.serving.transport.framing import pack, unpack
 from torchkiln.serving.transport.link import Endpoint, LinkClosed, LocalNetwork
 from torchkiln.serving.transport.messages import Answer, BundlePart, Cancel, ReadBundle, Started
+from torchkiln.serving.transport.records import ModelView
 from torchkiln.serving.transport.sockets import listen
 from torchkiln.serving.transport.wire import Reply
 
@@ -122,3 +127,18 @@ def test_the_descriptors_are_those_of_the_proto_files(tmp_path):
     command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{tmp_path / 'fresh'}", *sources]
     subprocess.run(command, cwd=DESCRIPTORS.parent, check=True)
     assert (tmp_path / "fresh").read_bytes() == DESCRIPTORS.read_bytes(), "Run `make protos`."
+
+
+def test_infinity_survives_in_a_models_settings():
+    settings = ModelSettings.model_validate({"minWorkers": 1, "maxWorkers": 2, "kiln": {"scaleDownAfter": math.inf}})
+    assert unpack(pack(settings), ModelSettings) == settings
+
+
+def test_a_server_that_drops_out_and_returns_is_the_same_replica():
+    deployment = SimpleNamespace(settings=ModelSettings(minWorkers=1, maxWorkers=1), key=("m", "1"))
+    replicas, servers = ReplicaSet(deployment, None, MetricStore()), {"a": ServerConnection(("a", 1), None)}
+    replicas.update(ModelView("", 1, {"a": 1}), servers)
+    before = replicas.replicas
+    replicas.update(ModelView("", 1, {}), servers)
+    replicas.update(ModelView("", 1, {"a": 1}), servers)
+    assert replicas.replicas == before != []

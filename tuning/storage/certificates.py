@@ -11,12 +11,18 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+_MIN_TOKEN_LENGTH = 16
 _PEM = serialization.Encoding.PEM
 _ISSUER, _SERVICE = (x509.Name.from_rfc4514_string(f"CN=torchkiln {each}") for each in ("token", "studies"))
 _ALWAYS = datetime(2000, 1, 1), datetime(9999, 12, 31)
 
 
 def service_context(token: str) -> ssl.SSLContext:
+    if len(token) < _MIN_TOKEN_LENGTH:
+        raise ValueError(
+            f"Beyond loopback the token needs at least {_MIN_TOKEN_LENGTH} characters, and should be random: "
+            "anyone who reaches the port can test guesses against its certificate."
+        )
     key, context = ec.generate_private_key(ec.SECP256R1()), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     with tempfile.NamedTemporaryFile(delete=False) as file:  # Python reads a key only from a file.

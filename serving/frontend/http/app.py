@@ -39,6 +39,10 @@ async def _declare_version(version: str) -> None:
     """For the description, which lists the parameters of dependencies too."""
 
 
+async def _refuse_method() -> None:
+    raise HTTPException(405)
+
+
 Version = Annotated[str | None, Depends(_version_in_path)]
 
 
@@ -59,6 +63,8 @@ class Routes(APIRouter):
             options["dependencies"] = [Depends(_declare_version)] * ("{version}" in variant)
             for method in methods.split():  # One route each, or they would share an operation's id.
                 self.add_api_route(variant, answer, methods=[method], response_model=None, **options)
+            if "GET" in methods and "HEAD" not in methods:  # FastAPI would run GET for it, and some of those act.
+                self.add_api_route(variant, _refuse_method, methods=["HEAD"], include_in_schema=False)
 
 
 def make_app(groups: Sequence[APIRouter], own: Routes) -> FastAPI:

@@ -21,6 +21,7 @@ MAX_HEADER_BYTES = 64 << 10
 MAX_CONNECTIONS = 10_000
 _MAX_READ_AHEAD = 64 << 10  # Of pipelined requests. Past it a connection is not read, so its end goes unnoticed.
 _SMALL_BYTES = 16 << 10  # A body below this is waited for. For a larger one, a refusal may come first.
+_MAX_DIGITS = 20  # Of a length. The parser lets only zeros stand before them, but any number of those.
 _IDLE_SECONDS = 650  # Longer than load balancers keep a connection, so that they never send on one that we close.
 _TOO_LONG = f"The request's headers are longer than {MAX_HEADER_BYTES >> 10} KiB."
 _COUNTERS = {kind: (f"Requests{2 if kind < 3 else 4 if kind < 5 else 5}XX", HOST_LABELS) for kind in range(2, 6)}
@@ -101,6 +102,11 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.is_writable.set()
         asyncio.get_running_loop().call_soon(self._advance)
+
+    @property
+    def is_ending(self) -> bool:
+        """The answer that is due is its last."""
+        return self.server.is_stopping and len(self._exchanges) <= 1
 
     def close_if_idle(self, since: float) -> None:
         if not self._exchanges and self._active_at <= since:
@@ -191,13 +197,12 @@ class Connection(asyncio.Protocol):
                 self._end_with(b"400 Bad Request", self._refusal)
         elif not (first := self._exchanges[0]).has_begun and self.is_writable.is_set():
             if not first.is_whole:
-                declared = int(first.headers.get("content-length", _SMALL_BYTES))
+                declared = int(first.headers.get("content-length", str(_SMALL_BYTES))[-_MAX_DIGITS:])
                 if declared > self.server.max_body_bytes:
                     first.size = declared
                 elif declared < _SMALL_BYTES and "expect" not in first.headers:
                     return
             first.has_begun = True
-            first.keeps_alive &= not self.server.is_stopping
             self.server.handle(first)
 
     def _refuse(self, message: str) -> None:

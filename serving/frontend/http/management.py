@@ -1,9 +1,12 @@
 """The routes of the management address and of the metrics address."""
 
+import re
 from typing import Annotated, Any, cast
 
 from fastapi import Query, Request, Response
+from fastapi.routing import APIRoute
 from pydantic.alias_generators import to_snake
+from starlette.types import Receive, Scope, Send
 
 from ...errors import BadRequest, MethodNotAllowed
 from ...routing.router import Router
@@ -15,9 +18,18 @@ from ..tokens import Role, Tokens
 from .app import NOT_ALLOWED, PrettyJson, Routes, Version
 
 
+class _WithoutEmpty(APIRoute):
+    """An empty parameter would hide an earlier one of its name."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["query_string"] = re.sub(rb"(?:^|&)[^&=]*=?(?=&|$)", b"", scope["query_string"])
+        await super().handle(scope, receive, send)
+
+
 class ManagementRoutes(Routes):
     def __init__(self, router: Router, tokens: Tokens | None, may_change_models: bool) -> None:
         super().__init__(tokens, "management")
+        self.route_class = _WithoutEmpty
         self._router, self._management, self._may_change_models = router, Management(router), may_change_models
         model = "/models/{name}[/{version}]"
         self.add("GET", "/models", self.list_models)

@@ -134,14 +134,14 @@ def test_a_worker_leaves_alone_a_namesake_that_the_service_has_restarted_on(serv
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 def test_beyond_loopback_the_token_and_the_trials_cross_only_under_tls(serve, sqlite, monkeypatch, scheme):
-    monkeypatch.setenv("KILN_STUDIES_TOKEN", "open-sesame")
+    monkeypatch.setenv("KILN_STUDIES_TOKEN", "open-sesame-if-you-please")
     with two_machines() as (here, there), captured(here.interface) as traffic:
-        service = serve(sqlite, host="0.0.0.0", token="open-sesame")
+        service = serve(sqlite, host="0.0.0.0", token="open-sesame-if-you-please")
         assert Remote(f"{scheme}://127.0.0.1:{service.port}").studies() == []
         with there.entered():
             url = f"{scheme}://{here.address}:{service.port}"
             Study("private", SPACE, storage=url, policy="random", heartbeat=None).suggest().complete(1)
-            plain = serve(sqlite, host=there.address, token="open-sesame", plain_http=True)
+            plain = serve(sqlite, host=there.address, token="open-sesame-if-you-please", plain_http=True)
             monkeypatch.setenv("KILN_STUDIES_TOKEN", "another")
             with pytest.raises(StoreUnreachable, match="certificate is neither that of KILN_STUDIES_TOKEN"):
                 Remote(url, patience=0).studies()
@@ -149,3 +149,8 @@ def test_beyond_loopback_the_token_and_the_trials_cross_only_under_tls(serve, sq
             Remote(plain.url, patience=0).studies()
     assert Study.load("private", sqlite).best.value == 1
     assert len(traffic) > 1000 and not [each for each in (b"sesame", b"another", b"private") if each in traffic]
+
+
+def test_beyond_loopback_a_short_token_is_refused(serve, sqlite):
+    with pytest.raises(ValueError, match="at least 16 characters"):
+        serve(sqlite, host="0.0.0.0", token="short")
