@@ -13,7 +13,7 @@ from torchkiln.serving.errors import ServingError, SettingError
 from .messages import errors_as_messages
 
 _ONE, _STORE, _SPEED, _IGNORED = "One handler", "A model store", "Cores", "TorchServe's flags that have no effect"
-_CLUSTER = "Several model servers"
+_CLUSTER, _HF = "Several model servers", "OpenAI's API"
 _TRUTH_VALUES = {"true", "false", "yes", "no", "on", "off", "0", "1"}
 
 
@@ -31,8 +31,14 @@ def serve(
     serialized_file: Annotated[Path | None, _flag("Default: model.pt or model.kiln.", panel=_ONE, exists=True)] = None,
     model_file: Annotated[Path | None, _flag("The class for a state dict.", panel=_ONE, exists=True)] = None,
     config_file: Annotated[Path | None, _flag("Default: model-config.yaml beside it.", panel=_ONE, exists=True)] = None,
+    reload: Annotated[bool, _flag("Load it again when its files change.", "--reload", panel=_ONE)] = False,
+    hf: Annotated[
+        list[str] | None, _flag("A model of transformers. It may be repeated.", panel=_HF, metavar="NAME_OR_FOLDER")
+    ] = None,
+    quantize: Annotated[str | None, _flag("For those models.", panel=_HF, metavar="int8|int8-weights|int4")] = None,
     model_store: Annotated[Path | None, _flag("The folder of archives.", panel=_STORE)] = None,
     models: Annotated[list[str] | None, _flag("`all`, or any number of `name=file.mar`.", panel=_STORE)] = None,
+    workflow_store: Annotated[Path | None, _flag("The folder of workflows' archives.", panel=_STORE)] = None,
     enable_model_api: Annotated[
         bool, _flag("Let clients register and delete.", "--enable-model-api", panel=_STORE)
     ] = False,
@@ -41,6 +47,11 @@ def serve(
     properties: Annotated[list[str] | None, _flag("One of its settings.", "--set", metavar="KEY=VALUE")] = None,
     port: Annotated[int | None, _flag("The first of five in a row, or 0 for free ones.", min=0, max=65531)] = None,
     disable_token_auth: Annotated[bool, _flag("Ask for no key.", "--disable-token-auth", "--dt")] = False,
+    inference_keys_file: Annotated[
+        str | None, _flag("Lasting keys, one a line. Or set KILN_INFERENCE_KEYS.", metavar="FILE")
+    ] = None,
+    management_keys_file: Annotated[str | None, _flag("Likewise. Or set KILN_MANAGEMENT_KEYS.", metavar="FILE")] = None,
+    access_log: Annotated[bool, _flag("Print a line of JSON for each request.", "--access-log")] = False,
     start: Annotated[bool, _flag("Run in the background, unless --foreground.", "--start")] = False,
     foreground: Annotated[bool, _flag("With --start, stay in the foreground.", "--foreground")] = False,
     stop: Annotated[bool, _flag("Drain and stop what --start started.", "--stop")] = False,
@@ -59,16 +70,16 @@ def serve(
     ] = None,
     log_config: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
     cpp_log_config: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
-    workflow_store: Annotated[str | None, _flag("", panel=_IGNORED)] = None,
     plugins_path: Annotated[str | None, _flag("", "--plugins-path", "--ppath", panel=_IGNORED)] = None,
 ) -> None:
-    """Serve one handler, or take TorchServe's place."""
+    """Serve one handler or a Hugging Face model, or take TorchServe's place."""
     from torchkiln.serving.launch import background
 
     if stop:
         typer.echo("The server has stopped." if background.stop() else "No server is running.")
         return
-    report_ready = background.detach() if start and not foreground else lambda: None
+    with errors_as_messages(ServingError):
+        report_ready = background.detach() if start and not foreground else lambda: None
 
     from torchkiln.serving.archives.manifest import loose_handler
     from torchkiln.serving.config.server import properties_file, server_settings
@@ -91,10 +102,14 @@ def serve(
         flags = {
             "model_store": model_store,
             "load_models": ",".join([*(models or []), *targets]),  # `--models a b` leaves b among the arguments.
+            "hf_models": hf,
+            "quantize": quantize,
+            "reload": reload,
             "default_workers_per_model": workers,
             "enable_model_api": enable_model_api,
             "no_config_snapshots": ncs,
             "disable_token_authorization": disable_token_auth,
+            "access_log": access_log,
             "task_affinity_isolation": task_affinity_isolation,
             "batch_op_scheduling": batch_op_scheduling,
             "servers": servers,
@@ -105,12 +120,15 @@ def serve(
             "workflow_store": workflow_store,
             "plugins_path": plugins_path,
         }
-        flags = {key: value for key, value in flags.items() if value} | _pairs(properties or [])
+        keys = {"inference_keys_file": inference_keys_file, "management_keys_file": management_keys_file}
+        flags = {key: value for key, value in flags.items() if value}
+        flags |= {key: value for key, value in keys.items() if value is not None}  # An empty one is refused.
+        flags |= _pairs(properties or [])
         settings = server_settings(properties_file(ts_config), flags, os.environ, port)
-        if settings.join and (handler or models):
+        if settings.join and (handler or models or hf):
             raise SettingError("A router that joins serves the cluster's models, so it takes none of its own.")
-        if not (lone or settings.model_store or settings.load_models or settings.join):
-            raise SettingError("There is nothing to serve. Name a handler's file, or pass --model-store.")
+        if not (lone or settings.model_store or settings.load_models or settings.hf_models or settings.join):
+            raise SettingError("There is nothing to serve. Name a handler's file, or pass --hf or --model-store.")
 
         def announce(banner: str) -> None:
             typer.echo(banner)

@@ -31,6 +31,7 @@ from .server_keys import HTTP_ADDRESSES, PATTERNS
 log = logging.getLogger("torchkiln.serve")
 
 _MAX_SERVERS = 256
+_SIZES_FOR_OPENAI = {"max_request_size": 26 << 20, "max_response_size": 256 << 20}  # For audio, and for embeddings.
 _ECHOED_NOWHERE = "instance_launcher", "hardware_check_command", "hardware_repair_command"  # They may hold secrets.
 
 
@@ -98,6 +99,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Items = Annotated[list[str], BeforeValidator(_items)]
 ModelTable = dict[str, dict[str, dict[str, Any]]]  # Name, version, setting.
 Isolation = Literal["none", "sequential", "interleaved"]
+Quantization = Literal["int8", "int8-weights", "int4", "bfloat16"]
 Envelope = Literal["body", "json", "kserve", "kservev2"]
 
 
@@ -141,6 +143,9 @@ class ServerSettings(BaseModel):
     disable_token_authorization: bool = False
     token_expiration_min: Annotated[PositiveFloat, Field(le=10**8)] = 60
     key_file: Path = Path("key_file.json")
+    inference_keys_file: Path | None = None
+    management_keys_file: Path | None = None
+    access_log: bool = False
     enable_model_api: bool = False
     allowed_urls: Annotated[list[re.Pattern[str]], BeforeValidator(_items)] = []
     use_env_allowed_urls: bool = False
@@ -149,6 +154,10 @@ class ServerSettings(BaseModel):
 
     model_store: Path | None = None
     load_models: Items = []
+    hf_models: Items = []
+    quantize: Annotated[Quantization | None, BeforeValidator(_lowered)] = None
+    workflow_store: Path | None = None
+    reload: bool = False
     models: Annotated[ModelTable, BeforeValidator(json.loads)] = {}
     model_snapshot: Annotated[TorchServeSnapshot | None, BeforeValidator(json.loads)] = None
     no_config_snapshots: bool = False
@@ -198,14 +207,32 @@ class ServerSettings(BaseModel):
         return self
 
     @model_validator(mode="after")
+    def _asks_for_the_keys_it_has(self) -> Self:
+        if self.disable_token_authorization and (self.inference_keys_file or self.management_keys_file):
+            raise ValueError("A file of keys is given, but --disable-token-auth asks for none. Remove one of the two")
+        return self
+
+    @model_validator(mode="after")
     def _has_one_source_of_servers(self) -> Self:
         if sum(each is not None for each in (self.servers, self.ray_address, self.join)) > 1:
             raise ValueError("Choose one of --servers, --ray and --join")
         return self
 
+    @model_validator(mode="after")
+    def _has_what_to_quantize(self) -> Self:
+        if self.quantize and not self.hf_models:
+            raise ValueError("--quantize goes with --hf. For a handler, set kiln.options in model-config.yaml")
+        return self
+
     @property
     def is_cluster(self) -> bool:
         return any(each is not None for each in (self.servers, self.ray_address, self.join))
+
+    @property
+    def private_files(self) -> list[Path]:
+        """The server's own, which must reach no other machine."""
+        keys = self.key_file, self.inference_keys_file, self.management_keys_file, self.private_key_file
+        return [path for path in (*keys, self.state_file) if path]
 
     def layers_for(self, name: str, version: str) -> list[dict[str, Any]]:
         """What these settings say of one model, weakest first. Its model-config.yaml beats them all."""
@@ -249,7 +276,7 @@ def server_settings(
     admitted = server_keys.from_environment(environment, given, known)
     given = server_keys.overlay(given, admitted, "TS_{KEY}")
     try:
-        settings = ServerSettings.model_validate(given)
+        settings = ServerSettings.model_validate((_SIZES_FOR_OPENAI if given.get("hf_models") else {}) | given)
     except ValidationError as error:
         message = summarize(error.errors())
         for key in given.keys() & _ECHOED_NOWHERE:

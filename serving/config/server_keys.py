@@ -21,7 +21,7 @@ UNSUPPORTED = {
     *("disable_system_metrics", "initial_distribution_port", "initial_worker_port", "io_ratio", "ipex_enable"),
     *("ipex_gpu_enable", "keystore", "keystore_pass", "keystore_type", "log_config", "metric_time_interval"),
     *("metrics_format", "model_server_home", "netty_client_threads", "number_of_netty_threads", "plugins_path"),
-    *("prefer_direct_buffer", "snapshot_store", "system_metrics_cmd", "use_native_io", "vmargs", "workflow_store"),
+    *("prefer_direct_buffer", "snapshot_store", "system_metrics_cmd", "use_native_io", "vmargs"),
     *(f"grpc_{api}_max_connection_age{end}" for api in ("inference", "management") for end in ("_ms", "_grace_ms")),
     *(f"ts_header_key_sequence_{mark}" for mark in ("id", "start", "end")),
 }
@@ -30,15 +30,16 @@ _IMPLIED = {"metrics_mode", "model_metrics_auto_detect", "ts_open_inference_prot
 
 _SAFE_SIDES = {
     **dict.fromkeys(("disable_token_authorization", "enable_model_api", "enable_metrics_api"), False),
-    **dict.fromkeys(("enable_grpc_ssl", "limit_max_image_pixels"), True),
+    **dict.fromkeys(("enable_grpc_ssl", "limit_max_image_pixels", "access_log"), True),
 }
 _RESTRICTIONS = {
-    *("private_key_file", "certificate_file", "token_expiration_min"),
+    *("private_key_file", "certificate_file", "token_expiration_min", "inference_keys_file", "management_keys_file"),
     *("blacklist_env_vars", "instance_launcher", "instance_memory_limit"),
 }
 _ADDRESSES = {*HTTP_ADDRESSES, "grpc_inference_address", "grpc_management_address"}
 _GUARDED = {*_SAFE_SIDES, *_RESTRICTIONS, *_ADDRESSES, "allowed_urls", "enable_envvars_config"}
 _SECURITY_WORD = re.compile(r"(?<![a-z])(ssl|tls|https|cert|certificate|auth|authorization|authentication)(?![a-z])")
+_KEYS_WORD = re.compile(r"(api|access|lasting)[-_.]?(key|token)s?([-_.]?file)?|keys")
 _LIKENESS = 0.8  # Looser than for a model's file, in which unknown keys are the handler's.
 _VARIABLES = {
     "token_expiration_time_min": "token_expiration_min"
@@ -74,7 +75,7 @@ def from_file(properties: Sequence[Property], known: Collection[str]) -> dict[st
 def from_flags(flags: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     _check_keys(flags, known, refuses_all=True)
     if empty := [key for key, value in flags.items() if value == "" and key in _GUARDED]:
-        raise SettingError(f"--set {empty[0]}= has no value. Is a variable of the shell unset?")
+        raise SettingError(f"On the command line, {empty[0]} has no value. Is a variable of the shell unset?")
     return dict(flags)
 
 
@@ -124,6 +125,8 @@ def _check_keys(given: Mapping[str, Any], known: Collection[str], refuses_all: b
             slips.append(f"Write {exported} without `export`: this file is no shell script.")
         elif key == "idempotent" or key.startswith("kiln."):
             slips.append(f"{key} is a model's setting. It goes under `kiln:` in model-config.yaml.")
+        elif _KEYS_WORD.fullmatch(key):
+            slips.append(f"{did_you_mean(key, None)} Keys go in inference_keys_file and management_keys_file.")
         elif _SECURITY_WORD.search(key):
             slips.append(
                 f"{did_you_mean(key, None)} TLS is set by https:// addresses, private_key_file, certificate_file and "

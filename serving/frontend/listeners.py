@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 import socket
 import ssl
@@ -15,15 +16,19 @@ from ..config.server import Address, ServerSettings, host_and_port
 from ..errors import SettingError
 from ..routing.router import Router
 from ..transport.sockets import listen
+from .access_log import AccessLog
 from .grpc.open_inference import OpenInferenceService
 from .grpc.service import handlers
 from .grpc.torchserve import InferenceService, ManagementService
 from .http.app import Routes, make_app
 from .http.connection import HttpServer
 from .http.exchange import Exchange
-from .http.inference import InferenceRoutes
+from .http.inference import InferenceRoutes, probe_routes
+from .http.logged_connection import LoggedConnection
 from .http.management import ManagementRoutes, metrics_routes, token_routes
+from .http.openai import OpenAiRoutes
 from .http.predictions import ShortCut
+from .http.workflows import workflow_routes
 from .tokens import Tokens
 
 _MAX_FILES = 1 << 16
@@ -51,15 +56,17 @@ class Listeners:
                 self._sockets[str(address)] = listener
             self.addresses[api] = str(address)
 
-    async def start(self, router: Router, tokens: Tokens | None) -> None:
+    async def start(self, router: Router, tokens: Tokens | None, access_log: AccessLog | None) -> None:
         settings, predicting = self._settings, (OpenInferenceService(router), InferenceService(router))
-        inference = [each for service in predicting for each in handlers(service, tokens, "inference")]
-        managing = handlers(ManagementService(router, settings.enable_model_api), tokens, "management")
+        offer = functools.partial(handlers, tokens=tokens, new_id=router.new_id, access_log=access_log)
+        inference = [each for service in predicting for each in offer(service, "inference")]
+        managing = offer(ManagementService(router, settings.enable_model_api), "management")
+        connect = functools.partial(LoggedConnection, access_log=access_log) if access_log else None
         await self._start_grpc("inference", settings.grpc_inference_address, settings.grpc_inference_port, inference)
         await self._start_grpc("management", settings.grpc_management_address, settings.grpc_management_port, managing)
         for address, listener in self._sockets.items():
             server = self._http_server([api for api, own in self.addresses.items() if own == address], router, tokens)
-            await server.start(listener, self._tls if address.startswith("https") else None)
+            await server.start(listener, self._tls if address.startswith("https") else None, connect)
             self._http.append(server)
 
     async def stop(self, cut_short: asyncio.Event) -> None:
@@ -90,6 +97,9 @@ class Listeners:
         if "management" in apis:
             groups.append(ManagementRoutes(router, tokens, settings.enable_model_api))
             groups += [token_routes(router, tokens)] if tokens else []
+        groups += workflow_routes(router, tokens, settings, apis)
+        if "inference" in apis:  # These come last, since one of KServe's routes has the same path.
+            groups += [OpenAiRoutes(router, tokens), probe_routes(router)]
         if "metrics" in apis:
             groups.append(metrics_routes(router, gathers=settings.is_cluster and not settings.join))
         role: Any = apis[0]

@@ -1,4 +1,4 @@
-"""TorchServe's three keys, in its key file."""
+"""TorchServe's three keys, in its key file, and the check of a request's key."""
 
 import hmac
 import json
@@ -6,12 +6,14 @@ import logging
 import secrets
 import tempfile
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 from ..errors import InvalidKey, SettingError
 from ..transport.records import Keys
+from .lasting_keys import LastingKeys
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -21,9 +23,11 @@ Role = Literal["inference", "management", "API"]
 class Tokens:
     """A key is derived from a seed and the cluster's secret, so that routers share only seeds over the network."""
 
-    def __init__(self, path: Path | None, minutes: float, secret: str | None) -> None:
-        """A router that has joined a cluster keeps no file."""
-        self.path = path and path.absolute()
+    def __init__(
+        self, path: Path | None, minutes: float, secret: str | None, lasting: Mapping[str, LastingKeys] | None = None
+    ) -> None:
+        """A router that has joined a cluster keeps no file. `lasting` is by role, and stays with this router."""
+        self.path, self.lasting = path and path.absolute(), lasting or {}
         self._seconds, self._secret = minutes * 60, (secret or secrets.token_hex()).encode()
         self._written = ""
         self._use({"API": (secrets.token_hex(), float("inf"))})
@@ -32,10 +36,16 @@ class Tokens:
     def check(self, role: Role, authorization: str | None) -> None:
         key, expiry = self._derived[role]
         scheme, _, given = (authorization or "").partition(" ")
-        is_right = secrets.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"
-        if not is_right or time.time() > expiry:
+        given = given.strip()
+        is_hourly = secrets.compare_digest(given.encode(), key.encode()) and time.time() <= expiry
+        if not (is_hourly or given in self.lasting.get(role, ())) or scheme.lower() != "bearer":
             action = "Authentication" if role == "API" else "Authorization"
             raise InvalidKey(f"Token {action} failed. Token either incorrect, expired, or not provided correctly")
+
+    def is_key(self, text: str) -> bool:
+        """Of any role, and so not for a log."""
+        is_hourly = any(secrets.compare_digest(text.encode(), key.encode()) for key, _ in self._derived.values())
+        return is_hourly or any(text in keys for keys in self.lasting.values())
 
     def renewed(self, *roles: Role) -> Keys:
         return self.keys | {role: (secrets.token_hex(), time.time() + self._seconds) for role in roles}

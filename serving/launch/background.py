@@ -52,9 +52,14 @@ def stop() -> bool:
 
 def detach() -> Callable[[], None]:
     """Returns in a new process, whose output goes to LOG. The old one exits once the new one calls what it is given."""
-    LOG.parent.mkdir(exist_ok=True)
-    # Handlers print what they like, requests included.
-    log = open(LOG, "a", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+    try:
+        LOG.parent.mkdir(exist_ok=True)
+        # Handlers print what they like, requests included.
+        log = open(LOG, "a", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+    except OSError as error:
+        raise ServingError(
+            f"{LOG} cannot be written: {error.strerror}. Start elsewhere, or add --foreground."
+        ) from None
     begin, (read_end, write_end) = log.tell(), os.pipe()
     if os.fork():
         os.close(write_end)

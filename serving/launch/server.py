@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import signal
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,8 @@ import uvloop
 
 from ..config.server import ServerSettings, host_and_port
 from ..errors import NoModelLoaded, ServingError, SettingError
+from ..frontend.access_log import AccessLog
+from ..frontend.lasting_keys import LastingKeys, lasting_keys
 from ..frontend.listeners import Listeners
 from ..frontend.tokens import Tokens
 from ..master.fleet import ClusterConfig
@@ -36,9 +39,10 @@ def serve(settings: ServerSettings, handler: LoneHandler | None, on_ready: Calla
     """Until SIGTERM or SIGINT, which drain the server. A second signal cuts that short."""
     if settings.model_store and not settings.model_store.is_dir() and not settings.join:
         raise SettingError(f"The model store {settings.model_store} is not a folder.")
+    lasting = lasting_keys(settings, os.environ)
     with tempfile.TemporaryDirectory(prefix="kiln-serve-", ignore_cleanup_errors=True) as scratch:
         config = ClusterConfig(settings, handler, Path(scratch), _secret(settings), secrets.token_hex(8), None)
-        uvloop.run(_serve(config, on_ready))
+        uvloop.run(_serve(config, lasting, on_ready))
 
 
 def _secret(settings: ServerSettings) -> str:
@@ -50,7 +54,7 @@ def _secret(settings: ServerSettings) -> str:
     return secret or secrets.token_hex(32)
 
 
-async def _serve(config: ClusterConfig, on_ready: Callable[[str], None]) -> None:
+async def _serve(config: ClusterConfig, lasting: dict[str, LastingKeys], on_ready: Callable[[str], None]) -> None:
     settings, listeners = config.settings, Listeners(config.settings)
     loop, stop, cut_short = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
@@ -61,12 +65,12 @@ async def _serve(config: ClusterConfig, on_ready: Callable[[str], None]) -> None
     for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, lambda: end_drain() if stop.is_set() else stop.set())
 
-    async def start(tokens: Tokens | None) -> None:
+    async def start(tokens: Tokens | None, access_log: AccessLog | None) -> None:
         await (router.master.join() if settings.join else router.master.is_up.wait())
         if tokens:
             _follow_keys(router, tokens)
-        await listeners.start(router, tokens)
-        is_named = bool(config.handler or settings.load_models)
+        await listeners.start(router, tokens, access_log)
+        is_named = bool(config.handler or settings.load_models or settings.hf_models)
         models = list(router.registry) if settings.join else await _load(router, is_named)
         gc.freeze()  # Or full collections would walk every module, between two requests.
         master = {"master": host_and_port(*router.master.address)} if settings.is_cluster else {}
@@ -75,12 +79,16 @@ async def _serve(config: ClusterConfig, on_ready: Callable[[str], None]) -> None
 
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(listeners.close)
-        tokens = None
+        tokens = access_log = None
         if not settings.disable_token_authorization:
-            tokens = Tokens(None if settings.join else settings.key_file, settings.token_expiration_min, config.secret)
+            tokens = _tokens(config, lasting)
             stack.callback(tokens.close)
+        if settings.access_log:
+            access_log = AccessLog(sys.stdout.fileno(), tokens)
+            stack.callback(access_log.close)
         router, cluster = _connect(config._replace(keys=tokens.keys if tokens else None))
         duties = [asyncio.create_task(each.run()) for each in (router, cluster) if each]
+        duties += [asyncio.create_task(keys.follow_file()) for keys in lasting.values() if keys.path]
         for duty in duties:
             stack.callback(duty.cancel)
         if cluster:
@@ -88,12 +96,24 @@ async def _serve(config: ClusterConfig, on_ready: Callable[[str], None]) -> None
         stack.push_async_callback(listeners.stop, cut_short)
         # One deadline for both the clients and the workers.
         stack.callback(loop.call_later, settings.unregister_model_timeout, end_drain)
-        life = asyncio.create_task(start(tokens))
+        life = asyncio.create_task(start(tokens, access_log))
         stack.callback(life.cancel)
         done, _ = await asyncio.wait([life, *duties, asyncio.create_task(stop.wait())], return_when="FIRST_COMPLETED")
         for task in done:
             task.result()
         log.info("Stopping, once the requests at hand are answered.")
+
+
+def _tokens(config: ClusterConfig, lasting: dict[str, LastingKeys]) -> Tokens:
+    """With lasting keys, a read-only working directory, as in a container, does without the hourly keys' file."""
+    settings, minutes = config.settings, config.settings.token_expiration_min
+    try:
+        return Tokens(None if settings.join else settings.key_file, minutes, config.secret, lasting)
+    except SettingError as error:
+        if not lasting or "key_file" in settings.model_fields_set:
+            raise
+        log.warning("Only the lasting keys can be used, since %s", error)
+        return Tokens(None, minutes, config.secret, lasting)
 
 
 def _connect(config: ClusterConfig) -> tuple[Router, EmbeddedCluster | Supervisor | None]:

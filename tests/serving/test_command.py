@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import resource
+import secrets
 import shutil
 import socket
 import stat
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import grpc
 import httpx
+import psutil
 import pytest
 
 from benchmarks.serving import servers
@@ -202,17 +204,21 @@ def test_models_are_configured_as_kserve_does_it(tmp_path):
 
 
 def test_start_and_stop(tmp_path):
-    own = {"XDG_STATE_HOME": str(tmp_path)}
+    own, lasting = {"XDG_STATE_HOME": str(tmp_path)}, secrets.token_hex(16)
     try:
-        started = run(tmp_path, "--start", PROBE, **own)
+        started = run(tmp_path, "--start", PROBE, "--access-log", KILN_INFERENCE_KEYS=lasting, **own)
         log, keys = tmp_path / "logs/kiln-serve.log", json.loads((tmp_path / "key_file.json").read_text())
         assert not [role for role in keys if keys[role]["key"] in log.read_text() + started.stdout]
         assert stat.S_IMODE(log.stat().st_mode) == 0o600
         ping = re.search(r"http\S+/ping", started.stdout)[0]
         assert httpx.get(ping, headers=key(tmp_path, "inference"), trust_env=False).status_code == 200
+        headers, order = {"Authorization": f"Bearer {lasting}"}, {"who": 0}
+        answer = httpx.post(ping.replace("ping", "predictions/probe"), json=order, headers=headers, trust_env=False)
+        assert lasting not in psutil.Process(answer.json()["pid"]).environ().values()
         assert "already running" in run(tmp_path, "--start", PROBE, **own).stderr
     finally:
         assert "has stopped" in run(tmp_path, "--stop", **own).stdout
+    assert '"path":"/predictions/probe"' in log.read_text() and lasting not in log.read_text()
     with pytest.raises(httpx.ConnectError):
         httpx.get(ping, trust_env=False)
     assert "No server" in run(tmp_path, "--stop", **own).stdout
@@ -227,6 +233,7 @@ def test_start_and_stop(tmp_path):
         (["empty.py"], "must define a function"),
         ([str(HANDLERS / "compiled.py"), "--config-file", "typo.yaml"], "disabel"),
         (["legacy.py"], "does not provide ts.handler_utils.micro_batching"),
+        (["empty.py", "--inference-keys-file", "empty.py"], "empty.py holds no key"),
         (["--model-store", "none"], "not a folder"),
         (["--model-store", ".", "--models", "none.mar"], "Model not found at: none.mar"),
         (["--model-store", ".", "--set", "state_file=newer.json"], "newer torchkiln"),

@@ -79,9 +79,9 @@ def test_bounds_on_workers_from_several_places(layers, workers):
 
 def test_keys_without_effect_are_named(tmp_path, caplog):
     server_settings(saved(tmp_path, "vmargs=-Xmx1g\nNUM_WORKERS=1\n"), {}, {})
-    warn_of_unsupported({"continuousBatching": True, "useVenv": False, "own": 1}, "model")
+    warn_of_unsupported({"parallelType": "tp", "useVenv": False, "own": 1}, "model")
     assert "vmargs is not supported" in caplog.text and "'num_workers' is unknown" in caplog.text
-    assert "continuousBatching is not supported" in caplog.text and len(caplog.records) == 3
+    assert "parallelType is not supported" in caplog.text and len(caplog.records) == 3
 
 
 @pytest.mark.parametrize(

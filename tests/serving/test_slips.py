@@ -59,6 +59,11 @@ def model_of(text, *weaker):
         ("blacklist_env_vars=AWS_*", "write .*"),
         (f"{HTTPS}enable_grpc_ssl", "enable_grpc_ssl has no value"),
         (TLS, "nothing would use TLS"),
+        ("inference_key_file=keys", "Did you mean inference_keys_file?"),
+        ("api_key=abc", "Keys go in inference_keys_file"),
+        ("inference_keys_file=a\ninference_keys_file=b", "inference_keys_file is set twice"),
+        ("management_keys_file=$$KILN_EMPTY$$", "variable that is empty"),
+        ("management_keys_file=a\ndisable_token_authorization=true", "--disable-token-auth asks for none"),
     ],
 )
 def test_slips_in_properties(monkeypatch, text, cause):
@@ -107,6 +112,8 @@ def test_torchserves_variable_for_the_keys_lifetime():
 @pytest.mark.parametrize(
     "text, variable, cause",
     [
+        ("", "TS_INFERENCE_KEYS_FILE=keys", "only read with enable_envvars_config"),
+        ("", "TS_ACCESS_LOG=true", "only read with enable_envvars_config"),
         ("", "TS_INFERENCE_ADDRESS=https://0.0.0.0:1", "only read with enable_envvars_config"),
         ("", "TS_BLACKLIST_ENV_VARS=A", "only read with enable_envvars_config"),
         ("enable_model_api=true", "TS_ENABLE_MODEL_API=false", "only read with enable_envvars_config"),
@@ -135,6 +142,7 @@ def test_port_changes_only_the_numbers():
         ("--set blacklist_env_var=A", "Did you mean blacklist_env_vars"),
         ("--set sandbox=on", "sandbox is not a setting"),
         ("--set instance_launcher=", "has no value"),
+        ("--inference-keys-file=", "inference_keys_file has no value"),
         ("--set inference_address=http://127.0.0.1:0", "nothing would use TLS"),
         ("--models all --disable-token-auth false", "takes no 'false'"),
     ],

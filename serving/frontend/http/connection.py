@@ -10,7 +10,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, Self
 
 import httptools
 
@@ -36,10 +36,12 @@ class HttpServer:
         self.is_stopping = False
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    async def start(
+        self, listener: socket.socket, tls: ssl.SSLContext | None, connect: Callable[[Self], "Connection"] | None = None
+    ) -> None:
         loop = asyncio.get_running_loop()
         create: Any = loop.create_unix_server if listener.family == socket.AF_UNIX else loop.create_server
-        self._server = await create(lambda: Connection(self), sock=listener, ssl=tls, backlog=2048)
+        self._server = await create(lambda: (connect or Connection)(self), sock=listener, ssl=tls, backlog=2048)
         self.spawn(self._close_idle())
 
     async def stop(self) -> None:
@@ -53,6 +55,7 @@ class HttpServer:
 
     def drop_connections(self) -> None:
         for connection in list(self.connections):
+            connection.is_broken_off = True
             connection.transport.abort()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -70,6 +73,7 @@ class Connection(asyncio.Protocol):
     """Its requests are answered one at a time, in their order."""
 
     transport: Any
+    is_broken_off = False  # The server, and not the client, has ended it in the middle of a request.
     _reading: Exchange | None = None  # The request whose body is coming.
     _refusal: str | None = None  # It goes out once the earlier requests are answered.
     _header_bytes = 0  # Of the headers that the parser has reported.
@@ -94,7 +98,7 @@ class Connection(asyncio.Protocol):
         self.server.connections.discard(self)
         self.is_writable.set()
         while self._exchanges:
-            _give_up(self._exchanges.popleft())
+            self._give_up(self._exchanges.popleft())
 
     def pause_writing(self) -> None:
         self.is_writable.clear()
@@ -208,14 +212,22 @@ class Connection(asyncio.Protocol):
     def _refuse(self, message: str) -> None:
         self._refusal = self._refusal or message
         if (faulty := self._reading) and not faulty.is_over:  # Its body will never be whole.
-            _give_up(self._exchanges.pop())
+            self._give_up(self._exchanges.pop())
         elif faulty and faulty.status:  # It has had its answer.
             self.transport.close()
 
-    def _end_with(self, status: bytes, message: str) -> None:
+    def _end_with(self, status: bytes, message: str) -> int:
+        """Returns how many bytes it has sent."""
         head = b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
-        self.transport.write(head % (status, len(message)) + message.encode())
+        self.transport.write(answer := head % (status, len(message)) + message.encode())
         self.transport.close()
+        return len(answer)
+
+    def _give_up(self, exchange: Exchange) -> None:
+        exchange.is_over = True
+        exchange.wake()
+        if exchange.on_close:
+            exchange.on_close()
 
     def _new_parser(self) -> None:
         self._parser = httptools.HttpRequestParser(self)
@@ -228,10 +240,3 @@ class Connection(asyncio.Protocol):
         self._target, self._fields = b"", []
         self._new_parser()  # The old one takes nothing more after `Connection: close`.
         return b"\r\n".join([start, *kept, b"", b""])
-
-
-def _give_up(exchange: Exchange) -> None:
-    exchange.is_over = True
-    exchange.wake()
-    if exchange.on_close:
-        exchange.on_close()

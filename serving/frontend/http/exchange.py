@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message
 
 from ...errors import TooLarge
+from ...transport.wire import CLIENTS_REQUEST_ID
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -36,6 +37,22 @@ class Exchange:
         self.spelled_headers: dict[str, str] = {}  # As the client wrote them, which is how handlers get them.
         self.chunks: list[bytes] = []
         self.keeps_alive = True
+
+    @property
+    def shown_id(self) -> str:
+        """The id for answers and logs: the client's own, if it is fit for them. Only `id` is sure to be unique."""
+        if "x-request-id" not in self.headers:
+            return self.id
+        spelled = self.spelled_headers  # Of several spellings, the one that the instance will find for its log.
+        own = spelled.get("x-request-id", next(spelled[name] for name in spelled if name.lower() == "x-request-id"))
+        return own if CLIENTS_REQUEST_ID.fullmatch(own) else self.id
+
+    def path_and_query(self) -> tuple[bytes, bytes]:
+        try:
+            url = httptools.parse_url(self.target)
+        except httptools.HttpParserInvalidURLError:
+            return b"*", b""  # It is no route's.
+        return url.path or b"/", url.query or b""
 
     def wake(self) -> None:
         if self._arrival:
@@ -71,7 +88,7 @@ class Exchange:
             caching = b"" if name == b"cache-control" else caching
             lines += b"" if name == b"content-length" else b"%b: %b\r\n" % (name, value)
         closing = b"" if self.keeps_alive else b"connection: close\r\n"
-        fields = status, _PHRASES.get(status, b""), self.id.encode(), framing, caching, lines, closing
+        fields = status, _PHRASES.get(status, b""), self.shown_id.encode(), framing, caching, lines, closing
         return b"HTTP/1.1 %d %b\r\nx-request-id: %b\r\n%b\r\n%b%b%b\r\n" % fields
 
     async def _run(self, app: ASGIApp) -> None:
@@ -98,14 +115,11 @@ class Exchange:
         except Exception:  # A fault of ours, to which FastAPI has answered with 500 if it still could.
             log.exception("Exception in the answer to %s %r", self.method, self.target.partition(b"?")[0])
         if not self.is_over:  # Without the last chunk, the client can tell that it has failed.
+            self.connection.is_broken_off |= not self.connection.transport.is_closing()
             self.connection.transport.close()
 
     def _scope(self) -> dict[str, Any]:
-        try:
-            url = httptools.parse_url(self.target)
-            path, query = url.path or b"/", url.query or b""
-        except httptools.HttpParserInvalidURLError:
-            path, query = b"*", b""  # It is no route's.
+        path, query = self.path_and_query()
         return {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.4"},
