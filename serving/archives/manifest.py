@@ -11,7 +11,11 @@ from ..config.model import holds_settings
 from ..errors import InvalidModel, SettingError
 
 MANIFEST = "MAR-INF/MANIFEST.json"
-BUILT_IN_HANDLERS = "base_handler", "image_classifier", "image_segmenter", "object_detector", "text_classifier"
+CHECKPOINT_HANDLER = "huggingface"
+BUILT_IN_HANDLERS = (
+    *("base_handler", "image_classifier", "image_segmenter", "object_detector", "text_classifier"),
+    CHECKPOINT_HANDLER,
+)
 FILE_KEYS = "serializedFile", "modelFile", "requirementsFile", "configFile"
 CONFIG = "model-config.yaml"
 _USUAL_FILES = {CONFIG: "configFile", "model.pt": "serializedFile", "model.kiln": "serializedFile"}
@@ -30,10 +34,11 @@ class Archive:
         return read_yaml(self.folder / name) if name else {}
 
 
-def check_name(kind: str, name: str) -> None:
+def check_name(kind: str, name: str, owner: str = "model") -> None:
     """Names end up in routes and file names."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", name):
-        raise InvalidModel(f"The model's {kind} {name!r} must be 1 to 128 letters, digits, or _ . + - after the first.")
+        rule = "must be 1 to 128 letters, digits, or _ . + - after the first"
+        raise InvalidModel(f"The {owner}'s {kind} {name!r} {rule}.")
 
 
 def is_inside(name: str) -> bool:
@@ -90,3 +95,10 @@ def loose_handler(handler: str, files: dict[str, Path | None]) -> Archive:
         if holds_settings(read_yaml(near)):
             raise InvalidModel(f"{near} would not be read. Did you mean {CONFIG}? Rename it, or pass --config-file.")
     return Archive(folder, {"runtime": "python", "model": model})
+
+
+def reopened(loose: Archive) -> Archive:
+    """What `loose_handler` would give now, when files may have come or gone."""
+    handler = loose.manifest["model"]["handler"]
+    handler = handler if handler in BUILT_IN_HANDLERS else str(loose.folder / handler)
+    return loose_handler(handler, {**outside_files(loose.manifest)})

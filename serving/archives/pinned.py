@@ -11,7 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..errors import InvalidModel
-from .pinning import Pins, Stamp, digest
+from .pinning import Pins, Stamp, digest, logged_writes
 
 
 class _PinnedLoader(SourceFileLoader):
@@ -58,7 +58,7 @@ def pinned(pins: Pins | None) -> Iterator[None]:
             yield
         finally:  # If the load has failed, a changed file is the likely cause.
             # What the handler itself writes, such as a cache or an export, is no edit. Native code logs no write.
-            own = set(os.fsdecode(_read(pins.write_log) or b"").split("\0"))
+            own = logged_writes(pins.write_log)
             own |= {path for path in changed if _modified(path) != times[path]}
             _refuse((changed - own) & (read | pins.weights))
 
@@ -87,7 +87,7 @@ def _has_changed(path: str, stamp: Stamp) -> bool:
 
 def _log_writes(pins: Pins) -> None:
     """From now on, and before each write happens, so that a worker that finds the change also finds it logged."""
-    unwritten = {os.path.realpath(path): path for path in pins.stamps}
+    stamped, logged = {os.path.realpath(path): path for path in pins.stamps}, set()
 
     def log_write(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.rename":
@@ -98,11 +98,14 @@ def _log_writes(pins: Pins) -> None:
             return
         # An error here would fail the handler's own call. Under a launcher, the log may be out of reach.
         with contextlib.suppress(OSError, ValueError):
-            if not isinstance(file, int) and (path := unwritten.pop(os.path.realpath(os.fsdecode(file)), None)):
+            if isinstance(file, int) or (path := os.path.realpath(os.fsdecode(file))) in logged:
+                return
+            if path in stamped or (pins.is_watched and path.endswith((".py", ".yaml", ".yml"))):
+                logged.add(path)
                 with open(pins.write_log, "ab") as log:
-                    log.write(os.fsencode(path) + b"\0")
+                    log.write(os.fsencode(stamped.get(path, path)) + b"\0")
 
-    if unwritten:
+    if stamped or pins.is_watched:
         sys.addaudithook(log_write)
 
 

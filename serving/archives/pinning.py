@@ -24,6 +24,7 @@ from .project import is_named_as_secret, is_tool_folder
 _MAX_FOLDERS, _MAX_ENTRIES, _MAX_STAMPS = 2000, 2000, 10_000
 _MAX_SOURCE_BYTES = 8 << 20
 _MAX_DIGESTED_BYTES, _LARGEST_DIGESTED = 64 << 20, 4 << 20
+WRITE_LOG = "written"  # In the scratch folder.
 _LOG_SUFFIXES = {".log", ".out"}
 # Native code opens these, unseen by Python.
 _NATIVE_SUFFIXES = {".pt2", ".kiln", ".onnx", ".gguf", ".so", ".safetensors"}
@@ -43,6 +44,7 @@ class Pins(NamedTuple):
     stamps: dict[str, Stamp]  # Of the other files.
     weights: set[str]  # Those among them that a worker loads for certain.
     write_log: str  # A file in which workers list those that their handler writes.
+    is_watched: bool = False  # By --reload. Then they also list the Python and YAML files that are no stamp's.
 
     def to_json(self) -> str:
         """Unlike MessagePack, it holds the names of files that are not UTF-8."""
@@ -53,11 +55,11 @@ class Pins(NamedTuple):
         return msgspec.convert(json.loads(text), cls)
 
 
-def pin(archive: Archive, handler: str, scratch: Path) -> Pins:
+def pin(archive: Archive, handler: str, scratch: Path, is_watched: bool = False) -> Pins:
     named = {key: archive.folder / name for key in ("modelFile", "serializedFile") if (name := archive.entry(key))}
     handler_file = archive.folder / f"{Path(handler.partition(':')[0]).name.removesuffix('.py')}.py"
-    files = itertools.chain([handler_file], named.values(), _files(archive.folder), _sources_on_path())
-    pins, source_bytes, digested_bytes = Pins({}, {}, set(), str(scratch / "written")), 0, 0
+    files = itertools.chain([handler_file], named.values(), project_files(archive.folder), _sources_on_path())
+    pins, source_bytes, digested_bytes = Pins({}, {}, set(), str(scratch / WRITE_LOG), is_watched), 0, 0
     for path in dict.fromkeys(map(os.path.abspath, files)):
         with contextlib.suppress(OSError):  # A worker could not read it either.
             status = os.stat(path)
@@ -86,7 +88,13 @@ def digest(path: str) -> bytes:
     return hashlib.sha256(Path(path).read_bytes()).digest()
 
 
-def _files(root: Path) -> Iterator[Path]:
+def logged_writes(write_log: str) -> set[str]:
+    with contextlib.suppress(OSError):
+        return set(os.fsdecode(Path(write_log).read_bytes()).split("\0")[:-1])
+    return set()
+
+
+def project_files(root: Path) -> Iterator[Path]:
     """Without logs and secrets, which change while a model is served."""
     folders = deque([root])
     for _ in range(_MAX_FOLDERS):
@@ -105,4 +113,4 @@ def _sources_on_path() -> Iterator[Path]:
     """Those of PYTHONPATH, except where it names installed packages."""
     for root in map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))):
         if not any(root.glob("*.dist-info")):
-            yield from (path for path in _files(root) if path.suffix == ".py")
+            yield from (path for path in project_files(root) if path.suffix == ".py")
