@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ..config.server import ServerSettings
-from ..errors import DownloadFailed, InvalidModel, ModelNotFound
+from ..errors import DownloadFailed, InvalidModel, ModelNotFound, ServingError
 from .durable import replacing
 from .manifest import MANIFEST, Archive, is_inside, open_folder
 from .unpacking import unpack
@@ -22,18 +22,16 @@ _SILENCE_SECONDS = 60
 _DOWNLOAD = "download.mar"  # In a model's scratch folder, until it is registered.
 
 
-class ModelStore:
-    """Its methods block: call them from a thread."""
+class Store:
+    """A folder of archives, and the URLs that may be fetched. Its methods block: call them from a thread."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self._settings = settings
-        self._folder = settings.model_store and settings.model_store.absolute()
+    kind: str
+    not_found: type[ServingError]
 
-    def urls(self) -> list[str]:
-        paths = sorted(self._required_folder().iterdir())
-        return [path.name for path in paths if path.name.lower().endswith(SUFFIXES) or (path / MANIFEST).is_file()]
+    def __init__(self, settings: ServerSettings, folder: Path | None) -> None:
+        self._settings, self._folder = settings, folder and folder.absolute()
 
-    def open(self, url: str, scratch: Path, is_from_operator: bool, version: str | None) -> Archive:
+    def folder_of(self, url: str, scratch: Path, is_from_operator: bool, version: str | None) -> Path:
         """The operator may name any path. A client may name only what is in the store or `allowed_urls`.
 
         `version` is the one that the URL had when it was saved, if it was.
@@ -49,14 +47,14 @@ class ModelStore:
         elif is_inside(url):
             path = self._required_folder() / url
         else:
-            raise ModelNotFound(f"Relative path is not allowed in url: {url}")
+            raise self.not_found(f"Relative path is not allowed in url: {url}")
         # Unlike Path's, these do not raise on a name that is too long.
         if os.path.isdir(path):
-            return open_folder(path)
+            return path
         if not os.path.isfile(path):
-            raise ModelNotFound(f"Model not found at: {without_credentials(url)}")
+            raise self.not_found(f"{self.kind} not found at: {without_credentials(url)}")
         unpack(path, scratch / "model", self._settings.max_unpacked_size)
-        return open_folder(scratch / "model")
+        return scratch / "model"
 
     def keep(self, url: str, version: str, scratch: Path) -> None:
         """Stores a registered model's download, since the URL may be gone or hold another version by the next start."""
@@ -79,14 +77,14 @@ class ModelStore:
 
     def _required_folder(self) -> Path:
         if not self._folder:
-            raise ModelNotFound("Model store has not been configured.")
+            raise self.not_found(f"{self.kind} store has not been configured.")
         return self._folder
 
     def _check_allowed(self, url: str) -> None:
         if ".." in re.split(r"[/\\?]", unquote(url)):
-            raise ModelNotFound(f"Relative path is not allowed in url: {without_credentials(url)}")
+            raise self.not_found(f"Relative path is not allowed in url: {without_credentials(url)}")
         if not any(pattern.fullmatch(url) for pattern in self._settings.allowed_urls):
-            raise ModelNotFound(f"Given URL {without_credentials(url)} does not match any allowed URL(s)")
+            raise self.not_found(f"Given URL {without_credentials(url)} does not match any allowed URL(s)")
 
     def _download_path(self, url: str, version: str | None) -> Path:
         """Without a version, the copy of a URL that the operator names."""
@@ -121,6 +119,20 @@ class ModelStore:
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise DownloadFailed(f"Failed to download archive from: {shown} ({cause})") from None
         return path
+
+
+class ModelStore(Store):
+    kind, not_found = "Model", ModelNotFound
+
+    def __init__(self, settings: ServerSettings) -> None:
+        super().__init__(settings, settings.model_store)
+
+    def urls(self) -> list[str]:
+        paths = sorted(self._required_folder().iterdir())
+        return [path.name for path in paths if path.name.lower().endswith(SUFFIXES) or (path / MANIFEST).is_file()]
+
+    def open(self, url: str, scratch: Path, is_from_operator: bool, version: str | None) -> Archive:
+        return open_folder(self.folder_of(url, scratch, is_from_operator, version))
 
 
 def _is_remote(url: str) -> bool:

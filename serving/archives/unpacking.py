@@ -35,7 +35,8 @@ def unpack(path: Path, destination: Path, max_bytes: int) -> None:
                 raise InvalidModel(f"{path.name} has more than {MAX_MEMBERS:,} members.")
             _extract(member, destination)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise InvalidModel(f"{path.name} is damaged, or is neither a .mar nor a .tar.gz file: {error}") from None
+        zipped = ".war" if path.suffix == ".war" else ".mar"
+        raise InvalidModel(f"{path.name} is damaged, or is neither a {zipped} nor a .tar.gz file: {error}") from None
     except OSError as error:
         raise InvalidModel(f"{path.name} cannot be unpacked: {error}") from None
 
