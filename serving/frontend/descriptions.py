@@ -1,4 +1,4 @@
-"""What the management API says of a model, and of the whole service."""
+"""What the management API says of a model, of a workflow, and of the whole service."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from ..metrics import MetricStore
 from ..routing.backups import backup_counters
 from ..routing.router import Router
 from ..transport.messages import GetStatuses
-from ..transport.records import Key, Model, ModelView, PoolStatus, ServerView, Verdict, WorkerStatus
+from ..transport.records import Key, Model, ModelView, PoolStatus, ServerView, Verdict, WorkerStatus, Workflow
 
 Fields = dict[str, Any]
 
@@ -22,7 +22,7 @@ async def describe_model(router: Router, model: Model) -> Fields:
     has_gpus = any(len(server.devices) > 1 for server in router.view.servers.values())
     return {
         "modelName": key[0],
-        "modelVersion": key[1],
+        "modelVersion": model.version,
         "modelUrl": model.entry.shown_url,
         "runtime": "python",
         **settings.model_dump(by_alias=True, exclude={"kiln", "device_type", "device_ids", "job_queue_size"}),
@@ -35,6 +35,17 @@ async def describe_model(router: Router, model: Model) -> Fields:
         },
         **_troubles(router.view.models.get(key)),
         **({"notCompiled": reasons[0]} if reasons else {}),
+    }
+
+
+def describe_workflow(workflow: Workflow) -> Fields:
+    """TorchServe prints the dag as Java prints a map."""
+    edges = ", ".join(f"{parent}=[{', '.join(children)}]" for parent, children in workflow.spec.dag.items())
+    return {
+        "workflowName": workflow.name,
+        "workflowUrl": workflow.entry.shown_url,
+        **workflow.spec.defaults.for_model(),
+        "workflowDag": f"{{{edges}}}",
     }
 
 

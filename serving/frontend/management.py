@@ -9,8 +9,16 @@ from ..config.model import Workers
 from ..config.spelling import meant, plain
 from ..errors import BadRequest, ServingError
 from ..routing.router import Router
-from ..transport.messages import DrainServer, RegisterModel, ScaleModel, SetDefault, UnregisterModel
-from ..transport.records import Entry, Model
+from ..transport.messages import (
+    DrainServer,
+    RegisterModel,
+    RegisterWorkflow,
+    ScaleModel,
+    SetDefault,
+    UnregisterModel,
+    UnregisterWorkflow,
+)
+from ..transport.records import Entry, Model, Workflow, WorkflowEntry
 from ..transport.wire import Request
 from .bodies import lenient_json
 from .descriptions import describe_cluster, describe_model
@@ -64,6 +72,14 @@ class Registration(_Change):
     s3_sse_kms: bool = Field(False, description="Not supported.")
 
 
+class WorkflowRegistration(_Change):
+    url: str = Field("", description="An archive in the workflow store, or a URL that `allowed_urls` permits.")
+    workflow_name: str | None = Field(None, description="In place of the manifest's.")
+    response_timeout: int | None = None
+    startup_timeout: int | None = None
+    s3_sse_kms: bool = Field(False, description="Not supported.")
+
+
 class Scaling(_Change):
     model_version: str | None = None
     min_worker: Workers = 1
@@ -91,10 +107,12 @@ class Management:
 
     def list_models(self, page: Page) -> dict[str, Any]:
         models = sorted(self._router.registry.defaults.items())
-        start = max(page.next_page_token, 0)
-        end = start + (page.limit if 0 < page.limit <= _PAGE else _PAGE)
-        listed = [{"modelName": name, "modelUrl": model.entry.shown_url} for name, model in models[start:end]]
-        return ({"nextPageToken": str(end)} if end <= len(models) else {}) | {"models": listed}
+        return _paged("models", [{"modelName": name, "modelUrl": each.entry.shown_url} for name, each in models], page)
+
+    def list_workflows(self, page: Page) -> dict[str, Any]:
+        workflows = sorted(self._master.workflows.items())
+        listed = [{"workflowName": name, "workflowUrl": each.entry.shown_url} for name, each in workflows]
+        return _paged("workflows", listed, page)
 
     async def describe(self, name: str, version: str | None, customized: bool) -> list[dict[str, Any]]:
         registry = self._router.registry
@@ -105,7 +123,7 @@ class Management:
         description = await describe_model(self._router, model)
         if customized:
             request = Request(self._router.new_id(), "describe", {"describe": "True"}, [])
-            with self._router.submit(*model.key, request) as pending:
+            with self._router.submit(name, model.version, request) as pending:
                 reply = await pending.next_reply()
             if reply.is_error:
                 raise ServingError(reply.body.decode(), reply.status)
@@ -113,10 +131,6 @@ class Management:
         return [description]
 
     async def register(self, given: Registration) -> Answer:
-        if not given.url.strip():
-            raise BadRequest("Parameter url is required.")
-        if given.s3_sse_kms:
-            raise BadRequest("s3_sse_kms is not supported. Use a presigned URL.")
         settings = {
             "batchSize": given.batch_size,
             "maxBatchDelay": given.max_batch_delay,
@@ -124,8 +138,7 @@ class Management:
             "startupTimeout": given.startup_timeout,
             "minWorkers": given.initial_workers or None,
         }
-        settings = {key: value for key, value in settings.items() if value not in (None, -1)}
-        entry = Entry(url=given.url.strip(), name=given.model_name, handler=given.handler, settings=settings)
+        entry = Entry(url=_url(given), name=given.model_name, handler=given.handler, settings=_given(settings))
         model = await self._master.call(RegisterModel(entry, given.synchronous))
         workers = model.deployment.settings.min_workers
         if workers and not given.synchronous:
@@ -137,6 +150,16 @@ class Management:
         model = self._known(name, version)
         await self._master.call(UnregisterModel(name, version))
         return _answer(200, f'Model "{name}" unregistered', model)
+
+    async def register_workflow(self, given: WorkflowRegistration) -> Answer:
+        settings = _given({"responseTimeout": given.response_timeout, "startupTimeout": given.startup_timeout})
+        entry = WorkflowEntry(url=_url(given), name=given.workflow_name, settings=settings)
+        workflow = await self._master.call(RegisterWorkflow(entry))
+        return _answer(200, f"Workflow {workflow.name} has been registered and scaled successfully.", workflow)
+
+    async def unregister_workflow(self, name: str) -> Answer:
+        await self._master.call(UnregisterWorkflow(name))
+        return Answer(200, f'Workflow "{name}" unregistered')
 
     async def scale(self, name: str, version: str | None, given: Scaling) -> Answer:
         max_worker = given.min_worker if given.max_worker is None else given.max_worker
@@ -168,6 +191,25 @@ class Management:
         return registry.versions.get(name, {}).get(version) if version else registry.defaults.get(name)
 
 
-def _answer(status: int, text: str, model: Model | None) -> Answer:
-    is_transient = model is not None and model.is_transient
-    return Answer(status, text + " (until a restart: this model has no state file)" * is_transient)
+def _url(given: Registration | WorkflowRegistration) -> str:
+    if not given.url.strip():
+        raise BadRequest("Parameter url is required.")
+    if given.s3_sse_kms:
+        raise BadRequest("s3_sse_kms is not supported. Use a presigned URL.")
+    return given.url.strip()
+
+
+def _given(settings: dict[str, int | None]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value not in (None, -1)}
+
+
+def _paged(name: str, items: list[dict[str, str]], page: Page) -> dict[str, Any]:
+    start = max(page.next_page_token, 0)
+    end = start + (page.limit if 0 < page.limit <= _PAGE else _PAGE)
+    return ({"nextPageToken": str(end)} if end <= len(items) else {}) | {name: items[start:end]}
+
+
+def _answer(status: int, text: str, subject: Model | Workflow | None) -> Answer:
+    if subject is not None and subject.is_transient:
+        text += f" (until a restart: this {type(subject).__name__.lower()} has no state file)"
+    return Answer(status, text)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..archives.durable import replacing
-from ..archives.manifest import FILE_KEYS, outside_files
+from ..archives.manifest import CHECKPOINT_HANDLER, FILE_KEYS, outside_files
 from ..archives.project import is_secret, is_tool_folder
 from ..archives.unpacking import MAX_MEMBERS
 from ..config.server import ServerSettings
@@ -34,6 +34,7 @@ class Bundles:
         async with self._packing[deployment.revision]:
             if not bundle.exists():
                 is_project = lone is not None and deployment.recipe.folder == str(lone.archive.folder)
+                is_project |= deployment.recipe.handler == CHECKPOINT_HANDLER  # Its folder is the user's too.
                 await asyncio.to_thread(_pack, deployment, bundle, self._config.settings, is_project)
         with bundle.open("rb") as file:
             return await asyncio.to_thread(os.pread, file.fileno(), _PART_BYTES, offset)

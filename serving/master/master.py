@@ -6,13 +6,15 @@ import dataclasses
 import logging
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from ..archives.checkpoints import checkpoint_archive
 from ..archives.store import ModelStore
 from ..config.server import ServerSettings
-from ..errors import Conflict, InvalidModel, ServingError, VersionNotFound
-from ..transport.records import Entry, Key, Model
+from ..errors import Conflict, InvalidModel, ServingError, SettingError, VersionNotFound
+from ..transport.records import Entry, Key, Model, WorkflowEntry
 from .preparing import prepare
 from .registry import Registry
 from .scheduler import Scheduler
@@ -30,6 +32,7 @@ class Master:
     def __init__(self, settings: ServerSettings, scheduler: Scheduler, scratch: Path) -> None:
         self.registry = Registry()
         self.unopened: list[Entry] = []  # They stay in the state: their files may be back by the next start.
+        self.saved_workflows: dict[str, WorkflowEntry] = {}  # Also those that did not open.
         self.on_change: Callable[[], None] = lambda: None
         self._scheduler = scheduler
         self._settings, self._scratch = settings, scratch
@@ -38,10 +41,23 @@ class Master:
         self._operator_defaults: dict[str, str] = {}
         self._draining: set[Key] = set()
 
+    @property
+    def has_state_file(self) -> bool:
+        return self._state_file is not None
+
+    @property
+    def is_forgetful(self) -> bool:
+        """Changes are not saved, though the operator has not passed --ncs."""
+        return not (self._state_file or self._settings.no_config_snapshots)
+
     async def start(self, handler: LoneHandler | None) -> None:
+        if self._settings.reload and not handler:
+            raise SettingError("--reload goes with one handler's file, as in `torchkiln serve handler.py --reload`.")
         saved = self._read_state(handler)
+        for source in self._settings.hf_models:
+            self.add(self._open_checkpoint(source))
         if handler:
-            self._add(self._open_lone(handler))
+            self.add(self.open_lone(handler))
             self.unopened = [entry for entry in saved if entry.is_from_operator]  # For a start that names them.
             entries = [entry for entry in saved if not entry.is_from_operator]
         else:
@@ -51,7 +67,7 @@ class Master:
         self._scheduler.deploy(*(model.deployment for model in self.registry))
         if entries or self._settings.enable_model_api:
             try:
-                self._save()
+                self.save()
             except ServingError as error:
                 log.warning("The management API will refuse changes. %s", error)
 
@@ -70,6 +86,7 @@ class Master:
         self._state_file = StateFile(path)
         state = self._state_file.read()
         self._operator_defaults = earlier_operator_defaults(settings, state)
+        self.saved_workflows = {entry.name: entry for entry in state.workflows if entry.name}
         return state.models
 
     async def _restore(self, entries: list[Entry], is_named: bool) -> None:
@@ -80,7 +97,7 @@ class Master:
                 workers = self._default_workers(len(entries), False) if entry.is_from_operator else 0
                 model = await self._open(entry, workers, among=entries)
                 model.is_from_start = True
-                self._add(model)
+                self.add(model)
             except ServingError as error:
                 errors.append(f"{entry.shown_url}: {error}")
                 missed |= {entry.name} if entry.is_from_operator else set()
@@ -107,19 +124,29 @@ class Master:
                 log.info("Version %s stays the default of %s, since it was chosen last.", version, name)
                 self.registry.defaults[name] = model
 
-    def _open_lone(self, handler: LoneHandler) -> Model:
-        """It runs in the folder that the user is in."""
+    def open_lone(self, handler: LoneHandler, entry: Entry | None = None) -> Model:
+        """It runs in the folder that the user is in. `entry` is that of an earlier load."""
         archive, name, workers = handler
-        entry = Entry(url=str(archive.folder), name=name, settings={"minWorkers": workers, "maxWorkers": workers})
+        bounds = {"minWorkers": workers, "maxWorkers": workers}
+        entry = entry or Entry(url=str(archive.folder), name=name, settings=bounds)
         deployment = prepare(archive, entry, self._settings, self._default_workers(1, True), self._scratch)
         deployment = dataclasses.replace(deployment, working_folder=str(Path.cwd()))
         is_transient = not self._settings.no_config_snapshots
-        return Model(entry, deployment, self._scratch / "packages", is_from_start=True, is_transient=is_transient)
+        scratch = self._scratch / "packages"
+        return Model(entry, deployment, scratch, is_from_start=True, is_transient=is_transient, is_lone=True)
+
+    def _open_checkpoint(self, source: str) -> Model:
+        """It is not saved: each start names its own."""
+        settings, folder = self._settings, Path(tempfile.mkdtemp(dir=self._scratch))
+        archive, entry = checkpoint_archive(source, settings.quantize, folder), Entry(url=source)
+        workers = settings.default_workers_per_model or self._default_workers(1, True)
+        deployment = prepare(archive, entry, settings, workers, folder)
+        return Model(entry, deployment, folder, is_from_start=True, is_transient=True)
 
     async def register(self, entry: Entry, wait: bool) -> Model:
-        self._save()  # So that a refusal comes before the model is loaded.
+        self.save()  # So that a refusal comes before the model is loaded.
         model = await self._open(entry, default_workers=0)
-        self._add(model)
+        self.add(model)
         self._scheduler.deploy(model.deployment)
         self.on_change()
         try:
@@ -129,28 +156,28 @@ class Master:
                 await asyncio.to_thread(self._store.keep, entry.url, model.key[1], model.scratch)
             if not self.registry.holds(model):
                 raise Conflict("Model version {1} of model {0} was unregistered while it loaded".format(*model.key))
-            self._save(unopened=[old for old in self.unopened if (old.name, old.version) != model.key])
+            self.save(unopened=[old for old in self.unopened if (old.name, old.version) != model.key])
         except ServingError:
             if self.registry.holds(model):
                 with contextlib.suppress(ServingError):  # Another change may have saved it meanwhile.
-                    self._save({model.key: None})
-                await self._remove(model)
+                    self.save({model.key: None})
+                await self.remove(model)
             raise
         return model
 
     async def unregister(self, name: str, version: str | None) -> None:
         missing = [each for each in self.unopened if each.name == name and each.version == (version or each.version)]
         if missing and (version or name not in self.registry.defaults):
-            return self._save(unopened=[each for each in self.unopened if each not in missing])
+            return self.save(unopened=[each for each in self.unopened if each not in missing])
         model = self.registry.find(name, version)
         self.registry.check_removable(model)
-        self._save({model.key: None})
-        await self._remove(model)
+        self.save({model.key: None})
+        await self.remove(model)
 
     async def scale(self, name: str, version: str | None, min_workers: int, max_workers: int, wait: bool) -> None:
         model = self.registry.find(name, version)
         asked = model.entry.settings | {"minWorkers": min_workers, "maxWorkers": max_workers}
-        self._save({model.key: model.entry.model_copy(update={"settings": asked})})
+        self.save({model.key: model.entry.model_copy(update={"settings": asked})})
         settings = model.deployment.settings.with_workers(min_workers, max_workers)
         model.deployment = dataclasses.replace(model.deployment, settings=settings)
         self._scheduler.deploy(model.deployment)
@@ -170,7 +197,7 @@ class Master:
             return entry.model_copy(update={"is_default": entry is model.entry})
 
         unopened = [marked(entry) if entry.name == name else entry for entry in self.unopened]
-        self._save({each.key: marked(each.entry) for each in self.registry.versions[name].values()}, unopened)
+        self.save({each.key: marked(each.entry) for each in self.registry.versions[name].values()}, unopened)
         self.registry.defaults[name] = model
 
     def _default_workers(self, models: int, is_lone_handler: bool) -> int:
@@ -182,7 +209,6 @@ class Master:
     async def _open(self, entry: Entry, default_workers: int, among: list[Entry] | None = None) -> Model:
         """`among` are the entries of a start, of which this is one."""
         scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-        is_transient = not (self._state_file or self._settings.no_config_snapshots)
 
         def open_model() -> Model:
             try:
@@ -200,11 +226,11 @@ class Master:
                 raise
             entry.name, entry.version = deployment.key
             entry.is_renamed = entry.name != archive.entry("modelName")
-            return Model(entry, deployment, scratch, is_transient=is_transient)
+            return Model(entry, deployment, scratch, is_transient=self.is_forgetful)
 
         return await asyncio.to_thread(open_model)
 
-    def _add(self, model: Model) -> None:
+    def add(self, model: Model) -> None:
         try:
             if model.key in self._draining:
                 raise Conflict("Model version {1} of model {0} is still being unregistered".format(*model.key))
@@ -213,7 +239,7 @@ class Master:
             shutil.rmtree(model.scratch, ignore_errors=True)
             raise
 
-    async def _remove(self, model: Model) -> None:
+    async def remove(self, model: Model) -> None:
         self.registry.remove(model)
         self.on_change()
         self._draining.add(model.key)
@@ -223,13 +249,23 @@ class Master:
         self._store.forget(model.entry.url, model.key[1], versions_left)
         await asyncio.to_thread(shutil.rmtree, model.scratch, ignore_errors=True)
 
-    def _save(self, changes: Mapping[Key, Entry | None] | None = None, unopened: list[Entry] | None = None) -> None:
+    def save(
+        self,
+        changes: Mapping[Key, Entry | None] | None = None,
+        unopened: list[Entry] | None = None,
+        workflows: dict[str, WorkflowEntry] | None = None,
+    ) -> None:
         """Stores the state with these entries in place, and then adopts them. None leaves a model out."""
         changes, unopened = changes or {}, self.unopened if unopened is None else unopened
+        workflows = self.saved_workflows if workflows is None else workflows
         if self._state_file:
-            entries = (changes.get(model.key, model.entry) for model in self.registry if not model.is_transient)
-            self._state_file.write([*filter(None, entries), *unopened], self._operator_defaults)
-        self.unopened = unopened
+            entries: defaultdict[str | None, list[Entry]] = defaultdict(list)  # By workflow.
+            for model in self.registry:
+                if not model.is_transient and (entry := changes.get(model.key, model.entry)):
+                    entries[model.workflow].append(entry)
+            saved = [each.model_copy(update={"nodes": entries[name] or each.nodes}) for name, each in workflows.items()]
+            self._state_file.write([*entries[None], *unopened], self._operator_defaults, saved)
+        self.unopened, self.saved_workflows = unopened, workflows
         for model in self.registry:
             model.entry = changes.get(model.key) or model.entry
         self.on_change()

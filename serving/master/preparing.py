@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from ..archives.manifest import Archive, check_name
+from ..archives.manifest import CHECKPOINT_HANDLER, Archive, check_name
 from ..archives.pinning import pin
 from ..archives.store import install_requirements
 from ..config.model import model_settings, warn_of_unsupported
@@ -13,6 +13,8 @@ from ..errors import InvalidModel, SettingError
 from ..transport.framing import pack, unpack
 from ..transport.records import Deployment, Entry
 from ..transport.wire import Recipe
+
+_CHECKPOINT_CONCURRENCY = 64  # As many as an engine runs at once.
 
 
 def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_workers: int, scratch: Path) -> Deployment:
@@ -25,7 +27,8 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
     check_name("version", version)
     try:
         config = archive.config()
-        layers = *server.layers_for(name, version), config, entry.settings
+        own = {"kiln": {"concurrency": _CHECKPOINT_CONCURRENCY}} if handler == CHECKPOINT_HANDLER else {}
+        layers = own, *server.layers_for(name, version), config, entry.settings
         settings = model_settings(*layers, default_workers=default_workers)
     except SettingError as error:
         raise InvalidModel(f"The settings of {name} {version}: {error}") from None
@@ -67,10 +70,10 @@ def prepare(archive: Archive, entry: Entry, server: ServerSettings, default_work
         limits_image_pixels=server.limit_max_image_pixels,
         max_response_size=int(server.max_response_size),
         import_paths=import_paths,
-        pins=pin(archive, handler, scratch).to_json() if is_in_place else None,
+        pins=pin(archive, handler, scratch, server.reload).to_json() if is_in_place else None,
     )
     hidden = server.blacklist_env_vars.pattern if server.blacklist_env_vars else None
-    is_compiled = kiln.compile_options is not None or "pt2" in config
+    is_compiled = kiln.compile_options is not None or "pt2" in config or handler == CHECKPOINT_HANDLER
     deployment = Deployment(recipe, settings.model_copy(update={"kiln": kiln}), recipe.folder, hidden, is_compiled)
     try:  # Now, while the fault can still be this model's alone.
         unpack(pack(deployment), Deployment)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ..config.model import MAX_WORKERS
 from ..errors import BadRequest, InvalidModel, ResourceNotFound, ServingError
@@ -37,6 +37,7 @@ class Scheduler:
         self._fleet, self._on_step, self._is_closing = fleet, on_step, False
         self._due, self._stepped = asyncio.Event(), asyncio.Event()
         self.step_soon, self.on_arrival = self._due.set, self.planner.adopt
+        self.duties: list[Callable[[], Awaitable[None]]] = [self._follow_fleet, self._keep_stepping]
 
     async def gather(self, is_taking_over: bool) -> None:
         """Waits for the servers, so that the first placement sees them all."""
@@ -49,7 +50,7 @@ class Scheduler:
                     await asyncio.sleep(0.02)
 
     async def run(self) -> None:
-        await asyncio.gather(self._follow_fleet(), self._keep_stepping())
+        await asyncio.gather(*(duty() for duty in self.duties))
 
     def step(self) -> None:
         if self._is_closing:  # An assignment would start workers again.

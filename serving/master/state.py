@@ -1,4 +1,4 @@
-"""The registered models, as a file that outlives the server."""
+"""The registered models and workflows, as a file that outlives the server."""
 
 import contextlib
 from pathlib import Path
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..archives.durable import replacing
 from ..errors import Conflict, ServingError, SettingError, summarize
-from ..transport.records import Entry
+from ..transport.records import Entry, WorkflowEntry
 
 VERSION = 2
 _LOCK_SECONDS = 5
@@ -22,6 +22,7 @@ class State(_Header):
     models: list[Entry]
     # By name, the version that the operator's settings last made the default. Version 1 did not record it.
     operator_defaults: dict[str, str] | None = None
+    workflows: list[WorkflowEntry] = []
 
 
 class StateFile:
@@ -44,11 +45,11 @@ class StateFile:
             message = f"The server's state in {path} cannot be read ({cause}). Mend it, or pass --ncs."
             raise SettingError(message) from None
 
-    def write(self, entries: list[Entry], operator_defaults: dict[str, str]) -> None:
+    def write(self, entries: list[Entry], operator_defaults: dict[str, str], workflows: list[WorkflowEntry]) -> None:
         """Raises unless it is on the disk. It never writes over another server's changes."""
         path = self._path.resolve()  # A link stays a link.
-        state = State(version=VERSION, models=entries, operator_defaults=operator_defaults)
-        content = state.model_dump_json(indent=2).encode()
+        state = State(version=VERSION, models=entries, operator_defaults=operator_defaults, workflows=workflows)
+        content = state.model_dump_json(indent=2, exclude=None if workflows else {"workflows"}).encode()
         try:
             with filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
                 with contextlib.suppress(FileNotFoundError):

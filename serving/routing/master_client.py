@@ -9,7 +9,7 @@ from ..config.server import host_and_port
 from ..errors import SettingError, Unavailable
 from ..transport.link import Endpoint, Link, LinkClosed, Network
 from ..transport.messages import AwaitWorkers, Change, ClusterStatus, Demand, Register
-from ..transport.records import Address, Key
+from ..transport.records import Address, Key, Workflow
 
 _RESTART_SECONDS = 10  # For how long a change waits for a master that is down.
 
@@ -17,6 +17,7 @@ _RESTART_SECONDS = 10  # For how long a change waits for a master that is down.
 class MasterClient(Endpoint):
     def __init__(self, network: Network, address: Address, on_status: Callable[[ClusterStatus], None]) -> None:
         self.is_up = asyncio.Event()
+        self.workflows: dict[str, Workflow] = {}  # By the last status.
         self._network, self.address, self._on_status = network, address, on_status
         self._link = self._last_closed = self._dial()
 
@@ -56,6 +57,7 @@ class MasterClient(Endpoint):
 
     def on_message(self, link: Link, status: ClusterStatus) -> None:
         self.is_up.set()
+        self.workflows = status.workflows
         self._on_status(status)
 
     def on_close(self, link: Link) -> None:

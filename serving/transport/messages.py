@@ -3,10 +3,23 @@
 from typing import Literal
 
 from .framing import Message
-from .records import Address, Deployment, Device, Entry, HardwareChecks, Key, Keys, Model, PoolStatus, View
+from .records import (
+    Address,
+    Deployment,
+    Device,
+    Entry,
+    HardwareChecks,
+    Key,
+    Keys,
+    Model,
+    PoolStatus,
+    View,
+    Workflow,
+    WorkflowEntry,
+)
 from .wire import Reply, Request
 
-VERSION = 2
+VERSION = 3
 
 # From a router to a model server.
 
@@ -149,6 +162,7 @@ class ClusterStatus(Message):
     models: list[Model]
     defaults: list[Key]
     keys: Keys | None
+    workflows: dict[str, Workflow]
 
 
 class Demand(Message):
@@ -180,6 +194,14 @@ class SetDefault(Message):
     version: str
 
 
+class RegisterWorkflow(Message):
+    entry: WorkflowEntry
+
+
+class UnregisterWorkflow(Message):
+    name: str
+
+
 class AwaitWorkers(Message):
     key: Key
 
@@ -194,7 +216,8 @@ class ShareKeys(Message):
     keys: Keys
 
 
-Change = RegisterModel | UnregisterModel | ScaleModel | SetDefault | AwaitWorkers | DrainServer | ShareKeys
+_ModelChange = RegisterModel | UnregisterModel | ScaleModel | SetDefault | RegisterWorkflow | UnregisterWorkflow
+Change = _ModelChange | AwaitWorkers | DrainServer | ShareKeys
 Question = Change | GetStatuses | GetMetrics | Stop | ReadBundle
 
 
@@ -205,7 +228,7 @@ class Call(Message):
 
 class Return(Message):
     number: int
-    value: Model | Statuses | Metrics | BundlePart | None
+    value: Model | Workflow | Statuses | Metrics | BundlePart | None
     error: tuple[str, int, str] | None = None  # Message, status and type.
 
 

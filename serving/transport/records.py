@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from ..archives.store import without_credentials
 from ..config.model import ModelSettings
+from ..config.workflow import Specification
 from .framing import Message
 from .wire import Measurement, Recipe
 
@@ -20,11 +21,18 @@ Keys = dict[str, tuple[str, float]]  # By role, the seed of the clients' key, an
 ServerState = Literal["up", "drained", "silent"]
 
 
-class Entry(BaseModel):
-    """Only what was asked for, so that an edit of an archive or of config.properties holds from the next start on."""
-
+class _Source(BaseModel):
     url: str
     name: str | None = None
+
+    @property
+    def shown_url(self) -> str:
+        return without_credentials(self.url)
+
+
+class Entry(_Source):
+    """Only what was asked for, so that an edit of an archive or of config.properties holds from the next start on."""
+
     version: str | None = None
     handler: str | None = None
     settings: dict[str, Any] = {}  # Given through the management API.
@@ -32,9 +40,10 @@ class Entry(BaseModel):
     is_default: bool = False
     is_from_operator: bool = False  # Named at the start, and not by a client.
 
-    @property
-    def shown_url(self) -> str:
-        return without_credentials(self.url)
+
+class WorkflowEntry(_Source):
+    settings: dict[str, Any] = {}  # Given through the management API, for all its nodes.
+    nodes: list[Entry] = []
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Deployment:
     hidden_variables: str | None = None  # A regular expression.
     is_compiled: bool = False
     revision: str = field(default_factory=lambda: secrets.token_hex(8))  # A version may be registered anew.
+    generation: int = 0  # Counts the loads of --reload, each of which runs beside the last for a while.
     # The master sets these for each server.
     slots: tuple[int | None, ...] = ()  # The GPU of each instance.
     is_on_trial: bool = False  # Its instances make a validation run.
@@ -54,7 +64,7 @@ class Deployment:
 
     @functools.cached_property
     def key(self) -> Key:
-        return self.recipe.name, self.recipe.version
+        return self.recipe.name, self.recipe.version + (f"~{self.generation}" if self.generation else "")
 
 
 class Model(Message):
@@ -63,10 +73,25 @@ class Model(Message):
     scratch: Path  # What was unpacked and installed for it.
     is_from_start: bool = False
     is_transient: bool = False  # Changes to it are not saved, though the operator has not passed --ncs.
+    is_lone: bool = False  # The command line has named its handler's file.
+    workflow: str | None = None  # Of which it is a node.
 
     @property
     def key(self) -> Key:
         return self.deployment.key
+
+    @property
+    def version(self) -> str:
+        """As clients name it. After a reload, the key's has the generation too."""
+        return self.deployment.recipe.version
+
+
+class Workflow(Message):
+    name: str
+    entry: WorkflowEntry
+    spec: Specification
+    scratch: Path
+    is_transient: bool
 
 
 class Share(NamedTuple):

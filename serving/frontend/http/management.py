@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from ...errors import BadRequest, MethodNotAllowed
 from ...routing.router import Router
 from ...transport.messages import GetMetrics, ShareKeys
-from ..bodies import lenient_json, validated
+from ..bodies import Parameters, lenient_json, validated
 from ..management import Answer, Describing, Draining, Management, Page, Registration, Scaling
 from ..metadata import is_model_ready
 from ..tokens import Role, Tokens
@@ -26,11 +26,22 @@ class _WithoutEmpty(APIRoute):
         await super().handle(scope, receive, send)
 
 
-class ManagementRoutes(Routes):
+class ChangeRoutes(Routes):
+    """Of the management address, where some need --enable-model-api."""
+
     def __init__(self, router: Router, tokens: Tokens | None, may_change_models: bool) -> None:
         super().__init__(tokens, "management")
         self.route_class = _WithoutEmpty
         self._router, self._management, self._may_change_models = router, Management(router), may_change_models
+
+    def _check_model_api(self) -> None:
+        if not self._may_change_models:
+            raise MethodNotAllowed(NOT_ALLOWED)
+
+
+class ManagementRoutes(ChangeRoutes):
+    def __init__(self, router: Router, tokens: Tokens | None, may_change_models: bool) -> None:
+        super().__init__(router, tokens, may_change_models)
         model = "/models/{name}[/{version}]"
         self.add("GET", "/models", self.list_models)
         self.add("POST", "/models", self.register)
@@ -57,25 +68,20 @@ class ManagementRoutes(Routes):
     async def register(self, request: Request, given: Annotated[Registration, Query()]) -> PrettyJson:
         """Register a model. Needs --enable-model-api. The parameters may also come as a JSON body."""
         self._check_model_api()
-        if body := await request.body():
-            if isinstance(content := lenient_json(body), dict):
-                given = validated(Registration, dict(given) | {to_snake(key): each for key, each in content.items()})
-            elif "json" in request.headers.get("content-type", ""):
-                raise BadRequest("The body must be a JSON object.")
-        return _response(await self._management.register(given))
+        return status_response(await self._management.register(await with_body(given, request)))
 
     async def unregister(self, name: str, version: Version) -> PrettyJson:
         """Remove a version, once it has answered what it holds. Needs --enable-model-api."""
         self._check_model_api()
-        return _response(await self._management.unregister(name, version))
+        return status_response(await self._management.unregister(name, version))
 
     async def scale(self, name: str, version: Version, given: Annotated[Scaling, Query()]) -> PrettyJson:
         """Set the number of workers."""
-        return _response(await self._management.scale(name, version or given.model_version, given))
+        return status_response(await self._management.scale(name, version or given.model_version, given))
 
     async def set_default(self, name: str, version: str) -> PrettyJson:
         """Choose the version for requests that name none."""
-        return _response(await self._management.set_default(name, version))
+        return status_response(await self._management.set_default(name, version))
 
     async def status(self) -> PrettyJson:
         """The servers, their devices and instances, and the models' latencies and backups."""
@@ -83,11 +89,7 @@ class ManagementRoutes(Routes):
 
     async def drain(self, name: str, given: Annotated[Draining, Query()]) -> PrettyJson:
         """Move a server's instances elsewhere, or let it have instances again."""
-        return _response(await self._management.drain(name, given))
-
-    def _check_model_api(self) -> None:
-        if not self._may_change_models:
-            raise MethodNotAllowed(NOT_ALLOWED)
+        return status_response(await self._management.drain(name, given))
 
 
 def token_routes(router: Router, tokens: Tokens) -> Routes:
@@ -116,5 +118,15 @@ def metrics_routes(router: Router, gathers: bool) -> Routes:
     return routes
 
 
-def _response(answer: Answer) -> PrettyJson:
+async def with_body(given: Parameters, request: Request) -> Parameters:
+    """The fields of a JSON body beat the query's."""
+    if body := await request.body():
+        if isinstance(content := lenient_json(body), dict):
+            return validated(type(given), dict(given) | {to_snake(key): each for key, each in content.items()})
+        if "json" in request.headers.get("content-type", ""):
+            raise BadRequest("The body must be a JSON object.")
+    return given
+
+
+def status_response(answer: Answer) -> PrettyJson:
     return PrettyJson({"status": answer.text}, answer.status)
