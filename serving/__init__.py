@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .handlers.base import BaseHandler
     from .handlers.context import Context, PredictionException, send_intermediate_predict_response
     from .handlers.metrics import Dimension, MetricTypes
+    from .handlers.routes import route
     from .handlers.text import TextClassifier
     from .handlers.vision import ImageClassifier, ImageSegmenter, ObjectDetector, VisionHandler
 
@@ -21,11 +22,13 @@ __all__ = [
     "PredictionException",
     "TextClassifier",
     "VisionHandler",
+    "route",
     "send_intermediate_predict_response",
 ]
 _HOMES = {
     "BaseHandler": "base",
     "TextClassifier": "text",
+    "route": "routes",
     **dict.fromkeys(("Context", "PredictionException", "send_intermediate_predict_response"), "context"),
     **dict.fromkeys(("Dimension", "MetricTypes"), "metrics"),
     **dict.fromkeys(("ImageClassifier", "ImageSegmenter", "ObjectDetector", "VisionHandler"), "vision"),

@@ -57,6 +57,10 @@ class TooLarge(ServingError):
     status, type_name = 413, "RequestEntityTooLargeException"
 
 
+class TooManyRequests(ServingError):
+    status, type_name = 429, "TooManyRequestsException"
+
+
 class Unavailable(ServingError):
     status, type_name = 503, "ServiceUnavailableException"
 

@@ -13,6 +13,7 @@ import transformers
 from torchkiln.torch_ext import Engine
 
 from ..weights import llama_peer
+from ..weights.gguf_file import write_gguf
 
 RANDOM = "random-1.2B"  # In the shape of Llama 3.2 1B.
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", RANDOM
@@ -57,7 +58,7 @@ def prepare(folder: Path, name: str) -> None:
 def _write_files(folder: Path, name: str) -> None:
     model, tokenizer = _model(name), None if name == RANDOM else transformers.AutoTokenizer.from_pretrained(name)
     if not path_of(folder, name, "Q4_0", "gguf").exists():
-        llama_peer.write_gguf(model, source := folder / f"{name.rpartition('/')[2]}.gguf")
+        write_gguf(model, source := folder / f"{name.rpartition('/')[2]}.gguf")
         for kind in *["Q4_K_M"] * (model.config.hidden_size % 256 == 0), *FORMATS:
             llama_peer.quantized(source, kind)
         source.unlink()

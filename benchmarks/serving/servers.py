@@ -1,4 +1,4 @@
-"""Starts torchkiln's server or TorchServe on free loopback ports. The tests use it too."""
+"""Starts torchkiln's server or a peer on free loopback ports. The tests use it too."""
 
 import contextlib
 import os
@@ -67,6 +67,19 @@ def kiln(folder: Path, *arguments: Any, environment: Mapping[str, str] | None = 
     with _running(command, folder, environment or {}, patience=10) as server:
         server.wait_for(lambda: "Try it" in server.log)
         server.addresses = dict(re.findall(r"(?m)^  ((?:gRPC )?\w+)  +(\S+)$", server.log))
+        yield server
+
+
+@contextlib.contextmanager
+def llama_server(model: Path, slots: int, context: int) -> Iterator[Server]:
+    """With its prompt cache, which is on by default. `context` is for each slot."""
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+    command = ["llama-server", "--model", model, "--host", "127.0.0.1", "--port", port, "--offline", "--no-webui"]
+    command += ["--parallel", slots, "--ctx-size", slots * context, "--threads", len(os.sched_getaffinity(0))]
+    with _running(command, model.parent, {}, patience=10) as server:
+        server.addresses = {"inference": f"http://127.0.0.1:{port}"}
+        server.wait_for(lambda: "listening on" in server.log.partition("model loaded")[2])
         yield server
 
 

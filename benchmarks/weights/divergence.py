@@ -49,9 +49,10 @@ def run(name: str, kind: str, fortunes: Path, folder: Path, by_engine: bool = Fa
         return model.float()(*batch)[0].numpy(), 0, None
     if kind.startswith("Q"):
         from . import llama_peer
+        from .gguf_file import write_gguf
 
         if not (source := folder / "model.gguf").exists():
-            llama_peer.write_gguf(model.model, source)
+            write_gguf(model.model, source)
         path = llama_peer.quantized(source, kind)
         return llama_peer.logits(path, batch[0][0]).numpy(), path.stat().st_size, None
     option: Any = kind

@@ -1,4 +1,4 @@
-"""llama.cpp on a Llama model of transformers. Needs the packages `gguf` and `llama-cpp-python`."""
+"""llama.cpp on a Llama model of transformers. Needs the package `llama-cpp-python`."""
 
 import ctypes
 import time
@@ -6,36 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor
-
-
-def write_gguf(model: Any, path: Path) -> None:
-    """With no tokenizer, so that the file's size is that of the weights, as ours is."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
-    for key, attribute in {
-        "vocab_size": "vocab_size",
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "block_count": "num_hidden_layers",
-        "head_count": "num_attention_heads",
-        "head_count_kv": "num_key_value_heads",
-        "layer_norm_rms_eps": "rms_norm_eps",
-    }.items():
-        getattr(writer, f"add_{key}")(getattr(config, attribute))
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # Its rotary pairs are neighbours, not half a head apart.
-            weight = weight.view(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(f"{names.get_name(name.removesuffix('.weight'))}.weight", weight.float().numpy())
-    for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close:
-        write()
 
 
 def quantized(source: Path, kind: str) -> Path:

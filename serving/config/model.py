@@ -1,5 +1,6 @@
 """One model version's settings: model-config.yaml, and what the API and config.properties say of it."""
 
+import functools
 import logging
 import re
 import shlex
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -28,14 +30,10 @@ log = logging.getLogger("torchkiln.serve")
 
 MAX_WORKERS = 512
 _LIKENESS = 0.6  # For a hint at a key that is refused in any case.
-_UNSUPPORTED = {
-    key.lower()
-    for key in (
-        *("parallelType", "parallelLevel", "torchrun", "continuousBatching", "asyncCommunication", "useVenv"),
-        *("sequenceBatching", "sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxNumSequence"),
-        "maxSequenceJobQueueSize",
-    )
-}
+MAX_CONCURRENCY = 1024
+_USUAL_CONCURRENCY = 64
+_USUAL_SEQUENCES, _USUAL_IDLE_MS = 1000, 600_000
+_UNSUPPORTED = {"paralleltype", "parallellevel", "torchrun", "usevenv"}
 
 
 class Delay(NamedTuple):
@@ -136,6 +134,7 @@ class KilnSettings(_Section):
     outputs: list[TensorSpec] = Field(default_factory=list)
     deadline_ms: Annotated[float, Field(gt=0, le=10**9)] | None = None
     idempotent: bool | None = None  # None: true only for built-in handlers and those that declare it.
+    concurrency: Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)] | None = None
     launcher: Command = Field(default_factory=list)
     python: str | None = None
     backup: BackupSettings = BackupSettings()
@@ -163,7 +162,31 @@ class ModelSettings(_Section):
     use_job_ticket: bool = False
     device_type: Device | None = None
     device_ids: list[NonNegativeInt] | None = None
+    continuous_batching: bool = False
+    async_communication: bool = False
+    sequence_batching: bool = False
+    sequence_max_idle_m_sec: Annotated[NonNegativeInt, AfterValidator(lambda ms: ms or _USUAL_IDLE_MS)] = _USUAL_IDLE_MS
+    sequence_timeout_m_sec: NonNegativeInt = 0
+    max_num_sequence: Annotated[int, Field(ge=1, le=10**5)] = _USUAL_SEQUENCES
+    max_sequence_job_queue_size: NonNegativeInt = 0
     kiln: KilnSettings = KilnSettings()
+
+    @functools.cached_property
+    def overlap(self) -> Literal["threads", "steps"] | None:
+        """How a worker's requests overlap."""
+        if self.kiln.concurrency or self.async_communication:
+            return "threads"
+        return "steps" if self.continuous_batching else None
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        """The requests that one worker runs at a time."""
+        return (self.kiln.concurrency or _USUAL_CONCURRENCY) if self.overlap == "threads" else self.batch_size
+
+    @property
+    def sequences(self) -> int:
+        """That may be open on one server. As in TorchServe, it is enough to fill all batches."""
+        return max(self.max_num_sequence, self.batch_size * self.max_workers)
 
     def with_workers(self, min_workers: int, max_workers: int) -> "ModelSettings":
         return self.model_copy(update={"min_workers": min_workers, "max_workers": max_workers})
@@ -190,6 +213,8 @@ def model_settings(*layers: Mapping[str, Any], default_workers: int) -> ModelSet
         raise SettingError(summarize(error.errors())) from None
     if settings.max_workers < settings.min_workers:
         raise SettingError("maxWorkers cannot be less than minWorkers.")
+    if settings.kiln.concurrency and (settings.batch_size > 1 or settings.continuous_batching):
+        raise SettingError("Under kiln.concurrency a call has one request. Remove batchSize and continuousBatching.")
     return settings
 
 

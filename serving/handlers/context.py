@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..transport.wire import SEQUENCE_END, SEQUENCE_ID, SEQUENCE_START
 from .metrics import Metrics
 
 
@@ -64,9 +65,9 @@ class RequestProcessor:
 class Context:
     """It takes TorchServe's arguments, since handlers' own tests make one."""
 
-    header_key_sequence_id = "ts_request_sequence_id"
-    header_key_sequence_start = "ts_request_sequence_start"
-    header_key_sequence_end = "ts_request_sequence_end"
+    header_key_sequence_id = SEQUENCE_ID
+    header_key_sequence_start = SEQUENCE_START
+    header_key_sequence_end = SEQUENCE_END
 
     def __init__(
         self,
@@ -93,7 +94,10 @@ class Context:
         }
         self.request_ids: dict[int, str] | None = None
         self.request_processor: list[RequestProcessor] = []
-        self.stopping_criteria = None
+        self.stopping_criteria: Any = None  # Under continuousBatching, a function for each request of the call.
+        self.on_progress: Callable[[], None] = lambda: None
+        # Under kiln.concurrency, it takes a function that another thread calls once nobody waits any more.
+        self.on_abandoned: Callable[[Callable[[], Any]], None] = lambda callback: None
         self.on_chunks: Callable[[dict[int, Any]], None] = lambda results: None
         self.is_abandoned: Callable[[int], bool] = lambda idx: False  # Its client has left, or its deadline has passed.
 
@@ -101,6 +105,11 @@ class Context:
         """Ends the call if nobody waits for any of its requests."""
         if self.is_abandoned(0) and all(map(self.is_abandoned, self.request_ids or ())):
             raise ClientLeft("Nobody waits for the answers any more.")
+
+    def keep_alive(self) -> None:
+        """For a long call that makes progress: responseTimeout counts from here. It ends a call that is abandoned."""
+        self.stop_if_abandoned()
+        self.on_progress()
 
     def get_request_id(self, idx: int = 0) -> str | None:
         return (self.request_ids or {}).get(idx)

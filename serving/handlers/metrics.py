@@ -3,6 +3,7 @@
 import enum
 import logging
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from ..transport.wire import MetricUpdate
 
 log = logging.getLogger("torchkiln.serve")
+
+_TAKING = threading.Lock()  # Not an attribute, since handlers copy and pickle their contexts.
 
 
 def _text(value: Any) -> str:
@@ -75,8 +78,9 @@ class Metrics:
         self._updates: list[MetricUpdate] = []
 
     def take_updates(self) -> list[MetricUpdate]:
-        updates = self._updates[:]
-        del self._updates[: len(updates)]  # A handler's own thread may be adding more.
+        with _TAKING:
+            updates = self._updates[:]
+            del self._updates[: len(updates)]  # Another thread may be adding more.
         return updates
 
     def add_metric_to_cache(

@@ -16,10 +16,12 @@ import traceback
 from ..model_server.hardware.topology import pin
 from ..transport import wire
 from .channel import Channel
-from .runner import Runner
+from .overlapping import Steps, Threads
+from .runner import CALLED, Runner
 from .validation import measure
 
 _EXIT_SECONDS = 3  # For the handler's own clean-up, once the server has hung up.
+_MAX_LOGGED_IDS = 32
 _OBJECTS_BETWEEN_COLLECTIONS = 49_999  # While loading. At Python's 700, collecting is a fifth of importing torch.
 
 
@@ -28,7 +30,8 @@ def main(channel: Channel) -> None:
         return
     pin(os.getpid(), launch.cpus)  # Before the model is loaded, so that its memory lies on these cores' NUMA node.
     name = f"{launch.recipe.name} {launch.recipe.version} [{os.getpid()}]"
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s %(levelname)s {name} %(message)s")
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s %(levelname)s {name} %(requests)s%(message)s")
+    logging.root.handlers[0].addFilter(_name_requests)
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
@@ -45,12 +48,31 @@ def main(channel: Channel) -> None:
     gc.collect()
     gc.freeze()  # A full collection over torch's objects would stall a request for a tenth of a second.
     channel.send(wire.Ready(measurement, runner.is_idempotent, runner.not_compiled))
-    threads = launch.threads
+    threads, overlapping = launch.threads, _overlapping(launch, runner, channel)
+    channel.may_stay_awake &= not overlapping  # It would take the interpreter from the calls that are running.
     while (message := channel.receive()) is not None:
         if isinstance(message, wire.Resize):
             _resize(threads, threads := message.threads)
-        else:
-            channel.send(runner.run(message.requests), is_last=True)
+        elif not overlapping:
+            channel.send(runner.run(message), is_last=True)
+        if overlapping:
+            overlapping.take(message)
+
+
+def _overlapping(launch: wire.Launch, runner: Runner, channel: Channel) -> Threads | Steps | None:
+    if launch.overlap == "threads":
+        return Threads(runner, channel, launch.concurrency)
+    return Steps(runner, channel) if launch.overlap else None
+
+
+def _name_requests(record: logging.LogRecord) -> bool:
+    """By the ids that their answers carry in X-Request-ID."""
+    names = []
+    for task in CALLED.get(())[:_MAX_LOGGED_IDS]:
+        own = task.processor.get_request_property("x-request-id")
+        names.append(own if isinstance(own, str) and wire.CLIENTS_REQUEST_ID.fullmatch(own) else task.request.id)
+    record.requests = f"[{' '.join(names)}] " if names else ""
+    return True
 
 
 def _resize(before: int, after: int) -> None:

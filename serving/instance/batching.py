@@ -19,7 +19,7 @@ log = logging.getLogger("torchkiln.serve")
 class Task:
     """A request inside an instance."""
 
-    __slots__ = "body", "examples", "has_streamed", "number", "processor", "reply", "request", "row"
+    __slots__ = "body", "examples", "has_streamed", "is_for_route", "number", "processor", "reply", "request", "row"
 
     row: Any
     body: Any  # What an envelope has opened.
@@ -28,8 +28,12 @@ class Task:
 
     def __init__(self, number: int, request: Request) -> None:
         self.number, self.request = number, request
-        self.has_streamed = False
+        self.has_streamed = self.is_for_route = False
         self.reply: Reply | None = None
+
+    @property
+    def is_prediction(self) -> bool:
+        return self.request.kind != "describe" and not self.is_for_route
 
 
 class Batcher:
@@ -45,6 +49,9 @@ class Batcher:
 
     def groups(self, tasks: list[Task]) -> Iterator[list[Task]]:
         """Each group must have run before the next is asked for."""
+        if self._handler.has_routes:
+            yield from ([task] for task in tasks if task.is_for_route)
+            tasks = [task for task in tasks if not task.is_for_route]
         while tasks and (self._needs_trial or not self._keeps_count):
             yield tasks[:1]
             tasks = tasks[1:]

@@ -11,7 +11,6 @@ from pydantic_core import from_json
 from ..errors import BadRequest
 
 DEEPEST = 200  # The parser's own limit.
-_INDENTED = json.JSONEncoder(indent=2)
 _FLAT = json.JSONEncoder(separators=(",\n  ", ": "))
 _NUMBERS = {float, int}
 _SCALARS = {*_NUMBERS, str, bool, type(None)}
@@ -43,6 +42,18 @@ def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def has_own_form(result: Any) -> bool:
+    """Any other result is sent as JSON."""
+    return type(result) is not list and (isinstance(result, bytes | bytearray | str) or is_tensor(result))
+
+
+def _as_list(value: Any) -> Any:
+    """NumPy's arrays and numbers, and tensors inside a result."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"JSON has no {type(value).__name__}.")
+    return value.tolist()
+
+
 def encode(result: Any) -> bytes:
     """Raises TypeError, ValueError or RecursionError if it has no such form."""
     if type(result) is list and result and (kinds := set(map(type, result))) <= _SCALARS:
@@ -59,4 +70,4 @@ def encode(result: Any) -> bytes:
         # A view would take its whole storage along, and with it the results of the other requests in the batch.
         sys.modules["torch"].save(result.clone(), file := io.BytesIO())
         return file.getvalue()
-    return _INDENTED.encode(result).encode()
+    return json.dumps(result, indent=2, default=_as_list).encode()

@@ -37,7 +37,7 @@ class Channel:
         self._sending = threading.Lock()  # A handler may stream from threads of its own.
         self._readable = select.poll()
         self._readable.register(self.socket, select.POLLIN)
-        self._may_stay_awake = cpu_quota(Path("/")) is None  # It would use a quota up.
+        self.may_stay_awake = cpu_quota(Path("/")) is None  # It would use a quota up.
         self._is_in_demand = False
 
     def receive(self) -> Any:
@@ -48,10 +48,13 @@ class Channel:
                 os.sched_yield()
             if not (data := self.socket.recv(1 << 16)):
                 return None
-            self._is_in_demand = self._may_stay_awake and time.perf_counter() < deadline
+            self._is_in_demand = self.may_stay_awake and time.perf_counter() < deadline
             self._messages += self._decoder.feed(data)
         message, self._may_share = self._messages.popleft()
         return message
+
+    def has_message(self) -> bool:
+        return bool(self._messages or self._readable.poll(0))
 
     def send(self, message: Message, is_last: bool = False) -> None:
         """Only a batch's last message may use the shared memory: nothing tells us when an earlier one has been read."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ..archives.manifest import CHECKPOINT_HANDLER
 from ..archives.pinned import pinned_loader
 from ..archives.pinning import Pins
 from ..handlers.context import Context
@@ -16,6 +17,7 @@ from ..handlers.helpers import list_classes_from_module
 from ..logs import NOT_COMPILED
 from ..transport.wire import Recipe
 from . import ts_names
+from .entries import blocking, routes_of, with_routes
 
 log = logging.getLogger("torchkiln.serve")
 
@@ -33,33 +35,42 @@ class Handler(NamedTuple):
     batch_keys: Callable[[list[Any]], list[Hashable]] | None
     is_built_in: bool  # A subclass is not: its steps, or its model, may have side effects.
     declares_idempotent: bool
+    has_routes: bool
     not_compiled: str | None  # The reason, if the recipe asks for compiling.
 
 
-def load_handler(recipe: Recipe, pins: Pins | None, context: Context) -> Handler:
+def load_handler(recipe: Recipe, pins: Pins | None, context: Context, is_concurrent: bool) -> Handler:
     ts_names.provide()
     sys.path[:0] = recipe.folder, *recipe.import_paths
     file, _, name = recipe.handler.partition(":")
     stem = file.replace("\\", "/").rpartition("/")[2].removesuffix(".py").removeprefix("ts.torch_handler.")
     if stem in _BUILT_IN and not Path(recipe.folder, f"{stem}.py").is_file():
         module, name = importlib.import_module("..", __package__), _BUILT_IN[stem]
+    elif recipe.handler == CHECKPOINT_HANDLER:
+        module = importlib.import_module("..handlers.hf.handler", __package__)
     else:
         module = _import(stem, recipe, pins)
     found = getattr(module, name) if name else getattr(module, "handle", None) or _handler_class(module)
     if isinstance(found, type):
+        if is_concurrent and getattr(found, "handle", found).__module__ == "torchkiln.serving.handlers.base":
+            raise ValueError(
+                f"{found.__name__} keeps one call's context in `self`, so its calls cannot overlap. "
+                "Give it a `handle` of its own, or remove kiln.concurrency and asyncCommunication."
+            )
         owner = found()
         if hasattr(owner, "initialize"):
             owner.initialize(context)
         _check_has_model(owner)
-        entry = owner.handle
+        entry = blocking(owner.handle)
     else:
-        owner, entry = module, found
+        owner, entry = module, blocking(found)
         entry(None, context)
     not_compiled = None if recipe.compile_options is None else _noted(_compile(owner, recipe.compile_options))
     is_built_in = type(owner).__module__.startswith("torchkiln.")
     declared = getattr(owner, "idempotent", getattr(module, "idempotent", False))
     batch_keys = getattr(owner, "batch_keys", None) or _wrapped_keys(owner)
-    return Handler(entry, batch_keys, is_built_in, declared is True, not_compiled)
+    routes = routes_of(owner)
+    return Handler(with_routes(entry, routes), batch_keys, is_built_in, declared is True, bool(routes), not_compiled)
 
 
 def why_left_to_eager() -> str | None:

@@ -15,12 +15,15 @@ from . import bodies
 log = logging.getLogger("torchkiln.serve")
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[^\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]*", re.ASCII)
+_JSON = {"content-type": "application/json"}
 _SERVERS_HEADERS = "content-length", "transfer-encoding", "connection"
 # The CPU's allocator and NVIDIA's libraries raise a plain RuntimeError, as TorchScript does for any error.
 _NO_MEMORY = re.compile(r"(CUDA|HIP)( driver)?( error:)? out of memory|_STATUS_ALLOC_FAILED|DefaultCPUAllocator: ")
 
 
-def of_result(result: Any, row: Any, request: Request, processor: RequestProcessor, recipe: Recipe) -> Reply:
+def of_result(
+    result: Any, row: Any, request: Request, processor: RequestProcessor, recipe: Recipe, is_chunk: bool
+) -> Reply:
     if isinstance(result, PredictionException):
         return _refusal(result)
     headers: dict[str, str] = {}
@@ -30,8 +33,11 @@ def of_result(result: Any, row: Any, request: Request, processor: RequestProcess
         body, headers = open_inference.write(result, row, request, recipe)
     else:
         body = bodies.encode(result)
+        if not (is_chunk or bodies.has_own_form(result)):
+            headers = _JSON
     if own_headers := processor.get_response_headers():
-        headers = _checked_headers(own_headers) | headers
+        own_headers = _checked_headers(own_headers)
+        headers = headers | own_headers if headers is _JSON else own_headers | headers
     status = _checked_status(processor.get_response_status_code() or 200)
     if len(body) > (limit := recipe.max_response_size):
         return error_reply(507, f"The response has {len(body):,} bytes, and max_response_size is {limit:,}.")

@@ -1,9 +1,12 @@
 """Runs one batch through the handler."""
 
+import contextvars
+import copy
 import functools
 import itertools
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,7 +20,19 @@ from ..config.samples import Sample, read_sample
 from ..errors import ServingError
 from ..handlers.context import ClientLeft, Context, RequestProcessor
 from ..handlers.metrics import MetricTypes
-from ..transport.wire import CLIENT_LEFT, Chunks, Launch, Ledger, Reply, Request, Results, error_reply
+from ..transport.wire import (
+    CLIENT_LEFT,
+    SEQUENCE_ID,
+    URL_PATH,
+    Batch,
+    Chunks,
+    Launch,
+    Ledger,
+    Reply,
+    Request,
+    Results,
+    error_reply,
+)
 from . import bodies, replies
 from .batching import Batcher, Task
 from .envelopes import Envelope
@@ -26,13 +41,17 @@ from .loading import load_handler, why_left_to_eager
 log = logging.getLogger("torchkiln.serve")
 
 _SENT = error_reply(500, "The answer went out ahead of its batch.")
+_SIGN_OF_LIFE_SECONDS = 0.5
+CALLED: contextvars.ContextVar[list[Task]] = contextvars.ContextVar("called")  # For the log.
 
 
 class Runner:
     def __init__(self, launch: Launch, ledger: Ledger, send: Callable[[Chunks], None]) -> None:
         self._recipe = recipe = launch.recipe
-        self._ledger, self._send = ledger, send
-        self._next_number = 1
+        self._ledger, self._send, self._is_sequential = ledger, send, launch.has_sequences
+        self._alive_at = 0.0
+        self._on_abandoned: list[Callable[[], Any]] = []
+        self._notifying = threading.Lock()
         self._running: list[Task] = []
         self.context = Context(
             recipe.name,
@@ -47,12 +66,31 @@ class Runner:
             self.context.metrics.add_metric_to_cache(name, unit, dimensions, MetricTypes(kind))
         self._envelope = Envelope(recipe.envelope, recipe) if recipe.envelope else None
         with pinned(pins := Pins.from_json(recipe.pins) if recipe.pins else None):
-            self._handler = handler = load_handler(recipe, pins, self.context)
+            self._handler = handler = load_handler(recipe, pins, self.context, launch.overlap == "threads")
         self.not_compiled = handler.not_compiled
         self._batcher = Batcher(handler, self._envelope is not None)
         by_default = handler.is_built_in or handler.declares_idempotent
         self.is_idempotent = by_default if launch.is_idempotent is None else launch.is_idempotent
+        self.is_idempotent &= not launch.has_sequences
         self.context.on_chunks, self.context.is_abandoned = self._stream, self._is_abandoned
+        self.context.on_progress = self._show_life
+
+    def fork(self) -> "Runner":
+        """For one call beside others."""
+        twin = copy.copy(self)
+        twin.context = context = copy.copy(self.context)
+        context.on_chunks, context.is_abandoned, context.on_progress = twin._stream, twin._is_abandoned, twin._show_life
+        context.on_abandoned, twin._on_abandoned = twin._call_when_abandoned, []
+        return twin
+
+    def notify_abandoned(self) -> None:
+        with self._notifying:
+            callbacks, self._on_abandoned = self._on_abandoned, []
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:  # It is the handler's code.
+                log.exception("A function that was given to on_abandoned failed.")
 
     def warm_up(self) -> Iterator[None]:
         """Yields after each batch. Every size runs, since a compiled graph may hold for only some of them."""
@@ -83,18 +121,44 @@ class Runner:
             raise
         self.context.metrics.take_updates()
 
-    def run(self, batch: list[Request]) -> Results:
+    def run(self, batch: Batch) -> Results:
         started = time.perf_counter()
-        tasks = list(map(Task, itertools.count(self._next_number), batch))
-        self._next_number += len(tasks)
+        tasks = list(map(Task, itertools.count(batch.first), batch.requests))
         call_sizes: list[int] = []
         if readable := list(filter(self._admit, tasks)):
             self._run_groups(self._batcher.groups(readable) if len(readable) > 1 else [readable], call_sizes)
         seconds = time.perf_counter() - started
         self.context.metrics.add_time("PredictionTime", round(seconds * 1000, 2))
-        return Results(
-            [task.reply or _SENT for task in tasks], self.context.metrics.take_updates(), seconds, call_sizes
-        )
+        answers = [task.reply or _SENT for task in tasks]
+        return Results(batch.first, answers, self.context.metrics.take_updates(), seconds, call_sizes)
+
+    def open(self, batch: Batch) -> Task:
+        """A request that is to be run by `step`."""
+        self._admit(task := Task(batch.first, *batch.requests))
+        return task
+
+    def step(self, tasks: list[Task]) -> None:
+        """One call. A request gets its reply once the handler's `stopping_criteria` say so, and until then a chunk."""
+        for task in tasks:
+            task.reply = None if self._ledger.start(task.number) else CLIENT_LEFT
+        routed = [task for task in tasks if not task.reply and task.is_for_route]
+        self._run_groups(([task] for task in routed[:1]), [])
+        if not (running := [task for task in tasks if not (task.reply or task.is_for_route)]):
+            return
+        self._running = running
+        try:
+            results, criteria = self._call(running), self.context.stopping_criteria
+            ends = [not criteria or criteria[index](each) is not False for index, each in enumerate(results)]
+            self._stream({index: each for index, each in enumerate(results) if not ends[index]})
+        except (Exception, ClientLeft) as error:  # Whatever a handler raises is its requests' answer.
+            _exit_if_gpu_is_lost()
+            failure = CLIENT_LEFT if isinstance(error, ClientLeft) else replies.of_failure(error, len(running))
+            for task in running:
+                task.reply = failure
+        else:
+            for task, result in itertools.compress(zip(running, results), ends):
+                task.reply = self._reply(task, [result])
+        self._running = []
 
     def _admit(self, task: Task) -> bool:
         """False if the handler need not see it. Then it has its reply."""
@@ -121,7 +185,10 @@ class Runner:
             if tensors is None:
                 row[name] = bodies.decode(media_type, value) if self._recipe.decodes_input else bytearray(value)
         task.row, task.processor = tensors or row, RequestProcessor(properties | request.headers)
-        if self._envelope and request.kind != "describe":
+        task.is_for_route = self._handler.has_routes and bool(request.headers.get(URL_PATH))
+        if self._is_sequential:
+            task.processor.add_response_property(SEQUENCE_ID, request.headers.get(SEQUENCE_ID, ""))
+        if self._envelope and task.is_prediction:
             task.body, task.examples = self._envelope.open(task.row)
         else:
             task.examples = [task.row]
@@ -172,6 +239,7 @@ class Runner:
         count = len(examples)
         context.request_ids = context.metrics.request_ids = ids
         context.request_processor = processors
+        CALLED.set(tasks)
         results = self._handler.handle(examples, context)
         if not isinstance(results, list):
             log.error("The handler returned a %s. It must return a list.", type(results).__name__)
@@ -179,7 +247,7 @@ class Runner:
         if len(results) != count and not (len(tasks) == 1 and self._envelope and self._envelope.takes_any_count):
             log.error("The handler returned %d results for %d requests.", len(results), count)
             raise ServingError("number of batch response mismatched", 503)
-        if tasks[0].request.kind != "describe":
+        if tasks[0].is_prediction:
             self._batcher.note_answer(count, len(results))
         return results
 
@@ -194,10 +262,12 @@ class Runner:
 
     def _reply(self, task: Task, results: list[Any], is_chunk: bool = False) -> Reply:
         try:
-            if self._envelope and not is_chunk and task.request.kind != "describe":
+            if self._envelope and not is_chunk and task.is_prediction:
                 refusals = [each for each in results if isinstance(each, Exception)]
                 results = refusals or [self._envelope.close(results, task.body, task.request)]
-            return replies.of_result(results[0], task.row, task.request, task.processor, self._recipe)
+            return replies.of_result(
+                results[0], task.row, task.request, task.processor, self._recipe, task.has_streamed
+            )
         except ServingError as error:
             return error_reply(error.status, str(error))
         except Exception:  # A result may be any object, and its neighbours must get their answers.
@@ -218,6 +288,17 @@ class Runner:
                 chunks[task.number] = self._reply(task, [result], is_chunk=True)
         if chunks:
             self._send(Chunks(chunks))
+
+    def _show_life(self) -> None:
+        if self._running and (now := time.monotonic()) - self._alive_at > _SIGN_OF_LIFE_SECONDS:
+            self._alive_at = now
+            self._send(Chunks({}))
+
+    def _call_when_abandoned(self, callback: Callable[[], Any]) -> None:
+        with self._notifying:
+            self._on_abandoned.append(callback)
+        if self._is_abandoned(0):
+            self.notify_abandoned()
 
     def _is_abandoned(self, index: int) -> bool:
         running = self._running

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import enum
-import itertools
 import time
-from collections import deque
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, Protocol
@@ -44,11 +42,12 @@ class Instance:
         self.has_loaded = False
         self.is_idempotent = False
         self.is_outdated = False  # It serves until its replacement is ready.
-        self.batches: deque[list[Job]] = deque()  # The first is running.
+        # By the number of each one's first request. The first is running or, if requests overlap, all are.
+        self.batches: dict[int, list[Job]] = {}
         self.started = datetime.now(UTC)
         self.heard_at = time.monotonic()  # Or given work, if it was idle.
         self._owner = owner
-        self._first_number = 1  # Of the running batch's first request, in the ledger.
+        self._next_number = 1
         self._fault: str | None = None
         self._is_retired = False
         deployment = owner.deployment
@@ -57,8 +56,11 @@ class Instance:
         environment = instance_environment(deployment)
         self._has_own_threads = "OMP_NUM_THREADS" in environment
         threads = {} if self._has_own_threads else dict.fromkeys(_THREAD_VARIABLES, str(share.threads))
-        kiln = deployment.settings.kiln
-        launch = wire.Launch(deployment.recipe, share.cpus, share.threads, gpu, deployment.is_on_trial, kiln.idempotent)
+        settings, kiln = deployment.settings, deployment.settings.kiln
+        self._overlaps, self._places = bool(settings.overlap), settings.capacity if settings.overlap else 1
+        placement = share.cpus, share.threads, gpu, deployment.is_on_trial
+        running = settings.overlap, self._places, settings.sequence_batching
+        launch = wire.Launch(deployment.recipe, *placement, kiln.idempotent, *running)
         self.process = Process(deployment, launch, threads | environment, self._on_message)
         # A container runtime starts the instance outside any group that we could make.
         self._group = groups.confine(self.process.pid, kiln.memory) if kiln.memory and not kiln.launcher else None
@@ -70,13 +72,26 @@ class Instance:
             self.number, pid, self.state.value, self.started, memory, self.gpu, self.share, self._measurement
         )
 
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for batch in self.batches.values() for job in batch]
+
+    @property
+    def room(self) -> int:
+        """The batches that it can start at once. None joins a request that may have killed a worker."""
+        if not self.batches:
+            return self._places
+        return self._places - len(self.batches) if self._overlaps and not self._running[0].crashes else 0
+
     def run(self, jobs: list[Job], now: float) -> None:
-        # The shared memory holds one message, so only a batch with none ahead of it may use it.
-        is_first = not self.batches
+        is_first, number, ledger = not self.batches, self._next_number, self.process.ledger
         if is_first:
             self.heard_at = now
-        self.batches.append(jobs)
-        self.process.send(wire.Batch([job.request for job in jobs]), may_share=is_first)
+        while self._overlaps and ledger and any(ledger.shares_slot(number, other) for other in self.batches):
+            number += 1
+        self.batches[number], self._next_number = jobs, number + len(jobs)
+        # The shared memory holds one message, so only a batch with none ahead of it may use it.
+        self.process.send(wire.Batch(number, [job.request for job in jobs]), is_first and not self._overlaps)
         for job in jobs:
             job.withdraw = self._withdraw
 
@@ -125,13 +140,24 @@ class Instance:
         elif not self._group and self.process.resident_bytes > limit:
             self.kill(f"went over its memory limit of {limit >> 20} MiB")
 
+    @property
+    def _running(self) -> list[Job]:
+        return next(iter(self.batches.values()))
+
     def _numbered(self) -> Iterator[tuple[int, Job]]:
-        return enumerate(itertools.chain.from_iterable(self.batches), self._first_number)
+        return (each for first, batch in self.batches.items() for each in enumerate(batch, first))
 
     def _withdraw(self, job: Job) -> None:
         for number, held in self._numbered():
             if held is job and self.process.ledger:
                 self.process.ledger.abandon(number)
+                if self._overlaps:
+                    self.process.send(wire.Abandon(number))
+
+    def _running_as(self, number: int) -> Job | None:
+        first = number if self._overlaps else next(iter(self.batches), 0)
+        batch = self.batches.get(first, ())
+        return batch[number - first] if 0 <= number - first < len(batch) else None
 
     def _apply_share(self) -> None:
         with contextlib.suppress(PermissionError):  # A launcher may run it as another user. It has pinned itself.
@@ -141,10 +167,9 @@ class Instance:
             self.process.send(wire.Resize(self._threads))
 
     def _on_message(self, message: Any) -> None:
-        self.heard_at, running = time.monotonic(), len(self.batches[0]) if self.batches else -1
-        if type(message) is wire.Results and len(message.replies) == running:
-            self._first_number += running
-            self._owner.on_results(self, self.batches.popleft(), message)
+        self.heard_at = time.monotonic()
+        if type(message) is wire.Results and 0 < len(message.replies) == len(self.batches.get(message.first, ())):
+            self._owner.on_results(self, self.batches.pop(message.first), message)
             if self.state is State.STOPPING and not self.batches:
                 self.process.dismiss()
         elif message is None:
@@ -152,8 +177,7 @@ class Instance:
             self._owner.reconcile()
         elif type(message) is wire.Chunks:
             for number, reply in message.replies.items():
-                if 0 <= number - self._first_number < running:  # A handler's thread may send after its batch has ended.
-                    job = self.batches[0][number - self._first_number]
+                if job := self._running_as(number):  # A handler's thread may send after its batch has ended.
                     (job.finish if message.are_last else job.stream)(reply)
                     self._owner.has_streamed |= not message.are_last
         elif type(message) is wire.LoadFailure:
@@ -173,6 +197,7 @@ class Instance:
         if self._group:
             release(self._group)
             ending += ", perhaps at its memory limit" * ("signal 9" in ending)
+        self.state = State.STOPPING
         was_expected = self._is_retired and not self.batches
         self._owner.on_exit(self, self._fault or (None if was_expected else ending))
         self.batches.clear()

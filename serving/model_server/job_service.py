@@ -35,7 +35,7 @@ class JobService:
             job.decline("no worker")
         elif not pool.submit(job):
             job.decline("full")
-        elif offer.seconds_left is not None:
+        elif offer.seconds_left is not None and not job.is_done:
             job.timer = asyncio.get_running_loop().call_later(offer.seconds_left, job.call_off, TOO_LATE)
 
     def take(self, message: Grant | Tie | Cancel | Drop) -> None:

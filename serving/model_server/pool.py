@@ -14,6 +14,7 @@ from .instance import Instance
 from .job import Job
 from .process import MAX_BATCHES
 from .queue import JobQueue
+from .sequences import SequenceQueue
 from .usage import Usage
 from .worker_group import WorkerGroup
 
@@ -29,7 +30,9 @@ class Pool:
         self, deployment: Deployment, groups: MemoryGroups, metrics: MetricStore, changed: asyncio.Event
     ) -> None:
         self.deployment, self.has_streamed = deployment, False
-        self.queue, self.workers, self._usage = JobQueue(), WorkerGroup(self, groups), Usage()
+        self._sequences = SequenceQueue(deployment.settings) if deployment.settings.sequence_batching else None
+        self.queue = JobQueue() if self._sequences is None else self._sequences
+        self.workers, self._usage = WorkerGroup(self, groups), Usage()
         self._metrics, self._labels, self._changed = metrics, model_labels(*deployment.key), changed
         self._last_loaded = wire.Ready(None, False, None)
         self._batch_seconds = _AHEAD_SECONDS  # Rises at once and sinks slowly.
@@ -64,8 +67,11 @@ class Pool:
     def submit(self, job: Job) -> bool:
         if not (job.offer.is_admitted or self._has_room(job.offer.is_backup)):
             return False
-        self.queue.add(job)
-        self._dispatch_soon()
+        if self._sequences is not None and (objection := self._sequences.objection(job)):
+            job.finish(objection)
+        else:
+            self.queue.add(job)
+            self._dispatch_soon()
         return True
 
     def grant(self, job: Job) -> None:
@@ -79,6 +85,8 @@ class Pool:
     def reconcile(self) -> None:
         workers, slots = self.workers, self.deployment.slots
         workers.reconcile(len(slots) or bool(self.queue))  # Even on the way to none, one stays for what is queued.
+        if self._sequences is not None:
+            self._sequences.tidy(time.monotonic())
         # Requests wait for a worker to load in their router, from where they can still go to another server.
         if not workers.ready and (slots or workers.load_error):
             self.queue.decline_all()
@@ -89,7 +97,7 @@ class Pool:
         """Ends a drain that has taken too long."""
         self.queue.decline_all()
         for instance in self.workers.instances:
-            for job in (job for batch in instance.batches for job in batch):
+            for job in instance.jobs:
                 job.finish(wire.STOPPED)
             instance.kill("was stopped before it had drained")
 
@@ -101,7 +109,7 @@ class Pool:
         wait, busy, self._busy_seconds = self.queue.take_wait(now), self._busy_seconds, 0.0
         if self._has_refused_ticket:
             wait, self._has_refused_ticket = math.inf, False
-        busy = max(busy, sum(seconds for each in instances if each.batches and now - each.heard_at > seconds))
+        busy = max(busy, sum(seconds for each in instances if not each.room and now - each.heard_at > seconds))
         self._usage.add_span(seconds, wait, busy)
         self.reconcile()
 
@@ -115,9 +123,13 @@ class Pool:
         self.reconcile()
 
     def on_results(self, instance: Instance, jobs: list[Job], results: wire.Results) -> None:
-        if instance.batches:
-            self._sent_ahead -= len(instance.batches[0])
-        self._busy_seconds += (seconds := results.seconds)
+        settings, seconds = self.deployment.settings, results.seconds
+        if self._sent_ahead:
+            self._sent_ahead -= len(next(iter(instance.batches.values()), ()))
+        if self._sequences is not None:
+            for job, reply in zip(jobs, results.replies):
+                self._sequences.note_answer(job, reply, time.monotonic())
+        self._busy_seconds += seconds / settings.capacity if settings.overlap else seconds
         self._batch_seconds += (seconds - self._batch_seconds) * (0.5 if seconds > _AHEAD_SECONDS else 0.1)
         self._dispatch()  # First, so that the instance works while we answer.
         for job, reply in zip(jobs, results.replies):
@@ -126,7 +138,7 @@ class Pool:
 
     def on_exit(self, instance: Instance, cause: str | None) -> None:
         self.workers.instances.remove(instance)
-        first, *ahead = instance.batches or [[]]
+        first, *ahead = [instance.jobs] if self.deployment.settings.overlap else instance.batches.values() or [[]]
         self._sent_ahead -= sum(map(len, ahead))
         unanswered = instance.take_back()
         started = [job for job, has_started in unanswered if has_started]
@@ -151,11 +163,15 @@ class Pool:
         settings, idle = self.deployment.settings, 0
         size = settings.job_queue_size // 2 + 1 if is_backup else settings.job_queue_size
         if self.waiting >= size or settings.use_job_ticket:
-            idle = sum(not each.batches for each in self.workers.ready)
+            idle = sum(each.room for each in self.workers.ready)
         if settings.use_job_ticket and len(self.queue) >= idle:
             self._has_refused_ticket = True
             return False
-        return self.waiting < size + idle * settings.batch_size  # What an idle worker is about to take does not wait.
+        return self.waiting < size + idle * self._batch_size  # What a worker is about to take does not wait.
+
+    @property
+    def _batch_size(self) -> int:
+        return 1 if self.deployment.settings.overlap else self.deployment.settings.batch_size
 
     def _account(self, results: wire.Results, jobs: list[Job]) -> None:
         self._metrics.apply(results.metrics)
@@ -176,17 +192,24 @@ class Pool:
         queue, settings, ready = self.queue, self.deployment.settings, self.workers.ready
         if not (queue.jobs or queue.unclaimed):
             return
-        now, depth = time.monotonic(), 1
+        now, size, depth = time.monotonic(), self._batch_size, 0
         if settings.client_timeout_in_mills:
             queue.expire(settings.client_timeout_in_mills, now)
-        for instance in ready:
-            if queue.jobs and not instance.batches:
-                instance.run(queue.take_batch(settings.batch_size, now), now)
+        takers = [each for each in ready if each.room]
+        if self._sequences is not None:
+            takers = self._sequences.in_turn(takers)
+        elif settings.overlap:
+            takers.sort(key=lambda each: len(each.batches))
+        for instance in takers:  # One that has room for more joins the end of the line.
+            if queue.jobs and (batch := queue.take_batch(instance, size, now)):
+                instance.run(batch, now)
+                takers += [instance] if instance.room else []
         # With several instances, work that was sent ahead could be stuck behind a slow request while another idles.
-        if settings.max_workers == 1 and ready and now - ready[0].heard_at < _AHEAD_SECONDS:
+        is_plain = settings.max_workers == 1 and not settings.overlap and self._sequences is None
+        if is_plain and ready and now - ready[0].heard_at < _AHEAD_SECONDS:
             instance, depth = ready[0], math.ceil(min(_AHEAD_SECONDS / (self._batch_seconds or 1), MAX_BATCHES))
-            while len(queue.jobs) >= settings.batch_size and len(instance.batches) < depth:
-                instance.run(batch := queue.take_batch(settings.batch_size, now), now)
+            while len(queue.jobs) >= size and len(instance.batches) < depth and not queue.jobs[0].crashes:
+                instance.run(batch := queue.take_batch(instance, size, now), now)
                 self._sent_ahead += len(batch)
         if queue.unclaimed:
-            queue.claim(settings.batch_size * sum(max(depth - len(each.batches), 0) for each in ready), now)
+            queue.claim(size * sum(max(depth - len(each.batches), each.room) for each in ready), now)

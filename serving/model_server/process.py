@@ -40,7 +40,7 @@ class Process(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._hung_up = asyncio.Event()
         self._is_dismissed = False
-        self._ledger_bytes = MAX_BATCHES * launch.recipe.batch_size * wire.Ledger.SLOT_BYTES
+        self._ledger_bytes = MAX_BATCHES * max(launch.recipe.batch_size, launch.concurrency) * wire.Ledger.SLOT_BYTES
         self._max_bytes = launch.recipe.batch_size * launch.recipe.max_response_size + wire.SHARED_BYTES
         self.ledger: wire.Ledger | None = None  # It outlives the process, so its owner closes it.
         self._has_launcher = bool(deployment.settings.kiln.launcher)

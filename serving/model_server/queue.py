@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from ..transport.wire import waited_too_long
+from .instance import Instance
 from .job import Job
 
 _CLAIM_SECONDS = 0.05  # For how long a worker is kept for a request whose router has yet to answer.
@@ -47,19 +48,17 @@ class JobQueue:
         if self._claimed.pop(job, None) is not None:
             self.jobs.append(job)
 
-    def take_batch(self, max_size: int, now: float) -> list[Job]:
+    def take_batch(self, instance: Instance, max_size: int, now: float) -> list[Job]:
         """Whatever is waiting. Batches grow by themselves while the instances are busy."""
         jobs = self.jobs
+        if jobs[0].crashes and instance.batches:
+            return []
         batch = [first := jobs.popleft()]
         kind = first.request.kind
         if max_size > 1 and not first.crashes and kind in ("predict", "tensors"):
             while jobs and len(batch) < max_size and jobs[0].request.kind == kind and not jobs[0].crashes:
                 batch.append(jobs.popleft())
-        for job in batch:
-            job.start(now)
-            self._waited_seconds += now - job.queued_at
-        self._taken += len(batch)
-        return batch
+        return self._start(batch, now)
 
     def take_wait(self, now: float) -> float:
         """The mean wait since the last call, or that of the oldest request that still waits, whichever is longer."""
@@ -76,6 +75,13 @@ class JobQueue:
         while job := self._first():
             self._withdraw(job)
             job.decline("no worker")
+
+    def _start(self, batch: list[Job], now: float) -> list[Job]:
+        for job in batch:
+            job.start(now)
+            self._waited_seconds += now - job.queued_at
+        self._taken += len(batch)
+        return batch
 
     def _first(self) -> Job | None:
         return next(iter(self.jobs or self._claimed or self.unclaimed), None)

@@ -5,8 +5,9 @@ import time
 
 from ..errors import NoRoom, Unavailable
 from ..transport.messages import Answer, Cancel, Declined, Grant, Offer, Tie
-from ..transport.wire import Reply, Request, error_reply, waited_too_long
+from ..transport.wire import SEQUENCE_LOST, Reply, Request, error_reply, waited_too_long
 from .pending import PendingRequest
+from .prefixes import Hint
 from .replica_set import Replica, ReplicaSet
 
 _MAX_FULL = 3  # Then the other queues are no emptier.
@@ -29,10 +30,10 @@ class HedgedRequest(PendingRequest):
     _failure: Reply | None = None  # Of one copy, while another may yet succeed.
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, request: Request, replica_set: ReplicaSet, version: str | None) -> None:
+    def __init__(self, request: Request, replica_set: ReplicaSet, version: str | None, hint: Hint | None) -> None:
         """`version` is as the client has named it."""
         super().__init__(request)
-        self._set, self._version = replica_set, version
+        self._set, self._version, self.hint = replica_set, version, hint
 
     def send_or_hold(self) -> None:
         if self._set.held or not self.send():
@@ -41,14 +42,22 @@ class HedgedRequest(PendingRequest):
     def send(self) -> bool:
         """Sends a first copy, or gives up. False if it must wait for a replica."""
         replicas, now = self._set, time.monotonic()
-        replica = replicas.choose(now, self._full + self._cancelled) if len(self._full) < _MAX_FULL else None
-        settings, waited = replicas.deployment.settings, now - self.admitted_at
-        if self._is_held and 0 < settings.client_timeout_in_mills < waited * 1000:
+        settings, waited, passed_over = (
+            replicas.deployment.settings,
+            now - self.admitted_at,
+            self._full + self._cancelled,
+        )
+        home = replicas.home_of(self.request, now) if settings.sequence_batching else None
+        replica = replicas.choose(now, passed_over, self.hint, home) if len(self._full) < _MAX_FULL else None
+        if home and home not in replicas.replicas:
+            self.finish(SEQUENCE_LOST)
+        elif self._is_held and 0 < settings.client_timeout_in_mills < waited * 1000:
             self.finish(waited_too_long(settings.client_timeout_in_mills))
         elif replica:
             self._release()
             # A server in this process gets no backup and cannot be lost, so a grant would tell nothing.
-            self._has_started, self._needs_grant = False, replica.link.is_remote and not replicas.is_idempotent
+            self._has_started = False
+            self._needs_grant = replica.link.is_remote and not (replicas.is_idempotent or home)
             if len(replicas.replicas) > 1 and replicas.backups.delay is not None and self._may_duplicate:
                 self._wake_in(replicas.backups.delay)
             self._waited = waited
@@ -116,17 +125,17 @@ class HedgedRequest(PendingRequest):
 
     @property
     def _may_duplicate(self) -> bool:
-        is_granted = self._needs_grant and self._has_started
-        return not (is_granted or self.is_stream or self._crashes or self._set.has_streamed)
+        is_bound = (self._needs_grant and self._has_started) or self._set.deployment.settings.sequence_batching
+        return not (is_bound or self.is_stream or self._crashes or self._set.has_streamed)
 
     def _offer(self, replica: Replica, now: float, is_backup: bool = False, twin: Replica | None = None) -> None:
         self._copies += (replica,)
         replica.add_copy(self, now)
         seconds_left = self.deadline and self.deadline - now
         tells_start = self._timer is not None and self._set.backups.settings.cancel and not self._needs_grant
-        timing = seconds_left, now - self.admitted_at, self._is_admitted and not is_backup
-        terms = self._crashes, tells_start, is_backup, twin.server.address if twin else None, self._needs_grant
-        replica.link.send(Offer(self._set.deployment.key, self.request, *timing, *terms))
+        terms = seconds_left, now - self.admitted_at, self._is_admitted and not is_backup, self._crashes, tells_start
+        address = twin.server.address if twin else None
+        replica.link.send(Offer(self._set.deployment.key, self.request, *terms, is_backup, address, self._needs_grant))
 
     def _wake_in(self, seconds: float) -> None:
         if self._timer:
@@ -139,7 +148,7 @@ class HedgedRequest(PendingRequest):
         backups, is_tied = replicas.backups, replicas.backups.settings.cancel
         if not (self._copies and self._may_duplicate) or (self._has_started and not backups.rescue_delay):
             return
-        replica = replicas.choose(now, self._copies + self._full + self._cancelled)
+        replica = replicas.choose(now, self._copies + self._full + self._cancelled, self.hint)
         is_paid = bool(replica) and backups.spend()
         if is_tied and backups.rescue_delay and not (self._has_started or self._backups):
             self._wake_in(max(backups.rescue_delay, 2 * backups.long_latency))

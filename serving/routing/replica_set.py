@@ -13,8 +13,11 @@ from ..metrics import HOST, HOST_LABELS, MetricStore, Series
 from ..transport.link import Endpoint, Link, Network
 from ..transport.messages import Answer, Claim, Declined, Demand, Register
 from ..transport.records import Address, Deployment, ModelView
+from ..transport.wire import Request
 from .backups import Backups, backup_counters
 from .master_client import MasterClient
+from .prefixes import Hint, Prefixes
+from .sequences import Homes
 
 if TYPE_CHECKING:
     from .hedged_request import HedgedRequest
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 _COMPARED = 8  # Of many replicas, so many are drawn for each choice.
 _FRESH_SECONDS = 0.1  # For how long we believe what a server has said of its load.
 _PROGRESS_WEIGHT = 0.9  # Below 1, so that an idle worker beats one that is about to be.
+_SHARED_STEP_WEIGHT = 0.25  # Sequences share their steps, so each slows another by about this part of its own cost.
 _GONE = "It is gone."
 _RECOVERY_SECONDS = 30  # For how long requests wait for a model that has lost its last server.
 
@@ -48,7 +52,7 @@ class ServerConnection(Endpoint):
         kind, (request, replica) = type(message), self.copies[message.id]
         if kind is Declined or (kind is Answer and message.is_last):
             del self.copies[message.id]
-            replica.outstanding -= 1
+            replica.remove_copy(request)
         if kind is Answer:
             request.on_answer(replica, message)
         elif kind is Declined:
@@ -62,7 +66,7 @@ class ServerConnection(Endpoint):
         self.lost_at = min(self.lost_at, time.monotonic())
         copies, self.copies = self.copies, {}
         for request, replica in copies.values():
-            replica.outstanding -= 1
+            replica.remove_copy(request)
             request.on_lost(replica)
 
 
@@ -72,6 +76,7 @@ class Replica:
     def __init__(self, server: ServerConnection) -> None:
         self.server = server
         self.workers = self.outstanding = self.others = 0
+        self._tokens, self._prefixes = 0, Prefixes()  # Of the requests that came with a hint.
         self.heard_until = self.shunned_until = self.progressed_at = 0.0
 
     @property
@@ -86,6 +91,19 @@ class Replica:
         if self.outstanding < self.workers:
             self.progressed_at = now
         self.outstanding += 1
+        if hint := request.hint:
+            self._tokens += hint.cost
+            self._prefixes.add(hint)
+
+    def remove_copy(self, request: "HedgedRequest") -> None:
+        self.outstanding -= 1
+        if hint := request.hint:
+            self._tokens -= hint.cost
+
+    def token_load(self, now: float, hint: Hint) -> float:
+        """What stands between a request and its answer here: the prompt that is not cached, and the others' work."""
+        tokens = self._tokens + (self.others * hint.cost if now < self.heard_until else 0)
+        return self._prefixes.unread_tokens(hint) + _SHARED_STEP_WEIGHT * tokens / self.workers
 
     def load(self, now: float, usual_run: float | None) -> float:
         """Requests for each worker. One that is nearly done counts for less, and one that is overdue for more."""
@@ -110,7 +128,7 @@ class ReplicaSet:
         self.has_streamed = self.is_idempotent = False
         self._master, self._metrics, self._counters = master, metrics, backup_counters(deployment.key)
         self._known: dict[ServerConnection, Replica] = {}
-        self._served_at = -math.inf
+        self._served_at, self._homes = -math.inf, Homes()
         for event in self._counters:
             self.count(event, 0)
 
@@ -150,7 +168,7 @@ class ReplicaSet:
 
     def is_surely_full(self) -> bool:
         """From this router's own requests alone."""
-        size, batch = self.deployment.settings.job_queue_size, self.deployment.settings.batch_size
+        size, batch = self.deployment.settings.job_queue_size, self.deployment.settings.capacity
         return bool(self.replicas) and all(each.outstanding >= size + each.workers * batch for each in self.replicas)
 
     def may_hold(self, waited: float = 0) -> bool:
@@ -173,13 +191,18 @@ class ReplicaSet:
         if self.held:
             self._master.send(Demand(self.deployment.key))
 
-    def choose(self, now: float, passed_over: Collection[Replica]) -> Replica | None:
-        """The least loaded. Ties fall by chance, or routers would all pick alike."""
-        if len(self.replicas) > _COMPARED and (
-            drawn := self._least_loaded(random.sample(self.replicas, _COMPARED), now, passed_over)
-        ):
-            return drawn
-        return self._least_loaded(self.replicas, now, passed_over)
+    def home_of(self, request: Request, now: float) -> Replica | None:
+        return self._homes.find(request, self.replicas, now, self.deployment.settings.sequence_max_idle_m_sec / 1000)
+
+    def choose(
+        self, now: float, passed_over: Collection[Replica], hint: Hint | None, home: Replica | None = None
+    ) -> Replica | None:
+        """The least loaded, unless the request has a home. Ties fall by chance, or routers would all pick alike."""
+        if len(self.replicas) > _COMPARED and not (home or (hint and hint.blocks)):
+            drawn = random.sample(self.replicas, _COMPARED)
+            if best := self._least_loaded(drawn, now, passed_over, hint):
+                return best
+        return self._least_loaded([home] if home else self.replicas, now, passed_over, hint)
 
     def count(self, event: str, number: int = 1) -> None:
         self._metrics.counters[self._counters[event]] += number
@@ -192,13 +215,16 @@ class ReplicaSet:
         metrics.gauges["QueueTime", HOST_LABELS] = waited * 1e3
         metrics.observe(histogram, seconds)
 
-    def _least_loaded(self, replicas: list[Replica], now: float, passed_over: Collection[Replica]) -> Replica | None:
+    def _least_loaded(
+        self, replicas: list[Replica], now: float, passed_over: Collection[Replica], hint: Hint | None
+    ) -> Replica | None:
         best, least, usual_run = None, math.inf, self.backups.usual_run
         for each in replicas:
             if each.server.link.is_open and each.shunned_until <= now and each not in passed_over:
                 if len(replicas) == 1:
                     return each
-                if (load := each.load(now, usual_run) + random.random() * 1e-3) < least:
+                load = each.token_load(now, hint) if hint else each.load(now, usual_run)
+                if (load := load + random.random() * 1e-3) < least:
                     best, least = each, load
         return best
 

@@ -18,7 +18,9 @@ from ..transport.wire import STOPPED, Request
 from .hedged_request import HedgedRequest
 from .master_client import MasterClient
 from .pending import PendingRequest
+from .prefixes import Hint
 from .replica_set import ReplicaSet, ServerConnection
+from .sequences import name_sequence
 
 _NO_DEADLINE = 10**8  # Seconds. gRPC spells "none" as a huge number.
 _TEND_SECONDS = 0.1
@@ -56,13 +58,21 @@ class Router:
             raise NoRoom(name, version)
 
     def submit(
-        self, name: str, version: str | None, request: Request, seconds: float | None = None, is_stream: bool = False
+        self,
+        name: str,
+        version: str | None,
+        request: Request,
+        seconds: float | None = None,
+        is_stream: bool = False,
+        hint: Hint | None = None,
     ) -> PendingRequest:
         """`seconds` is how long the client will wait. If it leaves, the caller must `abandon` the request."""
         replicas = self.replica_sets[self.registry.find(name, version).deployment.key]
         if not replicas.admits():
             raise NoRoom(name, version)
-        pending = HedgedRequest(request, replicas, version)
+        if replicas.deployment.settings.sequence_batching:
+            name_sequence(request)
+        pending = HedgedRequest(request, replicas, version, hint)
         pending.is_stream = is_stream
         if milliseconds := replicas.deployment.settings.kiln.deadline_ms:
             seconds = min(milliseconds / 1000, math.inf if seconds is None else seconds)

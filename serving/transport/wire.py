@@ -1,6 +1,7 @@
 """What a model server and an instance say to each other. An instance runs a user's code, so its words are checked."""
 
 import mmap
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -10,6 +11,10 @@ from .framing import Message
 
 SHARED_BYTES = 256 << 20  # Address space: only the pages that a message has touched take memory.
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
+URL_PATH, URL_METHOD = "url_path", "url_method"  # Headers that the front end sets.
+ROUTE_METHODS = "GET", "POST", "PUT", "PATCH", "DELETE"
+SEQUENCE_ID, SEQUENCE_START, SEQUENCE_END = (f"ts_request_sequence_{each}" for each in ("id", "start", "end"))
+CLIENTS_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # An X-Request-ID that may stand in a log.
 
 Kind = Literal["predict", "explain", "describe", "tensors"]
 Part = tuple[str, str, bytes]  # Name, media type, value.
@@ -41,6 +46,11 @@ def error_reply(status: int, message: str) -> Reply:
 CLIENT_LEFT = error_reply(499, "The client has left.")
 STOPPED = error_reply(503, "The model was stopped before it answered.")
 TOO_LATE = error_reply(504, "The request's deadline has passed.")
+SEQUENCE_LOST = error_reply(410, "The sequence's worker is gone, and its state with it. Open a new sequence.")
+
+
+def sequence_starts(request: Request) -> bool:
+    return request.headers.get(SEQUENCE_START, "").lower() == "true"
 
 
 def waited_too_long(milliseconds: int) -> Reply:
@@ -80,10 +90,20 @@ class Launch(Message):
     gpu: int | None
     measures: bool
     is_idempotent: bool | None = None  # None leaves it to the handler.
+    overlap: Literal["threads", "steps"] | None = None
+    concurrency: int = 1
+    has_sequences: bool = False
 
 
 class Batch(Message):
+    first: int  # The first request's number in the `Ledger`.
     requests: list[Request]
+
+
+class Abandon(Message):
+    """Wakes an instance whose requests overlap, for what the `Ledger` says already."""
+
+    number: int
 
 
 class Resize(Message):
@@ -123,18 +143,19 @@ class Chunks(Message):
 
 
 class Results(Message):
+    first: int
     replies: list[Reply]
     metrics: list[MetricUpdate]
     seconds: _Amount
     call_sizes: list[int]  # How many requests each call of the handler took.
 
 
-ToInstance = Launch | Batch | Resize
+ToInstance = Launch | Batch | Abandon | Resize
 FromInstance = Loading | Ready | LoadFailure | Chunks | Results
 
 
 class Ledger:
-    """Which requests an instance has started, and which nobody waits for. Both sides number them from 1.
+    """Which requests an instance has started, and which nobody waits for. The server numbers them from 1.
 
     It lies in shared memory, because a busy handler reads no messages, and those of a killed one may never arrive.
     """
@@ -152,6 +173,9 @@ class Ledger:
         slot = 2 * (number % self._size)
         self._slots[slot] = number
         return self._slots[slot + 1] != number
+
+    def shares_slot(self, number: int, other: int) -> bool:
+        return (number - other) % self._size == 0
 
     def has_started(self, number: int) -> bool:
         return self._slots[2 * (number % self._size)] == number

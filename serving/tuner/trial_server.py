@@ -71,7 +71,8 @@ def _private(settings: ServerSettings, socket: Path, keys: Path) -> ServerSettin
             **dict.fromkeys(("inference_address", "management_address", "metrics_address"), address),
             **dict.fromkeys(("grpc_inference_address", "grpc_management_address"), "127.0.0.1"),
             **dict.fromkeys(("grpc_inference_port", "grpc_management_port"), 0),
-            **dict.fromkeys(("model_store", "servers", "ray_address", "join")),
+            **dict.fromkeys(("model_store", "servers", "ray_address", "join", "quantize", "workflow_store")),
+            **{"hf_models": [], "reload": False, "access_log": False},
             **{"key_file": keys, "token_expiration_min": 10**6, "disable_token_authorization": False},
             **{"load_models": [], "no_config_snapshots": True, "unregister_model_timeout": 1},
         }

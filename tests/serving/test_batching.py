@@ -49,7 +49,9 @@ class Instance:
             ("", each) if isinstance(each, bytes) else ("application/json", json.dumps(each).encode())
             for each in bodies
         ]
-        results = self.runner.run([wire.Request("id", kind, {}, [("body", *each)]) for each in parts])
+        results = self.runner.run(
+            wire.Batch(self.next_number, [wire.Request("id", kind, {}, [("body", *each)]) for each in parts])
+        )
         replies = dict(enumerate(results.replies, self.next_number))
         self.next_number, self.call_sizes = self.next_number + len(bodies), results.call_sizes
         for chunks in self.sent:
@@ -145,7 +147,7 @@ def handle(data, context):
     return data and ["end"] * len(data)
 """)
     batch = [wire.Request(text, "predict", {}, [("body", "", text.encode())]) for text in "ab"]
-    assert [reply.body for reply in instance.runner.run(batch).replies] == [b"end"] * 2
+    assert [reply.body for reply in instance.runner.run(wire.Batch(1, batch)).replies] == [b"end"] * 2
     assert [(n, reply.body) for each in instance.sent for n, reply in each.replies.items()] == [(1, b"a"), (2, b"b")]
 
 

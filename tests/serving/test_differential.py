@@ -42,7 +42,13 @@ IGNORED = {
     "key",
 }
 IGNORED |= {"parallelType", "parallelLevel", "continuousBatching", "useVenv", "stateful", "maxNumSequence"}
-IGNORED |= {"sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize"}
+IGNORED |= {
+    "asyncCommunication",
+    "sequenceBatching",
+    "sequenceMaxIdleMSec",
+    "sequenceTimeoutMSec",
+    "maxSequenceJobQueueSize",
+}
 
 
 def picture():
@@ -215,7 +221,8 @@ def over_http(client, folder, api, method, path, request):
         response.status_code,
         body,
         response.headers.get("x-own"),
-        is_prediction and response.headers.get("content-type"),
+        is_prediction
+        and response.headers.get("content-type", "").removeprefix("application/json"),  # Only we label it.
     )
 
 

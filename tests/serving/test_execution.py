@@ -37,7 +37,7 @@ def test_large_bodies_arrive_whole_beside_small_ones(client, deploy):
 
 def test_only_large_messages_go_through_shared_memory():
     def batch(body):
-        return wire.Batch([wire.Request("1", "predict", {}, [("body", "", body)])])
+        return wire.Batch(1, [wire.Request("1", "predict", {}, [("body", "", body)])])
 
     shared, large = mmap.mmap(-1, 1 << 20), batch(b"x" * 100_000)
     frame = framing.encode(large, shared)

@@ -491,8 +491,8 @@ def test_management_calls_at_random_and_at_once_leave_the_server_whole(shared_se
     [
         "frame(pickle.dumps(Trap()))",
         "framing.HEADER.pack(1 << 60, False, False)",
-        "framing.encode(wire.Results([], [], 0, []))",
-        "framing.encode(wire.Results([wire.Reply(200, b'', {'a': 'b' + chr(10) + 'c: d'})], [], 0, []))",
+        "framing.encode(wire.Results(1, [], [], 0, []))",
+        "framing.encode(wire.Results(1, [wire.Reply(200, b'', {'a': 'b' + chr(10) + 'c: d'})], [], 0, []))",
     ],
     ids=["pickle", "huge", "miscounted", "header"],
 )

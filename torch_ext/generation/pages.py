@@ -12,10 +12,10 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _digest(previous: list[bytes], tokens: "array[int]") -> bytes:
-    """Of the next page. It covers all tokens up to that page's end."""
-    first = len(previous) * PAGE
-    return hashlib.sha256(b"".join(previous[-1:]) + tokens[first : first + PAGE].tobytes()).digest()
+def _digest(previous: list[bytes], sequence: Sequence) -> bytes:
+    """Of the next page. It covers the salt, and all tokens up to that page's end."""
+    first, before = len(previous) * PAGE, previous[-1] if previous else sequence.settings.root_digest
+    return hashlib.sha256(before + sequence.tokens[first : first + PAGE].tobytes()).digest()
 
 
 class PagePool:
@@ -38,7 +38,7 @@ class PagePool:
         may_share = sequence.source is None and sequence.logits is None
         # The last token is always computed, for its logits.
         while may_share and (len(digests) + 1) * PAGE < len(sequence.tokens):
-            if (digest := _digest(digests, sequence.tokens)) not in self._by_digest:
+            if (digest := _digest(digests, sequence)) not in self._by_digest:
                 break
             digests.append(digest)
         shared = [self._by_digest[each] for each in digests]
@@ -62,7 +62,7 @@ class PagePool:
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Offers the pages that its first `tokens` fill."""
         while (len(sequence.digests) + 1) * PAGE <= tokens and sequence.source is None:
-            page, digest = sequence.pages[len(sequence.digests)], _digest(sequence.digests, sequence.tokens)
+            page, digest = sequence.pages[len(sequence.digests)], _digest(sequence.digests, sequence)
             sequence.digests.append(digest)
             if self._by_digest.setdefault(digest, page) == page:
                 self._digests[page] = digest

@@ -1,5 +1,6 @@
 """The arguments of `generate` and `stream`, checked."""
 
+import hashlib
 import math
 import numbers
 from array import array
@@ -52,6 +53,7 @@ class Settings:
     allowed_tokens: AllowedTokens | None = None
     language: str | None = None
     decoder_prompt: Iterable[int] | None = None
+    cache_salt: str = ""
 
     @classmethod
     def of(cls, description: Description, *values: Any, **named: Any) -> Self:
@@ -79,6 +81,9 @@ class Settings:
         if self.language is not None and self.language not in description.languages:
             known = ", ".join(description.languages) or "none"
             raise ValueError(f"{description.architecture} has no language {self.language!r:.40}. It has {known}.")
+        if not isinstance(self.cache_salt, str):
+            raise TypeError("cache_salt takes text. Only prompts with the same one share their cached pages.")
+        self.root_digest = hashlib.sha256(self.cache_salt.encode(errors="surrogatepass")).digest()
         self.preamble = self._preamble()
         stops = description.stop_ids if self.stop_ids is None else self.stop_ids
         self.stops = frozenset(

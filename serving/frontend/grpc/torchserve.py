@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import MethodNotAllowed, ModelNotFound, NoRoom, ServingError, VersionNotFound
 from ...routing.router import Router
-from ...transport.wire import Request
+from ...transport.wire import SEQUENCE_ID, URL_PATH, Request
 from ..bodies import pretty_json, validated
 from ..management import Management, Page, Registration, Scaling
 from ..metadata import is_healthy
@@ -26,17 +26,17 @@ class InferenceService:
 
     async def predictions(self, request: Any, call: Call) -> Fields:
         answers = self.stream_predictions(request, call, is_stream=False)
-        chunks = [fields["prediction"] async for fields in answers]
-        return {"prediction": b"".join(chunks)}
+        chunks = [fields async for fields in answers]
+        return chunks[0] | {"prediction": b"".join(each["prediction"] for each in chunks)}
 
     async def stream_predictions(
         self, request: Any, call: Call, is_stream: bool = True
     ) -> AsyncGenerator[Fields, None]:
         if not request.model_name:
             raise ServingError("Parameter model_name is required.")
-        headers = text_metadata(call) | {"explain": "False", "describe": "False"}
+        headers = text_metadata(call) | {"explain": "False", "describe": "False", URL_PATH: ""}
         if request.sequence_id:
-            headers["ts_request_sequence_id"] = request.sequence_id
+            headers[SEQUENCE_ID] = request.sequence_id
         parts = [(name, "", value) for name, value in request.input.items()]
         job = Request(self._router.new_id(), "predict", headers, parts)
         model = request.model_name, request.model_version
@@ -46,7 +46,7 @@ class InferenceService:
                     reply = await pending.next_reply()
                     if reply.is_error or reply.status >= 400:
                         raise ServingError(reply.body.decode(errors="replace"), reply.status)
-                    yield {"prediction": reply.body}
+                    yield {"prediction": reply.body, "sequence_id": reply.headers.get(SEQUENCE_ID)}
         except (ModelNotFound, VersionNotFound, NoRoom) as error:
             raise ServingError(str(error)) from None  # TorchServe's clients know these refusals as INTERNAL.
 
@@ -57,7 +57,7 @@ class InferenceService:
             try:
                 async with contextlib.aclosing(self.stream_predictions(request, call)) as answers:
                     async for fields in answers:
-                        yield fields | sequence
+                        yield fields | sequence if request.sequence_id else fields
             except ServingError as error:
                 yield {"status": {"code": status_code(error).value[0], "message": str(error)}} | sequence
 

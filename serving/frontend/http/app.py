@@ -12,12 +12,28 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from ...errors import BadRequest, MethodNotAllowed, ResourceNotFound, ServingError, summarize
+from ...errors import (
+    BadRequest,
+    InvalidKey,
+    MethodNotAllowed,
+    ModelNotFound,
+    ResourceNotFound,
+    ServingError,
+    TooManyRequests,
+    summarize,
+)
 from ..bodies import pretty_json
 from ..tokens import Role, Tokens
 
 NOT_ALLOWED = "Requested method is not allowed, please refer to API document."
 _NOT_FOUND = "Requested resource is not found, please refer to API document."
+OPENAI_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/audio/transcriptions"
+_OPENAI_PATH = re.compile(r"/v1/(?!.*[:/](predict|explain)$).*")  # All but KServe's and TorchServe's.
+_OPENAI_CODES = {
+    InvalidKey: "invalid_api_key",
+    ModelNotFound: "model_not_found",
+    TooManyRequests: "rate_limit_exceeded",
+}
 
 
 class PrettyJson(JSONResponse):
@@ -88,7 +104,15 @@ def make_app(groups: Sequence[APIRouter], own: Routes) -> FastAPI:
     return app
 
 
-def error_response(error: ServingError, path: str) -> PrettyJson:
+def openai_error(error: ServingError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": _OPENAI_CODES.get(type(error))}}
+
+
+def error_response(error: ServingError, path: str, has_openai: bool = True) -> PrettyJson:
+    if has_openai and _OPENAI_PATH.fullmatch(path):
+        status = 401 if isinstance(error, InvalidKey) else error.status
+        return PrettyJson(openai_error(error), status, {"retry-after": "1"} if status == 429 else None)
     content = {"code": error.status, "type": error.type_name, "message": str(error)}
     is_open_inference = path == "/v2" or path.startswith("/v2/")  # Its clients read `error`.
     return PrettyJson(content | ({"error": str(error)} if is_open_inference else {}), error.status)
@@ -99,4 +123,5 @@ async def _on_error(request: Request, error: Any) -> PrettyJson:
         error = MethodNotAllowed(NOT_ALLOWED) if error.status_code == 405 else ResourceNotFound(_NOT_FOUND)
     elif isinstance(error, RequestValidationError):
         error = BadRequest(summarize([each | {"loc": each["loc"][1:]} for each in error.errors()]))
-    return error_response(error, request.scope["path"])
+    route = getattr(request.scope.get("route"), "name", "")
+    return error_response(error, request.scope["path"], has_openai=route != "describe_for_kserve")

@@ -9,7 +9,7 @@ from fastapi import Request
 
 from ...errors import BadRequest, TooLarge
 from ...routing.router import Router
-from ...transport.wire import Kind
+from ...transport.wire import ROUTE_METHODS, Kind, Part
 from ..metadata import is_healthy, is_model_ready, model_metadata, server_metadata
 from ..tokens import Tokens
 from .app import PrettyJson, Routes, Version
@@ -34,11 +34,11 @@ class InferenceRoutes(Routes):
         self.add(_ANY, "/v1/models/{name}:explain", self.explain, openapi_extra=_ANY_BODY)
         self.add("POST", f"{model}/explain", self.explain, openapi_extra=_ANY_BODY)
         self.add("GET", "/v2", self.describe_server)
-        self.add("GET", "/v2/health/live", self.live)
-        self.add("GET", "/v2/health/ready", self.ready)
         self.add("GET", f"{model}/ready", self.model_ready)
         self.add("GET", model, self.describe_model)
         self.add(_ANY, "/{name}[/{version}]/predict", self.invoke, openapi_extra=_ANY_BODY)
+        for path in "/predictions/{name}/{version}/{path:path}", "/routes/{name}/{path:path}":
+            self.add(" ".join(ROUTE_METHODS), path, self.call_route, openapi_extra=_ANY_BODY)
 
     async def ping(self) -> PrettyJson:
         """Whether every model's default version has its workers."""
@@ -60,8 +60,7 @@ class InferenceRoutes(Routes):
     async def invoke(self, request: Request, name: str, version: Version) -> Prediction:
         """Predict, with the query's fields in the row."""
         exchange, registry = request.scope["exchange"], self._router.registry
-        parts = [(key, "", value.encode()) for key, value in request.query_params.multi_items()]
-        parts += body_parts(exchange, "predict", await request.body())
+        parts = _query_parts(request) + body_parts(exchange, "predict", await request.body())
         name = name or next((value.decode(errors="replace") for key, _, value in parts if key == "model_name"), "")
         at_start = [name for name, model in registry.defaults.items() if model.is_from_start]
         if not name and len(at_start) != 1:
@@ -72,18 +71,16 @@ class InferenceRoutes(Routes):
         """Predict, with the query's fields in the row. One of them may be `model_name`."""
         return await self.invoke(request, "", None)
 
+    async def call_route(self, request: Request, name: str, version: Version, path: str) -> Prediction:
+        """Run one of the handler's own routes, or the handler with the header `url_path`."""
+        self._router.check_room(name, version)
+        exchange = request.scope["exchange"]
+        parts = _query_parts(request) + body_parts(exchange, "predict", await request.body())
+        return Prediction(submit(self._router, exchange, name, version, "predict", parts, path))
+
     async def describe_server(self) -> Any:
         """The server's name, version and extensions."""
         return server_metadata()
-
-    async def live(self) -> Any:
-        """Whether the server answers at all."""
-        return {"live": True}
-
-    async def ready(self) -> PrettyJson:
-        """Whether every model's default version has its workers."""
-        is_ready = is_healthy(self._router)
-        return PrettyJson({"ready": is_ready}, 200 if is_ready else 400)
 
     async def model_ready(self, name: str, version: Version) -> PrettyJson:
         """Whether the model has its workers."""
@@ -110,3 +107,25 @@ class InferenceRoutes(Routes):
         if not inflater.eof:
             raise BadRequest(f"The body cannot be read as {encoding}. gzip and deflate are supported.")
         return body
+
+
+def probe_routes(router: Router) -> Routes:
+    """They need no key, which a probe could not renew, and so they tell nothing but yes or no."""
+
+    async def live() -> Any:
+        """Whether the server answers at all."""
+        return {"live": True}
+
+    async def ready() -> PrettyJson:
+        """Whether every model's default version has its workers."""
+        is_ready = is_healthy(router)
+        return PrettyJson({"ready": is_ready}, 200 if is_ready else 400)
+
+    routes = Routes(None, "inference")
+    routes.add("GET HEAD", "/v2/health/live", live)
+    routes.add("GET HEAD", "/v2/health/ready", ready)
+    return routes
+
+
+def _query_parts(request: Request) -> list[Part]:
+    return [(key, "", value.encode()) for key, value in request.query_params.multi_items()]

@@ -10,8 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from ...errors import BadRequest, ServingError
 from ...routing.pending import PendingRequest
+from ...routing.prefixes import Hint
 from ...routing.router import Router
-from ...transport.wire import CLIENT_LEFT, JSON_LENGTH_HEADER, Kind, Part, Reply, Request
+from ...transport.wire import CLIENT_LEFT, JSON_LENGTH_HEADER, URL_METHOD, URL_PATH, Kind, Part, Reply, Request
 from ..tokens import Tokens
 from .app import error_response
 from .exchange import Exchange
@@ -28,7 +29,15 @@ _SHORT_CUTS: dict[str, Kind] = {
 
 
 def submit(
-    router: Router, exchange: Exchange, name: str, version: str | None, kind: Kind, parts: list[Part]
+    router: Router,
+    exchange: Exchange,
+    name: str,
+    version: str | None,
+    kind: Kind,
+    parts: list[Part],
+    path: str = "",
+    hint: Hint | None = None,
+    is_stream: bool = False,
 ) -> PendingRequest:
     if len(parts) > 1:
         check_names(parts)
@@ -36,7 +45,9 @@ def submit(
     # The handler reads these flags from a batch's first request, so a client must not be able to set them.
     if "describe" in given:
         headers["describe"] = "False"
-    headers["url_path"], headers["explain"] = "", "True" if kind == "explain" else "False"
+    headers[URL_PATH], headers["explain"] = path, "True" if kind == "explain" else "False"
+    if path:
+        headers[URL_METHOD] = exchange.method
     if kind == "tensors" and JSON_LENGTH_HEADER.lower() in given:
         headers[JSON_LENGTH_HEADER] = given[JSON_LENGTH_HEADER.lower()]
     if (timeout := given.get("x-request-timeout-ms")) is not None:
@@ -45,7 +56,7 @@ def submit(
         seconds = float(timeout) / 1000
     if exchange.is_over:  # Its client has left while the body was being inflated.
         raise ClientDisconnect
-    pending = router.submit(name, version, Request(exchange.id, kind, headers, parts), seconds)
+    pending = router.submit(name, version, Request(exchange.id, kind, headers, parts), seconds, is_stream, hint)
     exchange.on_close = pending.abandon
     return pending
 
@@ -68,7 +79,7 @@ class Prediction(Response):
                 status = 507 if reply.status == 413 else reply.status  # As TorchServe.
                 raise ServingError(reply.body.decode(errors="replace"), status)
         except ServingError as error:
-            return await error_response(error, scope["path"])(scope, receive, send)
+            return await error_response(self.refusal(error), scope["path"])(scope, receive, send)
         await send({"type": "http.response.start", "status": reply.status, "headers": _headers(reply)})
         while not reply.is_error:
             has_more = self._pending.has_more
@@ -77,7 +88,17 @@ class Prediction(Response):
                 return
             reply = await self._pending.next_reply()
         if reply != CLIENT_LEFT:
-            log.warning("The stream of %s broke off: %s", scope["path"], reply.body.decode(errors="replace"))
+            cause = ServingError(reply.body.decode(errors="replace"), reply.status)
+            log.warning("The stream of %s broke off: %s", scope["path"], cause)
+            if words := self.last_words(cause):
+                await send({"type": "http.response.body", "body": words})
+
+    def refusal(self, error: ServingError) -> ServingError:
+        return error
+
+    def last_words(self, error: ServingError) -> bytes:
+        """For a stream that has failed. Without any, its client can tell from the missing last chunk."""
+        return b""
 
 
 class ShortCut:

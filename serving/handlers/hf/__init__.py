@@ -1,0 +1,1 @@
+"""The handler behind `--hf`: a checkpoint of transformers, answering OpenAI's API."""

@@ -1,0 +1,104 @@
+"""Embeddings and reranking. sentence-transformers reads the checkpoint, so the pooling is the model's own."""
+
+import base64
+import copy
+import secrets
+import threading
+from typing import Any
+
+import numpy as np
+
+from torchkiln.torch_ext import compile_module
+
+from ..context import Context
+from .batching import LengthBatcher
+from .parameters import Embedding, Refusal, Reranking
+
+try:
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+except ModuleNotFoundError as error:
+    error.add_note("Embeddings and reranking need sentence-transformers: pip install 'torchkiln[hf]'")
+    raise
+
+_MAX_CHARACTERS = 1 << 20  # Of one text. A longer one is refused without being read.
+_WARM_UPS = (3, 20), (5, 30), (1, 20)  # Texts and words. After these, no other size is compiled.
+
+
+class _Encoder:
+    def __init__(self, model: Any, name: str, options: dict[str, Any]) -> None:
+        self._model, self._name = compile_module(model.eval(), {"freeze": True} | options), name
+        # A tokenizer holds the settings of its last call, so counting has one of its own.
+        self._tokenizer, self._counting = copy.deepcopy(model.tokenizer), threading.Lock()
+        self._batcher = LengthBatcher(self._run)
+        for count, words in _WARM_UPS:
+            self._batcher.map([self._sample("word " * (words - n)) for n in range(count)], [words] * count)
+
+    def _sample(self, text: str) -> Any:
+        return text
+
+    def _run(self, inputs: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def _map(
+        self, inputs: list[Any], param: str, truncates: bool, context: Context
+    ) -> tuple[list[Any], dict[str, int]]:
+        """The results, and the usage."""
+        limit = self._model.max_seq_length
+        if any(len(each if isinstance(each, str) else "".join(each)) > _MAX_CHARACTERS for each in inputs):
+            raise Refusal(f"A text has at most {_MAX_CHARACTERS:,} characters.", param, "context_length_exceeded")
+        with self._counting:
+            lengths = [len(ids) or 1 for ids in self._tokenizer(inputs, verbose=False)["input_ids"]]
+        if not truncates and (longest := max(lengths)) > limit:
+            raise Refusal(
+                f"{param}[{lengths.index(longest)}] has {longest:,} tokens, and {self._name} reads {limit:,}. "
+                'Split it, or pass "truncate": true to have the rest left out.',
+                param,
+                "context_length_exceeded",
+            )
+        lengths = [min(each, limit) for each in lengths]
+        return self._batcher.map(inputs, lengths, context), dict.fromkeys(
+            ("prompt_tokens", "total_tokens"), sum(lengths)
+        )
+
+
+class Embedder(_Encoder):
+    def __init__(self, source: str, name: str, options: dict[str, Any], device: str) -> None:
+        super().__init__(SentenceTransformer(source, device=device), name, options)
+        self._dimensions = len(self._batcher.map(["word"], [1])[0])
+
+    def embed(self, body: Any, context: Context) -> dict[str, Any]:
+        given = Embedding.read(body)
+        if given.dimensions not in (None, self._dimensions):
+            raise Refusal(f"The embeddings of {self._name} have {self._dimensions} dimensions.", "dimensions")
+        vectors, usage = self._map(given.input, "input", given.truncate, context)
+        is_packed = given.encoding_format == "base64"
+        encoded = (base64.b64encode(each.tobytes()).decode() if is_packed else each.tolist() for each in vectors)
+        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(encoded)]
+        return {"object": "list", "data": data, "model": self._name, "usage": usage}
+
+    def _run(self, inputs: list[Any]) -> Any:
+        return np.asarray(self._model.encode(inputs, batch_size=len(inputs), show_progress_bar=False), "<f4")
+
+
+class Reranker(_Encoder):
+    def __init__(self, source: str, name: str, options: dict[str, Any], device: str) -> None:
+        if (model := CrossEncoder(source, device=device)).num_labels != 1:
+            raise ValueError(f"{name} has several labels, so it is no reranker. The handler text_classifier serves it.")
+        super().__init__(model, name, options)
+
+    def rerank(self, body: Any, context: Context) -> dict[str, Any]:
+        given = Reranking.read(body)
+        pairs = [(given.query, document) for document in given.documents]
+        scores, usage = self._map(pairs, "documents", given.truncate, context)
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": given.documents[index]}} if given.return_documents else {})
+            for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: given.top_n]
+        ]
+        return {"id": f"rerank-{secrets.token_hex(12)}", "model": self._name, "results": results, "usage": usage}
+
+    def _sample(self, text: str) -> Any:
+        return "word", text
+
+    def _run(self, inputs: list[Any]) -> Any:
+        return self._model.predict(inputs, batch_size=len(inputs), show_progress_bar=False).tolist()
