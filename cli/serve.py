@@ -125,6 +125,8 @@ def serve(
         flags |= {key: value for key, value in keys.items() if value is not None}  # An empty one is refused.
         flags |= _pairs(properties or [])
         settings = server_settings(properties_file(ts_config), flags, os.environ, port)
+        if settings.reload and not lone:
+            raise SettingError("--reload goes with one handler's file, as in `torchkiln serve handler.py --reload`.")
         if settings.join and (handler or models or hf):
             raise SettingError("A router that joins serves the cluster's models, so it takes none of its own.")
         if not (lone or settings.model_store or settings.load_models or settings.hf_models or settings.join):

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import typer
 
@@ -10,7 +10,7 @@ from torchkiln.cli.main import app
 from torchkiln.serving.archives.manifest import BUILT_IN_HANDLERS
 from torchkiln.serving.config import model, server
 from torchkiln.serving.frontend.grpc import descriptors, open_inference, torchserve
-from torchkiln.serving.frontend.http import inference, management
+from torchkiln.serving.frontend.http import inference, management, openai, workflows
 from torchkiln.serving.frontend.http.app import Routes, make_app
 from torchkiln.torch_ext import options
 from torchkiln.torch_ext.weights import formats
@@ -60,9 +60,11 @@ def flags(name, command):
 
 
 def routes():
-    any_ = Mock()
+    any_ = MagicMock()
     groups = inference.InferenceRoutes(any_, any_, 0), management.ManagementRoutes(any_, any_, True)
     groups += management.token_routes(any_, any_), management.metrics_routes(any_, True)
+    groups += inference.probe_routes(any_), openai.OpenAiRoutes(any_, any_)
+    groups += tuple(workflows.workflow_routes(any_, any_, any_, ["inference", "management"]))
     apps = {"serve": make_app(groups, Routes(None, "API")), "studies": service.make_app(open_store("sqlite://"))}
     for command, served in apps.items():
         for path, operations in served.openapi()["paths"].items():

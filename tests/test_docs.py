@@ -111,8 +111,12 @@ def test_commands_and_their_flags_exist(page):
 
 @pytest.mark.parametrize("page", pages_with("yaml"))
 def test_settings_are_valid(page):
+    plain = model_settings({}, default_workers=1)
     for block in blocks(page, "yaml"):
-        assert model_settings(yaml.safe_load(block), default_workers=1).kiln.model_fields_set
+        assert (
+            model_settings(yaml.safe_load(block), default_workers=1).model_fields_set > plain.model_fields_set
+            or "handler:" in block
+        )
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -33,7 +33,7 @@ _LIKENESS = 0.6  # For a hint at a key that is refused in any case.
 MAX_CONCURRENCY = 1024
 _USUAL_CONCURRENCY = 64
 _USUAL_SEQUENCES, _USUAL_IDLE_MS = 1000, 600_000
-_UNSUPPORTED = {"paralleltype", "parallellevel", "torchrun", "usevenv"}
+_UNSUPPORTED = {"paralleltype", "parallellevel", "torchrun"}
 
 
 class Delay(NamedTuple):

@@ -10,6 +10,7 @@ from ..transport.messages import GetStatuses
 from ..transport.records import Key, Model, ModelView, PoolStatus, ServerView, Verdict, WorkerStatus, Workflow
 
 Fields = dict[str, Any]
+_UNLISTED = {"kiln", "device_type", "device_ids", "job_queue_size", "sequence_batching", "async_communication"}
 
 
 async def describe_model(router: Router, model: Model) -> Fields:
@@ -25,7 +26,8 @@ async def describe_model(router: Router, model: Model) -> Fields:
         "modelVersion": model.version,
         "modelUrl": model.entry.shown_url,
         "runtime": "python",
-        **settings.model_dump(by_alias=True, exclude={"kiln", "device_type", "device_ids", "job_queue_size"}),
+        **settings.model_dump(by_alias=True, exclude=_UNLISTED),
+        "stateful": settings.sequence_batching,
         "deviceType": "gpu" if has_gpus and settings.device_type != "cpu" else "cpu",
         "loadedAtStartup": model.is_from_start,
         "workers": workers,

@@ -126,7 +126,7 @@ class BaseHandler:
         if counts and isinstance(results, list) and len(results) == sum(counts):
             each = iter(results)
             results = [next(each) if count == 1 else list(itertools.islice(each, count)) for count in counts]
-        context.metrics.add_time("HandlerTime", round((time.perf_counter() - started) * 1000, 2))
+        context.metrics.add_time("HandlerTime", (time.perf_counter() - started) * 1e5 // 1 / 100)  # `round` is slow.
         return results
 
     def explain_handle(self, data_preprocess: Any, raw_data: list[Any]) -> list[Any]:

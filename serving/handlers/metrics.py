@@ -131,7 +131,7 @@ class Metrics:
         is_plain = type(value) is float and metric_type is MetricTypes.GAUGE and not dimensions
         if not is_plain or (name, metric_type) not in self._declared:
             self.add_metric(name, value, unit, idx, dimensions, metric_type)
-        else:  # Every batch reports two of these.
+        else:  # Every batch reports one of these.
             self._updates.append(("gauge", _text(name), self._labels, value))
 
     def add_size(

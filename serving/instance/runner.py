@@ -128,7 +128,6 @@ class Runner:
         if readable := list(filter(self._admit, tasks)):
             self._run_groups(self._batcher.groups(readable) if len(readable) > 1 else [readable], call_sizes)
         seconds = time.perf_counter() - started
-        self.context.metrics.add_time("PredictionTime", round(seconds * 1000, 2))
         answers = [task.reply or _SENT for task in tasks]
         return Results(batch.first, answers, self.context.metrics.take_updates(), seconds, call_sizes)
 

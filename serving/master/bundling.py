@@ -74,7 +74,7 @@ def _pack(deployment: Deployment, bundle: Path, settings: ServerSettings, is_pro
 def _withheld(deployment: Deployment, paths: Collection[Path], settings: ServerSettings, is_project: bool) -> set[Path]:
     """The server's own files, and a project's secrets, unless the model's settings name them."""
     recipe = deployment.recipe
-    own = {path.resolve() for path in (settings.key_file, settings.private_key_file, settings.state_file, LOG) if path}
+    own = {path.resolve() for path in (*settings.private_files, LOG)}
     named = [*recipe.warmup, *filter(None, map(recipe.manifest["model"].get, FILE_KEYS))]
     files = {path for path in paths if path.is_file()} - {Path(recipe.folder, name) for name in named}
     return {path for path in files if path.resolve() in own or (is_project and is_secret(path))}

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..archives.checkpoints import checkpoint_archive
 from ..archives.store import ModelStore
 from ..config.server import ServerSettings
-from ..errors import Conflict, InvalidModel, ServingError, SettingError, VersionNotFound
+from ..errors import Conflict, InvalidModel, ServingError, VersionNotFound
 from ..transport.records import Entry, Key, Model, WorkflowEntry
 from .preparing import prepare
 from .registry import Registry
@@ -51,8 +51,6 @@ class Master:
         return not (self._state_file or self._settings.no_config_snapshots)
 
     async def start(self, handler: LoneHandler | None) -> None:
-        if self._settings.reload and not handler:
-            raise SettingError("--reload goes with one handler's file, as in `torchkiln serve handler.py --reload`.")
         saved = self._read_state(handler)
         for source in self._settings.hf_models:
             self.add(self._open_checkpoint(source))

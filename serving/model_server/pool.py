@@ -34,6 +34,7 @@ class Pool:
         self.queue = JobQueue() if self._sequences is None else self._sequences
         self.workers, self._usage = WorkerGroup(self, groups), Usage()
         self._metrics, self._labels, self._changed = metrics, model_labels(*deployment.key), changed
+        self._handlers_labels = ("ModelName", deployment.recipe.name), ("Level", "Model")
         self._last_loaded = wire.Ready(None, False, None)
         self._batch_seconds = _AHEAD_SECONDS  # Rises at once and sinks slowly.
         self._sent_ahead = 0  # Requests. They still count as waiting.
@@ -174,6 +175,7 @@ class Pool:
         return 1 if self.deployment.settings.overlap else self.deployment.settings.batch_size
 
     def _account(self, results: wire.Results, jobs: list[Job]) -> None:
+        results.metrics.append(("gauge", "PredictionTime", self._handlers_labels, results.seconds * 1e5 // 1 / 100))
         self._metrics.apply(results.metrics)
         for size in results.call_sizes:
             self._metrics.observe(("kiln_batch_size", self._labels), size)

@@ -406,3 +406,36 @@ def test_a_lone_handler_takes_its_neighbours_along_and_routers_share_their_keys(
         headers = key(first, "inference")
         one.server.process.terminate()
         other.wait_for(lambda: other.inference.get("/ping", headers=headers).status_code == 500)
+
+
+def test_a_sequence_keeps_to_one_server(cluster):
+    deploy(cluster, workers=3, sequenceBatching=True, kiln={"backup": EARLY})
+
+    def pid(name):
+        headers = {"ts_request_sequence_id": str(name)}
+        return cluster.inference.post("/predictions/probe", json={"who": 0, "sleep": 0.005}, headers=headers).json()[
+            "pid"
+        ]
+
+    with ThreadPoolExecutor(6) as pool:
+        first, second = (list(pool.map(pid, range(40))) for _ in range(2))
+    assert first == second and len(set(first)) == 3
+
+
+def test_a_prompt_goes_where_its_beginning_went_unless_that_server_is_far_busier(cluster, tmp_path):
+    deploy(cluster, workers=3, kiln={"concurrency": 4, "backup": {"after": "never"}})
+
+    def pid(topic, ending="", key="a", **order):
+        body = {"prompt": f"{topic} " * 400 + ending, "max_tokens": 1, "who": 0, **order}
+        return cluster.inference.post("/v1/completions", json=body, headers={"Authorization": key}).json()["pid"]
+
+    homes = [pid(topic) for topic in range(20)]
+    assert [pid(topic, "and more") for topic in range(20)] == homes and len(set(homes)) > 1
+    assert [pid(topic, key="b") for topic in range(20)] != homes
+    with ThreadPoolExecutor() as pool:
+        note, gate = tmp_path / "note", tmp_path / "gate"
+        long = pool.submit(pid, 0, max_tokens=1000, note=str(note), until=str(gate))
+        cluster.wait_for(note.exists)
+        elsewhere = pid(0)
+        gate.touch()
+    assert long.result() == homes[0] != elsewhere

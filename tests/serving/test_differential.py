@@ -27,7 +27,7 @@ from tests.serving.harness import HANDLERS, Client, archive, key, serving
 
 JSON, TEXT = {"Content-Type": "application/json"}, {"Content-Type": "text/plain"}
 TENSOR = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1.5, 2]}
-# Of the moment or of the process, or for features that we do not have.
+# Of the moment or of the process, for features that we do not have, or with other defaults.
 IGNORED = {
     "startTime",
     "memoryUsage",
@@ -41,14 +41,8 @@ IGNORED = {
     "expiration time",
     "key",
 }
-IGNORED |= {"parallelType", "parallelLevel", "continuousBatching", "useVenv", "stateful", "maxNumSequence"}
-IGNORED |= {
-    "asyncCommunication",
-    "sequenceBatching",
-    "sequenceMaxIdleMSec",
-    "sequenceTimeoutMSec",
-    "maxSequenceJobQueueSize",
-}
+IGNORED |= {"parallelType", "parallelLevel", "useVenv", "maxNumSequence"}
+IGNORED |= {"sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize"}
 
 
 def picture():

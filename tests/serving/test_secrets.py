@@ -52,7 +52,9 @@ def test_ray_gets_a_project_without_its_secrets_and_runs_it_at_full_priority(pro
     """Nor does any link, Ray's own included, show a secret, a request or the project."""
     with ray_cluster() as ray, captured("lo") if ray.is_private else contextlib.nullcontext() as traffic:
         ray.add_node()
+        (project / "lasting").write_text("96861f70df626ba57e36baf4911d80f9")
         arguments = "lister.py", "--ray", ray.address, "--set", "key_file=own", *unix_addresses(project)
+        arguments += "--inference-keys-file", "lasting"
         with serving(project, *arguments, environment=ray.environment | SECRET) as client:
             key = json.loads((project / "own").read_text())["inference"]["key"]
             answer = ask_over_unix(project, "lister", key, "a private request").json()
