@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +21,10 @@ def blocking(function: Entry) -> Entry:
     if not inspect.iscoroutinefunction(function):
         return function
 
+    loop = _event_loop()
+
     def call(given: Any, context: Context) -> Any:
-        future = asyncio.run_coroutine_threadsafe(function(given, context), _event_loop())
+        future = asyncio.run_coroutine_threadsafe(function(given, context), loop)
         context.on_abandoned(future.cancel)
         try:
             return future.result()
@@ -34,7 +37,14 @@ def blocking(function: Entry) -> Entry:
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="kiln-event-loop", daemon=True).start()
+
+    def run() -> None:
+        try:
+            loop.run_forever()
+        finally:  # A handler's SystemExit ends the loop, and must end the process as it would on the main thread.
+            os._exit(1)
+
+    threading.Thread(target=run, name="kiln-event-loop", daemon=True).start()
     return loop
 
 

@@ -83,6 +83,13 @@ class Instance:
             return self._places
         return self._places - len(self.batches) if self._overlaps and not self._running[0].crashes else 0
 
+    def admits(self, job: Job) -> bool:
+        """Beside what it runs. Under continuous batching that means in the same call, which holds one kind."""
+        if not self.batches:
+            return True
+        is_stepping = self._owner.deployment.settings.overlap == "steps"
+        return not job.crashes and not (is_stepping and job.request.kind != self._running[0].request.kind)
+
     def run(self, jobs: list[Job], now: float) -> None:
         is_first, number, ledger = not self.batches, self._next_number, self.process.ledger
         if is_first:

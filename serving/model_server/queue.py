@@ -51,7 +51,7 @@ class JobQueue:
     def take_batch(self, instance: Instance, max_size: int, now: float) -> list[Job]:
         """Whatever is waiting. Batches grow by themselves while the instances are busy."""
         jobs = self.jobs
-        if jobs[0].crashes and instance.batches:
+        if not instance.admits(jobs[0]):
             return []
         batch = [first := jobs.popleft()]
         kind = first.request.kind

@@ -25,6 +25,8 @@ class SequenceQueue(JobQueue):
     def objection(self, job: Job) -> Reply | None:
         """Opens its sequence if that is new."""
         settings, name = self._settings, _name(job)
+        if job.request.kind == "describe":
+            return None
         if _is_lost(self._open.get(name)) and sequence_starts(job.request):
             del self._open[name]
         if name not in self._open and sum(not _is_lost(each) for each in self._open.values()) >= settings.sequences:
@@ -42,7 +44,7 @@ class SequenceQueue(JobQueue):
         for job in list(self.jobs):
             name = _name(job)
             sequence = self._open.setdefault(name, _Sequence(now, now))  # An earlier request may have ended it.
-            is_ours = name not in taken and (sequence.home or instance) is instance
+            is_ours = name not in taken and (sequence.home or instance) is instance and instance.admits(job)
             if is_ours and (not batch or job.request.kind == batch[0].request.kind == "predict"):
                 sequence.home = instance
                 self.jobs.remove(job)
@@ -60,7 +62,8 @@ class SequenceQueue(JobQueue):
     def note_answer(self, job: Job, reply: Reply, now: float) -> None:
         if sequence := self._open.get(_name(job)):
             sequence.used_at = now
-            if SEQUENCE_END in reply.headers:
+            is_in_vain = job.request.kind == "describe" or reply.is_error or job.is_done  # No client learns its id.
+            if SEQUENCE_END in reply.headers or (is_in_vain and sequence_starts(job.request)):
                 del self._open[_name(job)]
 
     def tidy(self, now: float) -> None:
@@ -71,7 +74,9 @@ class SequenceQueue(JobQueue):
         busy = {*map(_name, self.jobs), *(_name(job) for home in homes for job in home.jobs)}
         max_idle, max_age = self._settings.sequence_max_idle_m_sec / 1000, self._settings.sequence_timeout_m_sec / 1000
         for name, each in list(self._open.items()):
-            if name not in busy and (now - each.used_at > max_idle or 0 < max_age < now - each.opened_at):
+            if name not in busy and (
+                not each.home or now - each.used_at > max_idle or 0 < max_age < now - each.opened_at
+            ):
                 del self._open[name]
 
 

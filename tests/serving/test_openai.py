@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import socket
+import time
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,8 @@ from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.serving.harness import key, serving
+from torchkiln.serving import Context
+from torchkiln.serving.handlers.hf.batching import LengthBatcher, by_length
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT, RERANKER, LISTENER = "./chat", "reranker", "listener"
@@ -152,6 +155,7 @@ def keeps_even_a_random_model_to_a_schema(server):
 
     answer = server.openai.chat.completions.parse(model=CHAT, messages=HELLO, response_format=Pet, n=4, seed=0)
     assert [type(each.message.parsed) for each in answer.choices] == [Pet] * 4
+    assert say(server, messages=[*HELLO, answer.choices[0].message, *HELLO]).usage.completion_tokens == 8
 
 
 def calls_tools_and_reads_their_results(server):
@@ -168,11 +172,40 @@ def calls_tools_and_reads_their_results(server):
     assert say(server, messages=history, tools=[WEATHER]).usage.completion_tokens == 8
 
 
+def holds_only_a_strict_tool_to_every_keyword(server):
+    def call(**function):
+        tool = {"type": "function", "function": {"name": "f", **function}}
+        return say(server, tools=[tool], tool_choice=tool, max_tokens=100).choices[0].message.tool_calls[0].function
+
+    unique = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True, "maxItems": 0}}}
+    assert call(parameters=unique).name == "f" and call(parameters={}).arguments == "{}"
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        call(parameters=unique, strict=True)
+
+
+def neither_repeats_nor_drops_broken_characters(server):
+    half, _ = server.made["chat"][1].encode("\U0001f600")[:2]
+    [cat] = server.made["chat"][1].encode(" cat")
+    for prompt, token, expected in (
+        ("bad \ufffd", cat, " cat cat"),
+        ([cat, half], cat, " cat cat"),
+        ("a", half, "\ufffd" * 2),
+    ):
+        answer = server.openai.completions.create(model=CHAT, prompt=prompt, max_tokens=2, logit_bias={token: 100})
+        assert answer.choices[0].text == expected
+
+
+def stops_more_choices_than_run_at_once(server):
+    [cat] = server.made["chat"][1].encode(" cat")
+    answer = say(server, n=70, stop="cat cat", logit_bias={cat: 100}, max_tokens=4000)
+    assert {each.message.content for each in answer.choices} == {" "} and answer.usage.completion_tokens == 140
+
+
 def refuses_what_it_cannot_honour(server):
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     unknown_type = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "colour"}}}
     for more, cause in [
-        ({"modalities": ["audio"]}, "modalities is not supported"),
+        ({"prediction": {"type": "content", "content": "a"}}, "prediction is not supported"),
         ({"messages": picture}, "Only parts of the type"),
         ({"temperature": 3}, "temperature"),
         ({"max_tokens": 5000}, "The context holds 4,096"),
@@ -221,9 +254,9 @@ def embeds_as_sentence_transformers_does(server):
     np.testing.assert_allclose([each.embedding for answer in answers for each in answer.data], expected, atol=1e-4)
     one = server.openai.embeddings.create(model=EMBEDDER, input=texts[0], encoding_format="float")
     np.testing.assert_allclose(one.data[0].embedding, expected[0], atol=1e-4)
-    with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 302 tokens"):
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\] is longer than the 256 tokens"):
         server.openai.embeddings.create(model=EMBEDDER, input=["a", "a " * 300])
-    cut = server.openai.embeddings.create(model=EMBEDDER, input="a " * 300, extra_body={"truncate": True})
+    cut = server.openai.embeddings.create(model=EMBEDDER, input="a " * 300_000, extra_body={"truncate": True})
     np.testing.assert_allclose(cut.data[0].embedding, model.encode("a " * 300), atol=1e-4)
     langchain = OpenAIEmbeddings(model=EMBEDDER, **server.access, check_embedding_ctx_length=False)
     np.testing.assert_allclose(langchain.embed_documents(texts), expected, atol=1e-4)
@@ -308,6 +341,9 @@ CHECKS = [
     honours_bias_and_penalties,
     keeps_even_a_random_model_to_a_schema,
     calls_tools_and_reads_their_results,
+    holds_only_a_strict_tool_to_every_keyword,
+    neither_repeats_nor_drops_broken_characters,
+    stops_more_choices_than_run_at_once,
     refuses_what_it_cannot_honour,
     reuses_a_prefix,
     embeds_as_sentence_transformers_does,
@@ -326,3 +362,24 @@ def test_openais_api(tmp_path, subtests):
             with subtests.test(check.__name__):
                 check(server)
         assert "Traceback" not in server.server.log, server.server.log
+
+
+def test_a_small_request_passes_a_large_one_which_shows_signs_of_life():
+    order, signs, context = [], [], Context("m", ".", {})
+    context.on_progress = lambda: signs.append(len(order))
+    batcher = LengthBatcher(lambda batch: time.sleep(0.03) or order.extend(batch) or batch)
+    with ThreadPoolExecutor() as pool:
+        large = pool.submit(batcher.map, range(20), [2048] * 20, context)
+        while not order:
+            time.sleep(0.001)
+        assert batcher.map(["small"], [3]) == ["small"] and not large.done()
+    assert large.result() == list(range(20)) and signs
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_batches_by_length_cover_all_texts_and_pad_little(seed):
+    generator = random.Random(seed)
+    lengths = sorted(min(round(generator.lognormvariate(3, 1)) + 2, 512) for _ in range(256))
+    batches = [lengths[part] for part in by_length(lengths)][::-1]
+    assert [each for batch in batches for each in batch] == lengths
+    assert sum(len(batch) * batch[-1] for batch in batches) < 1.15 * sum(lengths)

@@ -61,6 +61,7 @@ def test_async_handlers_overlap_and_are_cancelled(client, deploy_as, tmp_path):
     answers = three_at_once(client)
     assert [each.text for each in answers] == list("abc")
     assert all(f"[{each.headers['x-request-id']}] They have met." in client.server.log for each in answers)
+    assert post(client, exit=1).json()["message"] == "Worker died."
 
 
 def test_a_concurrent_call_takes_one_request(deploy_as):
@@ -108,6 +109,8 @@ def test_a_sequence_never_goes_on_without_its_state(client, deploy_as):
 
 def test_sequences_are_limited_and_end_by_their_header_or_by_idling(client, deploy_as):
     deploy_as("sequences", sequenceBatching=True, maxNumSequence=1, sequenceMaxIdleMSec=500)
+    client.management.get("/models/probe?customized=true")
+    assert client.inference.post("/predictions/probe", json=7).status_code == 503  # Neither leaves a sequence open.
     assert step(client, "a").status_code == 200 and "maxNumSequence" in step(client, "b").text
     assert step(client, "a", end=1).status_code == step(client, "b").status_code == 200
     since = time.monotonic()

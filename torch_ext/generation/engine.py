@@ -129,6 +129,11 @@ class Engine:
         """Those of the pages that no running sequence holds."""
         return self._scheduler.pool.free * PAGE
 
+    @property
+    def steps(self) -> int:
+        """Those that it has run. While this grows, a stream that is silent only waits for its turn."""
+        return self._scheduler.steps
+
     def save(self, path: str | os.PathLike[str]) -> None:
         if (stored := self._programs.contents) is None:
             raise ValueError("Only an engine that runs C++ on the CPU can be saved.")

@@ -29,6 +29,7 @@ _THREAD_NAME = "kiln-engine"
 class Scheduler:
     def __init__(self, stepper: Stepper, pool: PagePool) -> None:
         self.stepper, self.pool, self.description = stepper, pool, stepper.programs.description
+        self.steps = 0
         self._start_afresh()
         _SCHEDULERS.add(self)
 
@@ -79,6 +80,7 @@ class Scheduler:
             try:
                 if spans:
                     results, logits = self.stepper.step(spans)
+                    self.steps += 1
                 with self._lock:  # Not `_locked`, which would be a tenth of a step's Python.
                     self._is_busy = True
                     try:

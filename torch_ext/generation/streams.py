@@ -1,5 +1,7 @@
 """What callers get of a sequence."""
 
+import contextlib
+import queue
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -31,6 +33,7 @@ class Stream(Iterator[Any]):
     def __init__(self, scheduler: Scheduler, sequence: Sequence, tokenizer: Tokenizer | None) -> None:
         self.ids: list[int] = []  # The new ones that have been read.
         self._scheduler, self._sequence, self._has_ended = scheduler, sequence, False
+        self._peeked: list[list[float] | None] = []  # At most one.
         self._text = Detokenizer(tokenizer) if tokenizer else None
 
     def __del__(self) -> None:
@@ -46,9 +49,20 @@ class Stream(Iterator[Any]):
         """Those of the prompt that were not computed again."""
         return self._sequence.reused
 
+    def poll(self, seconds: float = 0) -> int:
+        """The tokens that can be read at once, counting the end as one. It waits so long for there to be any."""
+        if seconds > 0 and not self._peeked:
+            with contextlib.suppress(queue.Empty):
+                self._peeked.append(self._sequence.results.get(timeout=seconds))
+        return len(self._peeked) + self._sequence.results.qsize()
+
+    def join(self, seconds: float | None = None) -> None:
+        """Waits for its end, for at most so long. Unlike reading, that takes no time from the steps."""
+        self._sequence.ended.wait(seconds)
+
     def __next__(self) -> Any:
         sequence, count = self._sequence, self._sequence.settings.logprobs
-        while not self._has_ended and (result := sequence.results.get()) is not None:
+        while not self._has_ended and (result := self._take()) is not None:
             self.ids.append(token := int(result[0]))
             is_stop = token in sequence.settings.stops
             is_last = is_stop or sequence.prompt_length + len(self.ids) == sequence.limit
@@ -65,6 +79,9 @@ class Stream(Iterator[Any]):
             raise sequence.error
         raise StopIteration
 
+    def _take(self) -> list[float] | None:
+        return self._peeked.pop() if self._peeked else self._sequence.results.get()
+
     def close(self) -> None:
         """Frees its pages at once. Any thread may call this."""
         self._has_ended = True
@@ -79,7 +96,7 @@ class Stream(Iterator[Any]):
 
 def result_of(stream: Stream) -> Any:
     sequence = stream._sequence
-    sequence.ended.wait()  # Waking for each token would take a core from the steps.
+    stream.join()
     items = list(stream)
     if sequence.settings.logprobs is None:
         return "".join(items) if stream._text else items

@@ -21,6 +21,7 @@ except ModuleNotFoundError as error:
     raise
 
 _MAX_CHARACTERS = 1 << 20  # Of one text. A longer one is refused without being read.
+_COUNTED_AT_ONCE = 32
 _WARM_UPS = (3, 20), (5, 30), (1, 20)  # Texts and words. After these, no other size is compiled.
 
 
@@ -43,22 +44,34 @@ class _Encoder:
         self, inputs: list[Any], param: str, truncates: bool, context: Context
     ) -> tuple[list[Any], dict[str, int]]:
         """The results, and the usage."""
-        limit = self._model.max_seq_length
-        if any(len(each if isinstance(each, str) else "".join(each)) > _MAX_CHARACTERS for each in inputs):
-            raise Refusal(f"A text has at most {_MAX_CHARACTERS:,} characters.", param, "context_length_exceeded")
-        with self._counting:
-            lengths = [len(ids) or 1 for ids in self._tokenizer(inputs, verbose=False)["input_ids"]]
-        if not truncates and (longest := max(lengths)) > limit:
-            raise Refusal(
-                f"{param}[{lengths.index(longest)}] has {longest:,} tokens, and {self._name} reads {limit:,}. "
-                'Split it, or pass "truncate": true to have the rest left out.',
-                param,
-                "context_length_exceeded",
-            )
+        limit, read, lengths = self._model.max_seq_length, list[Any](), list[int]()
+        for start in range(0, len(inputs), _COUNTED_AT_ONCE):
+            read += (some := [self._shortened(each, param) for each in inputs[start : start + _COUNTED_AT_ONCE]])
+            lengths += self._count(some)
+            if not truncates and max(lengths) > limit:
+                raise Refusal(
+                    f"{param}[{lengths.index(max(lengths))}] is longer than the {limit:,} tokens that {self._name} "
+                    'reads. Split it, or pass "truncate": true to have the rest left out.',
+                    param,
+                    "context_length_exceeded",
+                )
         lengths = [min(each, limit) for each in lengths]
-        return self._batcher.map(inputs, lengths, context), dict.fromkeys(
-            ("prompt_tokens", "total_tokens"), sum(lengths)
-        )
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(lengths))
+        return self._batcher.map(read, lengths, context), usage
+
+    def _count(self, inputs: list[Any]) -> list[int]:
+        with self._counting:
+            return [len(ids) or 1 for ids in self._tokenizer(inputs, verbose=False)["input_ids"]]
+
+    def _shortened(self, text: Any, param: str) -> Any:
+        """Without what lies far past the model's reach, which would take seconds to split into tokens."""
+        if not isinstance(text, str):
+            return tuple(self._shortened(each, param) for each in text)
+        if len(text) > _MAX_CHARACTERS:
+            raise Refusal(f"A text has at most {_MAX_CHARACTERS:,} characters.", param, "context_length_exceeded")
+        size = 16 * (limit := self._model.max_seq_length)
+        part = text[-size:] if self._tokenizer.truncation_side == "left" else text[:size]
+        return part if len(text) > size and self._count([part])[0] > 2 * limit else text
 
 
 class Embedder(_Encoder):

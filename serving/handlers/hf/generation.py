@@ -13,13 +13,16 @@ from torchkiln.torch_ext import Engine
 
 from ..context import Context, send_intermediate_predict_response
 from ..metrics import MetricTypes
-from .choices import Choice
+from .choices import Calls, Choice
 from .grammars import Grammars
 from .parameters import MAX_CHOICES, Chat, Completion, Generation, Refusal
 from .responses import ChatShape, CompletionShape, Fields
 from .tools import callable_tools, template_arguments
 
 _MAX_CHARACTERS_A_TOKEN = 64  # A longer prompt is refused without being read.
+# Tokens that come faster than this share a write. Each write takes the cores from a step, at up to a tenth of its time.
+_PACE_SECONDS = 0.03
+_LOOK_SECONDS = 0.25
 _AS_IN_ENGINE = {"temperature", "top_p", "top_k", "min_p", "logit_bias"}
 _AS_IN_ENGINE |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
@@ -38,13 +41,14 @@ class Generator:
         given, started = Chat.read(body), time.perf_counter()
         if given.top_logprobs and not given.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        given.max_tokens, tools = given.max_completion_tokens or given.max_tokens, callable_tools(given)
+        given.max_tokens = min(filter(None, [given.max_completion_tokens, given.max_tokens]), default=None)
+        tools = callable_tools(given)
         needs_call = given.tool_choice not in ("auto", "none")
+        if needs_call and given.stop:
+            raise Refusal("stop would break the tool call that is asked for.", "stop")
         grammar = self._grammars.of(given.response_format, tools, needs_call, given.parallel_tool_calls)
-        prompt, logprobs = (
-            self._encode(self._render(given), is_plain=False),
-            given.top_logprobs if given.logprobs else None,
-        )
+        prompt = self._encode(self._render(given), is_plain=False)
+        logprobs = given.top_logprobs if given.logprobs else None
         return self._generate(given, [prompt], grammar, bool(tools), logprobs, context, started)
 
     def complete(self, body: Any, context: Context) -> Any:
@@ -87,9 +91,12 @@ class Generator:
         settings["stop_ids"] = [self._tokenizer.eos_token_id] if grammar else [] if given.ignore_eos else None
         settings["cache_salt"] = context.get_request_header(0, "authorization") or ""  # Keys share no pages.
         is_chat = isinstance(given, Chat)
-        shape = (ChatShape if is_chat else CompletionShape)(self._name, None if logprobs is None else self._bytes_of)
+        shape = (ChatShape if is_chat else CompletionShape)(
+            self._name, None if logprobs is None else self._grammars.spell
+        )
+        calls: Calls = "never" if not may_call else "anywhere" if given.response_format.type == "text" else "first"
         with contextlib.ExitStack() as stack:
-            stack.callback(self._note_cache, context)
+            stack.callback(self._note_cache, context)  # Once its own pages are free.
             choices = []
             for prompt in prompts:
                 for number in range(given.n):
@@ -98,7 +105,7 @@ class Generator:
                     stream = self._start(prompt, given.max_tokens, seed=seed, allowed_tokens=hook, **settings)
                     context.on_abandoned(stack.enter_context(stream).close)
                     before = [] if is_chat or self._has_source else prompt[-8:]
-                    choices.append(Choice(stream, self._tokenizer.backend_tokenizer, before, given.stop, may_call))
+                    choices.append(Choice(stream, self._tokenizer.backend_tokenizer, before, given.stop, calls))
             self._follow(choices, shape if given.stream else None, context, started)
         usage = _usage(prompts, choices, given.n)
         for name, count in ("prompt", usage["prompt_tokens"]), ("generated", usage["completion_tokens"]):
@@ -121,34 +128,34 @@ class Generator:
             raise Refusal(str(error)) from None
 
     def _follow(self, choices: list[Choice], chunks: CompletionShape | None, context: Context, started: float) -> None:
-        """Until all have ended. With `chunks`, each step's tokens go out as one."""
-        metric, last = "kiln_time_to_first_token_seconds", started
+        """Until all have ended. With `chunks`, their tokens go out as they come."""
+        last, is_first = started, True
         while running := [(index, each) for index, each in enumerate(choices) if not each.finish_reason]:
-            pieces = [choice.advance() for _, choice in running]
+            leader, events = running[0][1], []
+            if not is_first:
+                leader.stream.join(last + _PACE_SECONDS - time.perf_counter())
+            steps = self._engine.steps
+            while not leader.stream.poll(_LOOK_SECONDS) and not any(each.stream.poll() for _, each in running):
+                if steps != (steps := self._engine.steps):
+                    context.keep_alive()
+            before = len(leader.stream.ids)
+            for index, choice in running:
+                for piece in choice.advance():
+                    if chunks and (piece.text or piece.tokens or choice.finish_reason or len(choice.pieces) == 1):
+                        events.append(_event(chunks.chunk(index, choice)))
             context.keep_alive()
-            if chunks:
+            if events:
                 context.set_response_content_type(0, "text/event-stream; charset=utf-8")
-                events = [
-                    _event(chunks.chunk(index, choice))
-                    for (index, choice), piece in zip(running, pieces)
-                    if piece.text or piece.tokens or choice.finish_reason or len(choice.pieces) == 1
-                ]
-                if events:
-                    send_intermediate_predict_response(["".join(events)], context.request_ids or {}, "", 200, context)
-            if last == started:
-                self._note_cache(context)
-            if last == started or not all(choice.finish_reason for choice in choices):
-                context.metrics.add_metric(
-                    metric, (now := time.perf_counter()) - last, metric_type=MetricTypes.HISTOGRAM
-                )
-                metric, last = "kiln_time_between_tokens_seconds", now
+                send_intermediate_predict_response(["".join(events)], context.request_ids or {}, "", 200, context)
+            now, count = time.perf_counter(), 1 if is_first else len(leader.stream.ids) - before
+            name = "kiln_time_to_first_token_seconds" if is_first else "kiln_time_between_tokens_seconds"
+            for _ in range(count):
+                context.metrics.add_metric(name, (now - last) / count, metric_type=MetricTypes.HISTOGRAM)
+            last, is_first = now, False
 
     def _note_cache(self, context: Context) -> None:
         used = 1 - self._engine.free_cache_tokens / self._engine.cache_tokens
         context.metrics.add_metric("kiln_cache_usage_ratio", used, metric_type=MetricTypes.GAUGE)
-
-    def _bytes_of(self, token: int) -> bytes:
-        return self._grammars.trie.decode_bytes([token]) if token < self._grammars.trie.vocab_size else b""
 
 
 def _usage(prompts: list[list[int]], choices: list[Choice], each_prompt: int) -> Fields:

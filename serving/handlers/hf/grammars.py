@@ -13,7 +13,7 @@ from .parameters import Refusal, ResponseFormat, Tool
 from .tools import CLOSE, OPEN
 
 # Given a free hand, a small model fills its answer with white space.
-_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammars:
@@ -21,21 +21,37 @@ class Grammars:
         self._tokenizer, self._vocabulary = tokenizer, min(vocabulary, len(tokenizer))
 
     @functools.cached_property
+    def _trie(self) -> llguidance.LLTokenizer | None:
+        try:
+            return llguidance.hf.from_tokenizer(self._tokenizer)
+        except ValueError:  # It cannot spell every byte, as T5's cannot.
+            return None
+
+    @property
     def trie(self) -> llguidance.LLTokenizer:
-        return llguidance.hf.from_tokenizer(self._tokenizer)
+        if not self._trie:
+            raise Refusal("This model's tokenizer cannot be held to a schema.", "model", "unsupported_parameter")
+        return self._trie
+
+    def spell(self, token: int) -> bytes:
+        if token >= self._vocabulary:
+            return b""
+        if self._trie:
+            return bytes(self._trie.decode_bytes([token]))
+        return str(self._tokenizer.convert_ids_to_tokens(token)).replace("\u2581", " ").encode()
 
     def of(self, wanted: ResponseFormat, tools: list[Tool], needs_call: bool, allows_several: bool) -> str | None:
         """The grammar of an answer, or None if it is free."""
         if (wanted.type == "json_schema") != bool(wanted.json_schema):
             raise Refusal("response_format takes a json_schema if, and only if, that is its type.", "response_format")
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-        answer = None if wanted.type == "text" else _json(schema)
+        answer = None if wanted.type == "text" else _json(schema, not wanted.json_schema or wanted.json_schema.strict)
         if not tools:
             return answer and f"start: {answer}"
         opening, closing = self._marker(OPEN), self._marker(CLOSE)
         bodies = [
             f"{json.dumps(json.dumps({'name': each.function.name})[:-1] + ', ' + json.dumps('arguments') + ': ')} "
-            + _json(each.function.parameters)
+            + _json(_arguments(each.function.parameters), each.function.strict)
             for each in tools
         ]
         rules = [f'rest: "\\n" ({" | ".join(f"body{n}" for n in range(len(tools)))}) "}}\\n" {closing}']
@@ -71,5 +87,12 @@ class Grammars:
         return f"<[{ids[0]}]>" if len(ids) == 1 and self.trie.is_special_token(ids[0]) else json.dumps(text)
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | _SPACING)}"
+def _arguments(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function takes only the parameters that it lists, unless it says otherwise."""
+    lists_them = schema.keys() <= {"type", "title", "description", "properties", "required", "$defs"}
+    return {"type": "object", "additionalProperties": False} | schema if lists_them else schema
+
+
+def _json(schema: dict[str, Any], is_strict: bool) -> str:
+    """Unless it is strict, the keywords that llguidance cannot enforce are passed over."""
+    return f"%json {json.dumps(schema | {'x-guidance': _SPACING | {'lenient': not is_strict}})}"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
@@ -33,6 +33,10 @@ def _prompts(given: Any) -> Any:
     return [given] if isinstance(given, list) and given and isinstance(given[0], int) else _listed(given)
 
 
+def _document_text(given: Any) -> Any:
+    return given["text"] if isinstance(given, dict) and list(given) == ["text"] else given
+
+
 def _joined(given: Any) -> Any:
     if not isinstance(given, list):
         return given
@@ -55,7 +59,11 @@ class Section(BaseModel):
 
 class Body(Section):
     model: str = ""
-    user: str = ""  # It names the caller, and asks for nothing.
+    # These label a request, and ask for nothing.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: dict[str, Any] = {}
 
     @classmethod
     def read(cls, given: Any) -> Self:
@@ -78,7 +86,7 @@ class JsonSchema(Section):
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field({}, alias="schema")
-    strict: bool = True  # It is always kept to.
+    strict: bool = True
 
 
 class ResponseFormat(Section):
@@ -100,7 +108,7 @@ class Generation(Body):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     response_format: ResponseFormat = ResponseFormat()
     # These are not OpenAI's, but llama.cpp's and vLLM's clients send them.
-    top_k: Annotated[int, Field(ge=0)] = 0
+    top_k: Annotated[int, Field(ge=-1), AfterValidator(lambda count: max(count, 0))] = 0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
     ignore_eos: bool = False
@@ -136,13 +144,22 @@ class Message(Section):
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
+    refusal: str = Field("", exclude=True)
+    parsed: Any = Field(None, exclude=True)  # OpenAI's client adds it to our answer, and hands it back.
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("It has no content")
+        self.content = self.content or self.refusal
+        return self
 
 
 class Function(Section):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
-    strict: bool = True  # The arguments always keep to the schema.
+    strict: bool = False
 
 
 class Tool(Section):
@@ -159,6 +176,8 @@ class Chat(Generation):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: list[Literal["text"]] = ["text"]
 
 
 class Embedding(Body):
@@ -170,7 +189,9 @@ class Embedding(Body):
 
 class Reranking(Body):
     query: Text
-    documents: Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS)]
+    documents: Annotated[
+        list[Annotated[str, BeforeValidator(_document_text)]], Field(min_length=1, max_length=MAX_INPUTS)
+    ]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
     truncate: bool = False
@@ -182,3 +203,4 @@ class Transcription(Body):
     temperature: Annotated[float, Field(ge=0, le=1)] = 0
     response_format: Literal["json", "text"] = "json"
     stream: Literal["false"] = "false"
+    prompt: Literal[""] = ""

@@ -47,7 +47,7 @@ class CompletionShape:
         offsets = list(itertools.accumulate((len(each.text) for each in pieces), initial=0))
         tokens = [(offsets[at], token) for at in range(first, len(pieces)) for token in pieces[at].tokens]
         chosen = [self._scored(token.id, token.logprob) for _, token in tokens]
-        tops = [itertools.starmap(self._scored, token.top.items()) for _, token in tokens]
+        tops = [itertools.starmap(self._scored, (token.top | {token.id: token.logprob}).items()) for _, token in tokens]
         return {
             "tokens": [each["token"] for each in chosen],
             "token_logprobs": [each["logprob"] for each in chosen],

@@ -39,6 +39,8 @@ class Waiter:
         self.meeting = asyncio.Barrier(3)
 
     async def handle(self, rows, context):
+        if "exit" in rows[0]["body"]:
+            raise SystemExit
         try:
             await self.meeting.wait()
         except asyncio.CancelledError:

@@ -76,6 +76,15 @@ def test_a_next_turn_pays_only_for_its_new_tokens(engine, model, steps):
     assert (stream.cached_tokens, steps[0]) == (96, [13])
 
 
+def test_only_prompts_with_the_same_salt_share_pages(engine):
+    [prompt], cached = prompts(41), []
+    for salt in "a", "b", "a":
+        (stream := engine.stream(prompt, 2, stop_ids=[], cache_salt=salt)).join()
+        assert stream.poll(1) == 3 and len(list(stream)) == 2
+        cached.append(stream.cached_tokens)
+    assert cached == [0, 0, 32] and engine.steps >= 6
+
+
 def test_prompts_of_one_step_share_their_prefix_and_only_that(engine, model, steps):
     prefix, other = prompts(48, 16)
     given = [[*prefix, 5], [*prefix, 6], other + prefix[16:] + [5]]
@@ -181,7 +190,7 @@ def test_an_engine_is_freed_also_after_an_error(path):
     engine = Engine.load(path)
     with pytest.raises(RuntimeError, match="none is allowed"):
         engine.generate([5], allowed_tokens=lambda ids: [])
-    engine._scheduler.stop()
+    engine._scheduler._thread.join()
     stepper = weakref.ref(engine._scheduler.stepper)
     del engine
     gc.collect()
