@@ -27,6 +27,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_VERSIONED = {"Cache-Control": "max-age=31536000, immutable"}  # A vendored file has its version in its name.
 _BAD_BODY = (400, 413, 415)
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Problem, "description": "The request is at fault."},
@@ -67,7 +68,7 @@ def make_app(store: Store, token: str | None = None) -> FastAPI:
     api, routes = Api(store), APIRouter(route_class=GuardedRoute, dependencies=[Depends(HTTPBearer(auto_error=False))])
     methods: dict[str, list[Callable[..., Any]]] = {
         "GET": [api.studies, api.changes, api.analysis],
-        "POST": [api.define, api.claim, api.update, api.enqueue],
+        "POST": [api.define, api.claim, api.update, api.enqueue, api.delete],
     }
     for method, operations in methods.items():
         for each in operations:
@@ -75,14 +76,16 @@ def make_app(store: Store, token: str | None = None) -> FastAPI:
             routes.add_api_route(f"/api/{name}", endpoint, methods=[method], operation_id=name, responses=_PROBLEMS)
     routes.add_api_route("/openapi.json", lambda: _json(app.openapi()), include_in_schema=False)
     app.include_router(routes)
-    for path in _ASSETS.iterdir():
+    for path in _ASSETS.rglob("*"):
         if path.suffix in _MEDIA_TYPES:
-            app.add_route("/" if path.name == "index.html" else f"/{path.name}", functools.partial(_asset, path))
+            route = "/" + path.relative_to(_ASSETS).as_posix().removesuffix("index.html")
+            app.add_route(route, functools.partial(_asset, path))
     return app
 
 
 def _asset(path: Path, request: Request) -> Response:
-    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+    headers = _HEADERS | _VERSIONED if path.parent.name == "vendor" else _HEADERS
+    return Response(path.read_bytes(), headers=headers, media_type=_MEDIA_TYPES[path.suffix])
 
 
 def _json(answer: Any, status: int = 200, headers: Any = None) -> Response:

@@ -16,20 +16,28 @@ export class Refusal extends Error {
   }
 }
 
+export function useToken(token) {
+  if (token === undefined) return;
+  sessionStorage.setItem("token", token);
+  document.dispatchEvent(new Event("token"));
+}
+
 // Resolves to the answer, and to a name that changes whenever the service is restarted.
 export async function ask(operation, query = {}, timeout = TIMEOUT_MILLISECONDS) {
   const token = sessionStorage.getItem("token");
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   let response, answer;
   try {
-    response = await fetch(`api/${operation}?${new URLSearchParams(query)}`, { headers, signal: AbortSignal.timeout(timeout) });
+    const signal = AbortSignal.timeout(timeout);
+    response = await fetch(`api/${operation}?${new URLSearchParams(query)}`, { headers, signal });
     answer = parse(await response.text());
   } catch {
     throw new Refusal("The service does not answer; trying again.");
   }
   byId("login").hidden = response.status !== 401;
   if (response.ok) return { answer, run: response.headers.get("Kiln-Service-Run") };
-  throw new Refusal(response.status === 401 ? `The token is ${token ? "wrong" : "missing"}.` : answer.message, answer.kind);
+  if (response.status === 401) throw new Refusal(`The token is ${token ? "wrong" : "missing"}.`);
+  throw new Refusal(answer.message, answer.kind);
 }
 
 // As `ask`, for what the page shows as live.
@@ -65,7 +73,9 @@ export async function keepDoing(round, report = showOutcome) {
     }
     await new Promise((resume) => {
       setTimeout(resume, pause);
-      document.addEventListener("visibilitychange", resume, { once: true, signal: AbortSignal.timeout(pause) });
+      for (const event of ["visibilitychange", "token"]) {
+        document.addEventListener(event, resume, { once: true, signal: AbortSignal.timeout(pause) });
+      }
     });
   }
 }

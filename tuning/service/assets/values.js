@@ -1,6 +1,6 @@
 // Reads the service's JSON, and prints and orders parameters as Python has them.
 
-// A parameter's number that JavaScript would change: an integer over 2 ** 53, or a float such as 2.0.
+// A parameter's or an attribute's number that JavaScript would change: an integer over 2 ** 53, or a float such as 2.0.
 class Exact {
   constructor(source) {
     this.source = source;
@@ -10,6 +10,10 @@ class Exact {
   valueOf() {
     return Number(this.source);
   }
+
+  toJSON() {
+    return JSON.rawJSON(this.source);
+  }
 }
 
 export const isNumber = (value) => typeof value === "number" || value instanceof Exact;
@@ -18,7 +22,7 @@ export function parse(text) {
   const sources = new WeakMap(); // By the object that holds the number, and then by key.
   function restore(holder) {
     for (const [key, value] of Object.entries(holder)) {
-      if (Array.isArray(value)) restore(value);
+      if (value instanceof Object && !(value instanceof Exact)) restore(value);
       else if (sources.get(holder)?.has(key)) holder[key] = new Exact(sources.get(holder).get(key));
     }
   }
@@ -26,7 +30,9 @@ export function parse(text) {
     if (source && Number.isInteger(value) && (source !== String(value) || !Number.isSafeInteger(value))) {
       sources.set(this, (sources.get(this) ?? new Map()).set(key, source));
     }
-    if ((key === "params" || key === "values") && value instanceof Object) restore(value);
+    // Only a trial's row and a parameter's definition hold these. Elsewhere, a user may have chosen the name.
+    const isExact = key === "values" ? "conditions" in this : (key === "params" || key === "attrs") && "number" in this;
+    if (isExact && value instanceof Object) restore(value);
     return value;
   });
 }
@@ -48,17 +54,28 @@ export function repr(value, digits = 17) {
   if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (typeof value === "number") return format(value, digits);
-  if (typeof value === "string") return `'${JSON.stringify(value).slice(1, -1).replaceAll('\\"', '"').replaceAll("'", "\\'")}'`;
-  if (value instanceof Exact) return value.isInteger ? value.source : rounded(+value, digits).replace(/^-?\d+$/, "$&.0");
+  if (typeof value === "string") {
+    return `'${JSON.stringify(value).slice(1, -1).replaceAll('\\"', '"').replaceAll("'", "\\'")}'`;
+  }
+  if (value instanceof Exact) {
+    return value.isInteger ? value.source : rounded(+value, digits).replace(/^-?\d+$/, "$&.0");
+  }
   if (!Array.isArray(value)) return JSON.stringify(value);
   return `(${value.map((each) => repr(each, digits)).join(", ")}${value.length === 1 ? "," : ""})`;
 }
 
 // A string needs its quotes only where it could be taken for another value, or a browser would drop its spaces.
+const NEEDS_QUOTES = /^(None|True|False)$|^[('\s]|\s$|\s\s|[\t-\r]/;
+
 export function formatParameter(value, digits = 5) {
   if (value === undefined) return "";
-  const isPlain = typeof value === "string" && Number.isNaN(Number(value)) && !/^(None|True|False)$|^[('\s]|\s$|\s\s|[\t-\r]/.test(value);
+  const isPlain = typeof value === "string" && Number.isNaN(Number(value)) && !NEEDS_QUOTES.test(value);
   return isPlain ? value : repr(value, digits);
+}
+
+export function formatAttribute(value, digits = 5) {
+  if (value === undefined || typeof value === "string") return value ?? "";
+  return isNumber(value) ? repr(value, digits) : JSON.stringify(value);
 }
 
 const whole = (number) => (number.isInteger ? BigInt(number.source) : +number);
@@ -67,7 +84,8 @@ const whole = (number) => (number.isInteger ? BigInt(number.source) : +number);
 export function compare(a, b) {
   if (isNumber(a) && isNumber(b)) return (whole(a) > whole(b)) - (whole(a) < whole(b));
   if (Array.isArray(a) && Array.isArray(b)) {
-    return a.slice(0, b.length).reduce((order, each, index) => order || compare(each, b[index]), 0) || a.length - b.length;
+    const order = a.slice(0, b.length).reduce((found, each, index) => found || compare(each, b[index]), 0);
+    return order || a.length - b.length;
   }
   return isNumber(b) - isNumber(a) || formatParameter(a).localeCompare(formatParameter(b));
 }
