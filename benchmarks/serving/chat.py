@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=3, help="turns of each server (default: %(default)s)")
     options = parser.parse_args(arguments)
     if not shutil.which("llama-server"):
-        parser.error("llama-server is not installed. conda-forge has it as llama.cpp")
+        parser.error("llama-server is not installed. Build llama.cpp for this processor")
     options.folder.mkdir(parents=True, exist_ok=True)
     print_markdown(_rows(options.folder.absolute(), options.models, options.formats, options.rounds))
     print(f"\n{describe_machine()}")
@@ -75,11 +75,12 @@ def _peers_file(folder: Path, name: str, kind: str) -> Path:
 def _check_answers(*both: servers.Server) -> None:
     lengths = set()
     for server in both:
-        body = chat_body("What is the capital of France?", 12, temperature=0, ignore_eos=False)
-        with posted(server, "/v1/chat/completions", body) as response:
+        with posted(server, "/v1/chat/completions", chat_body("Hello", 1)) as response:
+            lengths.add(json.load(response)["usage"]["prompt_tokens"])
+        body = {"prompt": "The capital of Italy is Rome. The capital of France is", "max_tokens": 4, "temperature": 0}
+        with posted(server, "/v1/completions", body) as response:
             answer = json.load(response)
-        lengths.add(answer["usage"]["prompt_tokens"])
-        if "Paris" not in answer["choices"][0]["message"]["content"] or len(lengths) > 1:
+        if not answer["choices"][0]["text"].startswith(" Paris") or len(lengths) > 1:
             raise RuntimeError(f"A server's answer is wrong, or its prompt differs: {answer}")
 
 

@@ -15,7 +15,6 @@ from . import bodies
 log = logging.getLogger("torchkiln.serve")
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[^\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]*", re.ASCII)
-_JSON = {"content-type": "application/json"}
 _SERVERS_HEADERS = "content-length", "transfer-encoding", "connection"
 # The CPU's allocator and NVIDIA's libraries raise a plain RuntimeError, as TorchScript does for any error.
 _NO_MEMORY = re.compile(r"(CUDA|HIP)( driver)?( error:)? out of memory|_STATUS_ALLOC_FAILED|DefaultCPUAllocator: ")
@@ -27,21 +26,21 @@ def of_result(
     if isinstance(result, PredictionException):
         return _refusal(result)
     headers: dict[str, str] = {}
+    is_json = False
     if isinstance(row, TensorRow):
         from . import open_inference
 
         body, headers = open_inference.write(result, row, request, recipe)
     else:
         body = bodies.encode(result)
-        if not (is_chunk or bodies.has_own_form(result)):
-            headers = _JSON
+        is_json = not (is_chunk or bodies.has_own_form(result))
     if own_headers := processor.get_response_headers():
-        own_headers = _checked_headers(own_headers)
-        headers = headers | own_headers if headers is _JSON else own_headers | headers
+        headers = _checked_headers(own_headers) | headers
+        is_json &= "content-type" not in headers
     status = _checked_status(processor.get_response_status_code() or 200)
     if len(body) > (limit := recipe.max_response_size):
         return error_reply(507, f"The response has {len(body):,} bytes, and max_response_size is {limit:,}.")
-    return Reply(status, body, headers)
+    return Reply(status, body, headers, False, is_json)
 
 
 def of_failure(error: BaseException, requests: int) -> Reply:

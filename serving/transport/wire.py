@@ -37,6 +37,7 @@ class Reply(Struct, array_like=True, gc=False):
     body: bytes
     headers: dict[_Line, _Line]
     is_error: bool = False  # Then the body is a message, which each protocol wraps in its own way.
+    is_json: bool = False  # In place of the header, which would cost the usual answer a twentieth of its time.
 
 
 def error_reply(status: int, message: str) -> Reply:

@@ -134,6 +134,10 @@ class Engine:
         """Those that it has run. While this grows, a stream that is silent only waits for its turn."""
         return self._scheduler.steps
 
+    def claim_memory(self) -> None:
+        """Takes all of the cache's memory now, so that the process does not grow while the cache fills."""
+        self._scheduler.claim_memory()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         if (stored := self._programs.contents) is None:
             raise ValueError("Only an engine that runs C++ on the CPU can be saved.")

@@ -21,7 +21,7 @@ def _digest(previous: list[bytes], sequence: Sequence) -> bytes:
 class PagePool:
     def __init__(self, count: int) -> None:
         self.count = count
-        self._touched = 0  # Pages from here on have never been used, and take no memory.
+        self.touched = 0  # Pages from here on have never been used, and take no memory.
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Full pages that nobody holds, the least recent first.
         self._holders = Counter[int]()
@@ -87,8 +87,8 @@ class PagePool:
     def _take(self) -> int:
         if self._empty:
             page = self._empty.pop()
-        elif self._touched < self.count:
-            page, self._touched = self._touched, self._touched + 1
+        elif self.touched < self.count:
+            page, self.touched = self.touched, self.touched + 1
         else:
             page, _ = self._idle.popitem(last=False)
             del self._by_digest[self._digests.pop(page)]

@@ -60,6 +60,10 @@ class Scheduler:
                 thread.start()
                 self._thread, self._is_serving = thread, True
 
+    def claim_memory(self) -> None:
+        with self._locked():
+            self.stepper.touch(self.pool.touched)
+
     def cancel(self, sequence: Sequence) -> None:
         """A step that is under way may still write to its pages, but only a later one can give them to another."""
         with self._lock:

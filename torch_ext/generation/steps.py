@@ -45,6 +45,9 @@ class Stepper:
         )
         self._grow_table(1024)
 
+    def touch(self, first_page: int) -> None:
+        self._cache[first_page:].zero_()
+
     def _grow_table(self, words: int) -> None:
         self._words = memoryview(array("i", bytes(4 * words)))
         self._table = torch.frombuffer(self._words, dtype=torch.int32)

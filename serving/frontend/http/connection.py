@@ -108,9 +108,9 @@ class Connection(asyncio.Protocol):
         asyncio.get_running_loop().call_soon(self._advance)
 
     @property
-    def is_ending(self) -> bool:
-        """The answer that is due is its last."""
-        return self.server.is_stopping and len(self._exchanges) <= 1
+    def has_more_requests(self) -> bool:
+        """Behind the one that is being answered."""
+        return len(self._exchanges) > 1
 
     def close_if_idle(self, since: float) -> None:
         if not self._exchanges and self._active_at <= since:

@@ -82,7 +82,9 @@ class Exchange:
 
     def _head(self, status: int, headers: Iterable[tuple[bytes, bytes]], framing: bytes) -> bytes:
         # A client that was not asked for the body that it has announced may or may not send it.
-        self.keeps_alive &= (self.is_whole or "expect" not in self.headers) and not self.connection.is_ending
+        self.keeps_alive &= self.is_whole or "expect" not in self.headers
+        if self.connection.server.is_stopping:
+            self.keeps_alive &= self.connection.has_more_requests
         self.status, lines, caching = status, b"", b"cache-control: no-store\r\n"
         for name, value in headers:
             caching = b"" if name == b"cache-control" else caching

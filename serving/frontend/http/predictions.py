@@ -141,10 +141,11 @@ def _route_of(target: bytes) -> tuple[str, str | None, Kind] | None:
 
 def _answer(exchange: Exchange, pending: PendingRequest) -> None:
     if pending.is_done and not (reply := pending.replies[0]).is_error:
-        exchange.respond(reply.status, _headers(reply) if reply.headers else (), reply.body)
+        exchange.respond(reply.status, _headers(reply), reply.body)
     elif not exchange.is_over:
         exchange.run(Prediction(pending))
 
 
 def _headers(reply: Reply) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in reply.headers.items()]
+    own = [(name.encode(), value.encode()) for name, value in reply.headers.items()] if reply.headers else []
+    return [*own, (b"content-type", b"application/json")] if reply.is_json else own

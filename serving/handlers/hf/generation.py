@@ -31,6 +31,7 @@ class Generator:
     def __init__(self, source: str, name: str, options: dict[str, Any], config: Any) -> None:
         self._name, self._has_source = name, config.is_encoder_decoder
         self._engine = Engine.from_pretrained(source, options)
+        self._engine.claim_memory()  # Placement and memory limits go by what a worker has once it is ready.
         self._tokenizer, self._tokenizing = transformers.AutoTokenizer.from_pretrained(source), threading.Lock()
         self._grammars = Grammars(self._tokenizer, config.get_text_config().vocab_size)
         self._engine.generate(self._encode("Hello", is_plain=True), max_new_tokens=2)  # It maps the weights in.
