@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .messages import errors_as_messages, visible
+from .messages import errors_as_messages, fail, visible
 
 if TYPE_CHECKING:
     from torchkiln.tuning import Study
 
-app = typer.Typer(no_args_is_help=True, help="Look at, export or serve the tuner's studies.")
+app = typer.Typer(no_args_is_help=True, help="Look at, export, delete or serve the tuner's studies.")
 
 Name = Annotated[str, typer.Argument(help="The study's name.")]
 Storage = Annotated[
@@ -43,7 +43,9 @@ def show(
     name: Name,
     storage: Storage = None,
     limit: Annotated[int, typer.Option(min=1, help="The most trials to list.")] = 20,
-    trial: Annotated[int | None, typer.Option(min=0, help="Show this trial alone, with its curve and note.")] = None,
+    trial: Annotated[
+        int | None, typer.Option(min=0, help="Show this trial alone, with its curve, metrics and note.")
+    ] = None,
 ) -> None:
     """Show a study's space and its trials, best first."""
     from .study_tables import print_study, print_trial
@@ -79,6 +81,26 @@ def export(
     else:
         with _store_errors_as_messages():
             output.write_bytes(content)
+
+
+@app.command()
+def delete(
+    name: Name,
+    storage: Storage = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Needed where there is no terminal.")] = False,
+) -> None:
+    """Delete a study and its trials for good. The trials' files stay."""
+    from .study_tables import count_states
+
+    study = _load(name, storage)
+    described = f"the study {name!r} ({count_states(study.mirror.records, study.mirror.silent())})"
+    if not yes:
+        if not sys.stdin.isatty():
+            fail(f"Pass --yes to delete {described}.")
+        typer.confirm(visible(f"Delete {described}?"), abort=True)
+    with _store_errors_as_messages():
+        study.delete()
+    typer.echo(visible(f"Deleted {described}."))
 
 
 @app.command()

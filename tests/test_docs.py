@@ -88,7 +88,7 @@ def test_python_runs(page, tmp_path, monkeypatch, caplog, serve):  # noqa: F811
     caplog.set_level(logging.NOTSET, "torchkiln.build")  # Puts back what a page changes.
     optimize = Tunable.optimize
     monkeypatch.setattr(Tunable, "optimize", lambda self, trials=0, **rest: optimize(self, 2, **rest))
-    code = re.sub(r"http://[\w:.]+", lambda match: serve("sqlite:///served.db").url, code)
+    code = re.sub(r"https?://[\w:.]+", lambda match: serve("sqlite:///served.db").url, code)
     script = "\n".join([COMMON, BEFORE.get(page, ""), code, AFTER.get(page, "")])
     (path := tmp_path / "page.py").write_text(script, encoding="utf-8")
     exec(compile(script, path, "exec"), {"__name__": "page"})

@@ -51,6 +51,14 @@ def test_the_tuner_imports_no_other_part_and_torch_only_under_torchrun():
         assert "torch" not in tops or path.name == "ranks.py", path
 
 
+def test_the_tuner_imports_a_framework_only_in_its_adapter_which_nothing_else_imports():
+    adapters = {name: name for name in ("optuna", "lightning", "transformers")} | {"pytorch_lightning": "lightning"}
+    for path in (ROOT / "tuning").rglob("*.py"):
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for name in imports(path):
+            assert adapters.get(name.removeprefix("tuning.").split(".")[0], own) == own, path
+
+
 def test_echoing_imports_no_other_part_and_a_framework_only_in_its_adapter():
     for path in (ROOT / "data").rglob("*.py"):
         tops = {name.split(".")[0] for name in imports(path)}

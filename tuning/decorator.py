@@ -1,6 +1,7 @@
 """`@tune`."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import logging
@@ -12,20 +13,22 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal
 
+from .callbacks import Callback, Callbacks
 from .definition import Definition, describe
 from .parameters import Parameter
 from .policies.policy import Policy
 from .progress import showing_progress
-from .records import Goal, State
+from .records import ENDED, Bounds, Goal, State
 from .space import Space
 from .stopping import make_stopping
 from .study import Study
-from .workers.loop import Task, Worker
+from .workers.loop import Worker
 from .workers.outages import find_outage, mark_outage
 from .workers.placement import check_placement, make_runner
 from .workers.random_streams import RandomStreams
 from .workers.ranks import Ranks, join_ranks
 from .workers.running import call_to_the_end
+from .workers.turns import Task
 
 logger = logging.getLogger("torchkiln.tuning")
 
@@ -77,6 +80,10 @@ class Tunable:
         *,
         fixed: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        steps: int | None = None,
+        value: Literal["last", "best"] = "last",
+        constraints: Mapping[str, Bounds] | None = None,
+        callbacks: Sequence[Callback] = (),
         stopping: Any = None,
         policy: Policy | str | None = None,
         priors: Sequence[Study | str] = (),
@@ -85,13 +92,17 @@ class Tunable:
         progress: bool = True,
         ranks: Literal["together", "independent"] = "together",
     ) -> Study:
-        """Runs trials until the study has `trials` of them, or `timeout` seconds have passed. Only a name resumes.
+        """Runs trials until the study has `trials` of them or `steps` reports, or `timeout` seconds have passed.
 
-        By default there is one worker or, on Ray, as many as fit. `resources` is what each of those takes.
-        The `ranks` of a job that torchrun, srun or the like has started run each trial together.
+        Only a name resumes. By default there is one worker or, on Ray, as many as fit. `resources` is what each of
+        those takes. The `ranks` of a job that torchrun, srun or the like has started run each trial together.
         """
         fixed = dict(fixed or {})
-        self._check(trials, timeout, fixed)
+        self._check(trials, timeout, steps, fixed)
+        if callable(callbacks) or not all(map(callable, callbacks)):
+            raise TypeError("`callbacks` is a list of functions, each of which takes the study and a trial.")
+        if stopping is None and steps is not None:
+            stopping = "hyperband" if isinstance(goal, Mapping) and len(goal) > 1 else "freeze-thaw"
         check_placement(executor, workers, resources, ranks)
         run_on_workers = make_runner(executor, workers, resources, trials)
         job = join_ranks(run_on_workers is not None) if ranks == "together" else Ranks()
@@ -103,6 +114,7 @@ class Tunable:
             search = _search_settings(policy, stopping, seed, priors)
             definition = functools.partial(describe, self.function, self.space, fixed, search)
             settings = {"policy": policy, "stopping": stopping, "priors": priors, "heartbeat": heartbeat}
+            settings |= {"value": value, "constraints": constraints}
             study = _open_study(
                 job, functools.partial(Study, name, self.space, goal, storage, seed, **settings), definition
             )
@@ -117,18 +129,25 @@ class Tunable:
 
             deadline = None if timeout is None else time.time() + timeout
             first = job.announce(len(study.mirror.records))
-            task = Task(self.function, fixed, trials, deadline, first, RandomStreams(first) if run_on_workers else None)
-            with showing_progress(study.mirror, trials) if speaks and progress else contextlib.nullcontext():
+            study.spec = dataclasses.replace(study.spec, counts_seconds=timeout is not None and trials is steps is None)
+            streams = RandomStreams(first) if run_on_workers else None
+            task = Task(self.function, fixed, trials, deadline, first, streams, steps, study.mirror.stops)
+            told = Callbacks(study, callbacks if speaks else ())
+            with showing_progress(study.mirror, trials, steps) if speaks and progress else contextlib.nullcontext():
                 if run_on_workers:
-                    run_on_workers(study, task)
+                    with told.watching():
+                        run_on_workers(study, task)
                 else:
-                    Worker(study, task, job, handle if job.size > 1 else None).run()
+                    Worker(study, task, job, handle if job.size > 1 else None, told.catch_up).run()
+            told.catch_up()
         _report_failures(study, first, speaks)
         return study
 
-    def _check(self, trials: int | None, timeout: float | None, fixed: Mapping[str, Any]) -> None:
-        if not (isinstance(trials, int) and trials >= 0) and not (trials is None and timeout is not None):
-            raise ValueError(f"`trials` is a count, or None beside a timeout, not {trials!r}.")
+    def _check(self, trials: int | None, timeout: float | None, steps: int | None, fixed: Mapping[str, Any]) -> None:
+        if not (isinstance(trials, int) and trials >= 0) and not (trials is None and (timeout, steps) != (None, None)):
+            raise ValueError(f"`trials` is a count, or None beside a timeout or steps, not {trials!r}.")
+        if steps is not None and not (isinstance(steps, int) and steps >= 0):
+            raise ValueError(f"`steps` is a count of reports, not {steps!r}.")
         if both := sorted(fixed.keys() & self.space.keys()):
             raise ValueError(f"{both[0]!r} is both tuned and fixed.")
         try:
@@ -167,7 +186,7 @@ def _note_changed_arguments(study: Study, definition: Callable[[], Definition]) 
 
 def _report_failures(study: Study, first: int, speaks: bool) -> None:
     records = study.mirror.refresh()[first:]
-    ended = [each for each in records if each.state not in (State.RUNNING, State.LOST)]
+    ended = [each for each in records if each.state in (*ENDED, State.PAUSED)]
     if not (failed := [each for each in ended if each.state is State.FAILED]):
         return
     if len(failed) == len(ended):

@@ -12,6 +12,7 @@ from .storage.store import StoreUnreachable, UnknownStudy, Update
 
 logger = logging.getLogger("torchkiln.tuning")
 MISSED_BEATS = 6  # A worker that is only busy or briefly cut off keeps its trial.
+_HELD = State.RUNNING, State.PAUSED
 
 
 class Heartbeat:
@@ -46,7 +47,7 @@ class Heartbeat:
             self._is_beating = bool(numbers)
         for number in numbers:
             try:
-                if self._store.update(self._name, number, Update(study_uid=self._uid)) is not State.RUNNING:
+                if self._store.update(self._name, number, Update(study_uid=self._uid)) not in _HELD:
                     self.discard(number)
             except (StoreUnreachable, UnknownStudy) as error:
                 logger.warning("Trial %d missed a heartbeat: %s", number, error)

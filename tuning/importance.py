@@ -27,6 +27,7 @@ def importances(spec: StudySpec, trials: Sequence[TrialRecord]) -> dict[str, flo
     base, other = rng.random((2, _SAMPLES, size))
     shares = np.zeros(size)
     with one_blas_thread():
+        history.predict_finals(spec, trials)
         for losses in history.losses[rows].T:
             if losses.min() == losses.max():
                 continue

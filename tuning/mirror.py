@@ -1,6 +1,7 @@
 """A process's copy of a study. Each refresh fetches only what has changed."""
 
 import threading
+from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
@@ -21,6 +22,8 @@ class Mirror:
         self.store, self.name = store, name
         self.records: list[TrialRecord] = []  # By number.
         self.rows: dict[int, TrialRow] = {}  # With what only storage has a use for.
+        self.counts, self.steps = Counter[State](), 0  # Kept as sums, so that no trial costs more than the last.
+        self._running: set[int] = set()
         self.uid = ""
         self._revision = -1
         self.stored_spec: dict[str, Any] = {}
@@ -35,12 +38,16 @@ class Mirror:
             if changes.spec != self.stored_spec:
                 self.stored_spec, self.spec = changes.spec, StudySpec.from_json(changes.spec)
             self.queued, self.is_wanted = list(map(thawed, changes.queued)), changes.is_wanted
+            self.stops = changes.stops
             for row in sorted(changes.trials, key=lambda row: row.number):
                 curve = self.records[row.number].curve if row.number < len(self.records) else {}
                 record = TrialRecord(
                     **{key: vars(row)[key] for key in _RECORDED}, params=thawed(row.params), curve=curve
                 )
                 self.rows[row.number] = row
+                for before in self.records[row.number : row.number + 1]:
+                    self._count(before, -1)
+                self._count(record, 1)
                 self.records[row.number : row.number + 1] = [record]
             points: dict[int, dict[int, Value]] = {}
             for point in changes.measurements:
@@ -53,5 +60,14 @@ class Mirror:
 
     def silent(self) -> set[int]:
         """The running trials whose leases had run out at the last refresh. The next claim marks them lost."""
-        running = (row for row in self.rows.values() if row.state is State.RUNNING)
-        return {row.number for row in running if row.lease is not None and row.touched + row.lease < self._now}
+        return {number for number in list(self._running) if self.rows[number].lease and self.is_unclaimed(number)}
+
+    def is_unclaimed(self, number: int) -> bool:
+        row = self.rows[number]
+        return row.lease is None or row.touched + row.lease < self._now
+
+    def _count(self, record: TrialRecord, sign: int) -> None:
+        self.counts[record.state] += sign
+        self.steps += sign * record.steps
+        if record.state is State.RUNNING:
+            (self._running.add if sign > 0 else self._running.discard)(record.number)

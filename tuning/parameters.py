@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -34,6 +35,11 @@ def _listed(given: Any) -> tuple[Any, ...]:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and abs(_plain(value)) <= sys.float_info.max
+
+
+def _exact(number: float) -> Fraction:
+    """As it was written, so that three steps of 0.1 are 0.3."""
+    return Fraction(str(number))
 
 
 @dataclass(frozen=True)
@@ -69,14 +75,18 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Float(Parameter):
-    """Any number from `low` to `high`, both included. With `log`, each factor of ten gets the same attention."""
+    """Any number from `low` to `high`, both included. With `log`, each factor of ten gets the same attention.
+
+    With `step`, only `low` plus a multiple of that.
+    """
 
     low: float
     high: float
     log: bool = False
+    step: float | None = None
 
     def __post_init__(self) -> None:
-        for name in "low", "high", "log":
+        for name in "low", "high", "log", "step":
             object.__setattr__(self, name, _plain(getattr(self, name)))
 
     def problem(self) -> str | None:
@@ -86,10 +96,14 @@ class Float(Parameter):
             return f"its low bound {self.low} is above its high bound {self.high}"
         if not _is_number(self.high - self.low):
             return f"the range from {self.low} to {self.high} is wider than a float can hold"
+        if self.step is not None and not (_is_number(self.step) and self.step > 0 and not self.log):
+            return f"its step must be a number above 0, on a scale that is not log, and is {self.step!r}"
         return f"a log scale needs a low bound above 0, not {self.low}" if self.log and self.low <= 0 else None
 
     @property
     def count(self) -> int | None:
+        if self.step:
+            return int((_exact(self.high) - _exact(self.low)) / _exact(self.step)) + 1
         return 1 if self.low == self.high else None
 
     @property
@@ -98,6 +112,8 @@ class Float(Parameter):
         return (math.log(self.low), math.log(self.high)) if self.log else (self.low, self.high)
 
     def from_unit(self, position: float) -> Any:
+        if self.step:
+            return float(self._at(position))
         start, end = self.ends
         scaled = start + position * (end - start)
         return float(min(max(math.exp(min(scaled, end)) if self.log else scaled, self.low), self.high))
@@ -105,12 +121,24 @@ class Float(Parameter):
     def to_unit(self, value: Any) -> float | None:
         if not _is_number(value) or (self.log and value <= 0):
             return None
+        if self.step:
+            return ((_plain(value) - self.low) / self.step + 0.5) / (self.count or 1)
         start, end = self.ends
         return ((math.log(value) if self.log else value) - start) / (end - start) if end > start else 0.5
 
     def admit(self, value: Any) -> Any:
         self._check_within(value, float(self.low), float(self.high))  # A large integer bound rounds as values do.
-        return float(value)
+        return float(self._on_a_step(value) if self.step else value)
+
+    def _at(self, position: float) -> Fraction:
+        count = self.count or 1
+        return _exact(self.low) + min(max(int(position * count), 0), count - 1) * _exact(self.step or 1)
+
+    def _on_a_step(self, value: Any) -> Fraction:
+        steps = (_exact(_plain(value)) - _exact(self.low)) / _exact(self.step or 1)
+        if abs(steps - round(steps)) > 1e-6:
+            raise ValueError(f"{value!r} is not {self.low} plus a multiple of {self.step}")
+        return _exact(self.low) + round(steps) * _exact(self.step or 1)
 
     def _check_within(self, value: Any, low: float, high: float) -> None:
         if not (_is_number(value) and low <= type(low)(value) <= high):
@@ -124,11 +152,13 @@ class Int(Float):
     def problem(self) -> str | None:
         if not (isinstance(self.low, Integral) and isinstance(self.high, Integral)):
             return f"its bounds must be integers, not {self.low!r} and {self.high!r}"
+        if not isinstance(self.step, Integral | None):
+            return f"its step must be an integer, not {self.step!r}"
         return super().problem()
 
     @property
     def count(self) -> int:
-        return int(self.high - self.low) + 1
+        return int((self.high - self.low) // (self.step or 1)) + 1
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -136,12 +166,14 @@ class Int(Float):
         return (math.log(low), math.log(high)) if self.log else (low, high)
 
     def from_unit(self, position: float) -> int:
+        if self.step:
+            return int(self._at(position))
         # Floats skip integers beyond 2**53, so the offset from the bound is found first.
         whole = round(super().from_unit(position)) if self.log else self.low + int(position * self.count)
         return int(min(max(whole, self.low), self.high))
 
     def to_unit(self, value: Any) -> float | None:
-        if self.log or not _is_number(value):
+        if self.log or self.step or not _is_number(value):
             return super().to_unit(value)
         return (_plain(value) - self.low + 0.5) / self.count
 
@@ -149,7 +181,7 @@ class Int(Float):
         self._check_within(value, self.low, self.high)
         if value % 1:
             raise ValueError(f"{value!r} is not an integer")
-        return int(value)
+        return int(self._on_a_step(value) if self.step else value)
 
 
 @dataclass(frozen=True, init=False)

@@ -85,6 +85,16 @@ class Space(Mapping[str, Parameter]):
                     raise ValueError(f"Parameter {name!r}: {error}.") from None
         return admitted
 
+    def enabling(self, given: Mapping[str, Any], others: Mapping[str, Any]) -> Params:
+        """`others`, changed where the given parameters would otherwise be inactive."""
+        params, needed = dict(others), set(given)
+        for name in reversed(self._parameters):
+            for parent, values in self[name].conditions.items() if name in needed else ():
+                needed.add(parent)
+                if params[parent] not in values:
+                    params[parent] = values[0]
+        return params
+
     def check_follows(self, earlier: "Space") -> None:
         """Ranges, choices and whole parameters may come and go. What a name stands for may not change."""
         for name in self.keys() & earlier.keys():
@@ -94,7 +104,10 @@ class Space(Mapping[str, Parameter]):
                 )
 
     def to_json(self) -> dict[str, Any]:
-        return {name: {"kind": type(each).__name__, **dataclasses.asdict(each)} for name, each in self.items()}
+        def fields(parameter: Parameter) -> dict[str, Any]:
+            return {key: value for key, value in dataclasses.asdict(parameter).items() if value is not None}
+
+        return {name: {"kind": type(each).__name__, **fields(each)} for name, each in self.items()}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Space":

@@ -1,14 +1,15 @@
 """Rules that end hopeless trials early. Like policies, they are functions of the trials."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from .freeze_thaw import FreezeThaw
 from .records import State, StudySpec, TrialRecord
 
-__all__ = ["CurveRule", "MedianRule", "StoppingRule"]
+__all__ = ["CurveRule", "FreezeThaw", "Hyperband", "MedianRule", "StoppingRule"]
 
 
 class StoppingRule(Protocol):
@@ -41,7 +42,11 @@ class _Rule:
         running = [trial for trial in trials if trial.state == State.RUNNING and len(trial.curve) >= self.min_reports]
         if not running:
             return []
-        completed = [_Curve(spec, trial) for trial in trials if trial.state == State.COMPLETED and trial.curve]
+        completed = [
+            _Curve(spec, trial)
+            for trial in filter(spec.allows, trials)
+            if trial.state == State.COMPLETED and trial.curve
+        ]
         hopeless = []
         for trial in running:
             own = _Curve(spec, trial)
@@ -116,12 +121,55 @@ class CurveRule(_Rule):
         return float(best + scale * np.sinh(np.clip(hope, -50, 50)))
 
 
+@dataclass(frozen=True)
+class Hyperband:
+    """Asynchronous (Li et al. 2018, 2020): at each rung, a trial goes on only among the best `1 / reduction` so far.
+
+    Rungs lie at `min_reports` times the powers of `reduction`. A trial's bracket says how many of them it is spared.
+    With several objectives it must be behind in all of them.
+    """
+
+    reduction: int = 3
+    min_reports: int = 1
+
+    def __post_init__(self) -> None:
+        if self.reduction < 2 or self.min_reports < 1:
+            raise ValueError(f"reduction must be at least 2, and min_reports at least 1: {self}.")
+
+    def stop(self, spec: StudySpec, trials: Sequence[TrialRecord]) -> list[int]:
+        length = max((len(each.curve) for each in trials if each.state == State.COMPLETED), default=0)
+        rungs = [rung for power in range(64) if (rung := self.min_reports * self.reduction**power) < length]
+        running = [each for each in trials if each.state == State.RUNNING and len(each.curve) in rungs]
+        at_risk = (each for each in running if rungs.index(len(each.curve)) >= self._bracket(each, len(rungs)))
+        return [each.number for each in at_risk if self._is_behind(spec, each, trials)]
+
+    def _bracket(self, trial: TrialRecord, rungs: int) -> int:
+        """Each gets about the same number of steps. The golden ratio spreads the trials over them evenly."""
+        shares = np.cumsum([self.reduction**left / (left + 1) for left in range(rungs, -1, -1)])
+        return int(np.searchsorted(shares / shares[-1], trial.origin * (5**0.5 - 1) / 2 % 1))
+
+    def _is_behind(self, spec: StudySpec, trial: TrialRecord, trials: Sequence[TrialRecord]) -> bool:
+        def at_rung(each: TrialRecord) -> np.ndarray:
+            losses = _Curve(spec, each).losses[: len(trial.curve)]
+            return losses.min(axis=0) if spec.value == "best" else losses[-1]
+
+        peers = [each for each in trials if each.state != State.LOST and len(each.curve) >= len(trial.curve)]
+        rivals = np.array([at_rung(each) for each in peers if each.number == trial.number or spec.allows(each, True)])
+        return bool(((rivals < at_rung(trial)).sum(axis=0) >= max(len(rivals) // self.reduction, 1)).all())
+
+
 def _mean(losses: np.ndarray) -> np.ndarray:
     """Exact for equal values, so that rounding never makes a tie look worse."""
     return losses[0] + (losses - losses[0]).mean(axis=0)
 
 
-_RULES = {"median": MedianRule, "curve": CurveRule}
+_RULES: dict[str, Callable[[], StoppingRule | None]] = {
+    "median": MedianRule,
+    "curve": CurveRule,
+    "hyperband": Hyperband,
+    "freeze-thaw": FreezeThaw,
+    "none": lambda: None,
+}
 
 
 def make_stopping(stopping: StoppingRule | str | None) -> StoppingRule | None:

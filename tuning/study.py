@@ -8,6 +8,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,19 @@ from urllib.parse import quote
 import numpy as np
 
 from .definition import Definition
+from .freeze_thaw import FreezeThaw
 from .heartbeat import Heartbeat
 from .mirror import Mirror
 from .parameters import Parameter
 from .policies import make_policy
 from .policies.policy import Policy
-from .records import Goal, State, StudySpec, TrialRecord
+from .records import Bounds, Goal, State, StudySpec, TrialRecord
 from .resumption import Resumption, latest_attempt
 from .space import Params, Space
 from .stopping import make_stopping
 from .storage import DEFAULT_STORAGE, open_store
-from .storage.store import Additions, Claim, Store, UnknownStudy, check_identity, checked_name
-from .trial import Trial
+from .storage.store import Additions, Claim, Store, UnknownStudy, Update, Write, check_identity, checked_name
+from .trial import Trial, Visit
 
 POLL_SECONDS = 0.05
 _RETHINKS = 2  # Then only for a duplicate: with many workers and a slow policy, a quiet moment may never come.
@@ -63,6 +65,8 @@ class Study:
         stopping: Any = None,
         priors: Sequence[Study | str] = (),
         heartbeat: float | None = 10,
+        value: str = "last",
+        constraints: Mapping[str, Bounds] | None = None,
         definition: Definition | None = None,
     ) -> None:
         checked_name(name)
@@ -73,8 +77,10 @@ class Study:
         if isinstance(priors, str | Study):
             raise TypeError(f"`priors` is a list of studies or of their names: write [{priors!r}].")
         own_seed = secrets.randbits(32) if seed is None else int(seed)
-        wanted = None if space is None else StudySpec(Space(space), goal, own_seed)
+        wanted = None if space is None else StudySpec(Space(space), goal, own_seed, value, constraints or {})
         self.name, self.stopping = name, make_stopping(stopping)
+        if wanted and len(wanted.objectives) > 1 and isinstance(self.stopping, FreezeThaw):
+            raise ValueError("'freeze-thaw' takes one objective. For several, use stopping='hyperband'.")
         self.store: Store = _opened(storage, create=True)
         earlier = [Mirror(self.store, each) if isinstance(each, str) else each.mirror for each in priors]
         self.policy = make_policy(policy, [(mirror.spec, mirror.refresh()) for mirror in earlier])
@@ -104,7 +110,11 @@ class Study:
     def best(self) -> Trial:
         if len(self.spec.objectives) > 1:
             raise ValueError("With several objectives no trial is the best; see study.pareto.")
-        results = [record for record in self.mirror.refresh() if record.is_complete]
+        results = self.spec.contenders(records := self.mirror.refresh())
+        if not results and replace(self.spec, constraints={}).contenders(records):
+            reported = {name for record in records for name in self.spec.measures(record)}
+            missing = "".join(f" None has reported {name!r}." for name in self.spec.constraints.keys() - reported)
+            raise ValueError(f"No trial of the study {self.name!r} meets {dict(self.spec.constraints)}.{missing}")
         if not results:
             raise ValueError(f"No trial of the study {self.name!r} has a result yet from a run to its end.")
         return Trial(self, min(results, key=lambda record: self.spec.losses(record.value)).number)
@@ -114,9 +124,54 @@ class Study:
         return [Trial(self, record.number) for record in self.spec.pareto(self.mirror.refresh())]
 
     def enqueue(self, params: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """These parameters run before any that the policy would suggest."""
-        admitted = self.spec.space.admit({**(params or {}), **named})
+        """These parameters run before any that the policy would suggest. The policy chooses those that are left out."""
+        admitted = self._filled({**(params or {}), **named})
         self.store.enqueue(self.name, Additions(study_uid=self.mirror.uid, params=[admitted]))
+
+    def _filled(self, given: Params) -> Params:
+        space = self.spec.space
+        if all(name in given or not space.is_active(name, given) for name in space):
+            return space.admit(given)
+        records = self.mirror.refresh()
+        records += [TrialRecord(len(records) + n, State.RUNNING, each) for n, each in enumerate(self.mirror.queued)]
+        rng = np.random.default_rng([self.spec.seed, len(records)])
+        suggested = next(iter(self.policy.suggest(self.spec, records, 1, rng)), {})
+        drawn = {name: each.from_unit(rng.random()) for name, each in space.items()}
+        return space.admit(given, defaults=space.enabling(given, drawn | suggested))
+
+    def stop(self) -> None:
+        """The workers that are running, wherever they are, end their trials and start no more."""
+        self.store.enqueue(self.name, Additions(study_uid=self.mirror.uid, stops=True))
+        self.mirror.refresh()
+
+    def retry(self, *trials: Trial | int) -> list[Trial]:
+        """Has these run again, or else all that have failed. They become `lost`, so they no longer count."""
+        records = self.mirror.refresh()
+        numbers = [each.number if isinstance(each, Trial) else each for each in trials]
+        for number in numbers:
+            if number not in range(len(records)) or records[number].state not in (State.FAILED, State.INFEASIBLE):
+                raise ValueError(f"Trial {number!r} has not failed. To run its parameters again, enqueue them.")
+        numbers = numbers or [each.number for each in records if each.state is State.FAILED]
+        for number in numbers:
+            self.store.update(self.name, number, Update(study_uid=self.mirror.uid, retries=True))
+        self.mirror.refresh()
+        return [Trial(self, number) for number in numbers]
+
+    def delete(self) -> None:
+        """From its storage, with all its trials. Their files stay."""
+        self.store.delete(self.name, Write(study_uid=self.mirror.uid))
+
+    def dataframe(self) -> Any:
+        """A row for each trial, for pandas."""
+        from .export import to_dataframe
+
+        return to_dataframe(self.spec, self.mirror.refresh())
+
+    def plot(self, *kinds: str, params: Sequence[str] | None = None, objective: str | None = None) -> Any:
+        """For a notebook: "history", "pareto", "importances", "slices", "contours" or "curves". By default, all."""
+        from .plots import plot
+
+        return plot(self.spec, self.mirror.refresh(), kinds, params, objective)
 
     def suggest(self, worker: str | None = None) -> Trial:
         """Starts a trial. Callers with the same `worker` handle get the same one for as long as it runs."""
@@ -124,11 +179,11 @@ class Study:
         assert trial is not None
         return trial
 
-    def claim(self, worker: str | None = None, limit: int | None = None) -> Trial | None:
-        """As `suggest`, but gives None once `limit` trials have started."""
+    def claim(self, worker: str | None = None, limit: int | None = None, resumes: int | None = None) -> Trial | None:
+        """As `suggest`, but gives None once `limit` trials have started, or if the one that it `resumes` is taken."""
         lease = self.heartbeat.lease if self.heartbeat else None
         handle = None if worker is None else str(worker)
-        claim = Claim(study_uid=self.mirror.uid, worker=handle, limit=limit, lease=lease)
+        claim = Claim(study_uid=self.mirror.uid, worker=handle, limit=limit, lease=lease, resumes=resumes)
         attempt = 0
         while (grant := self.store.claim(self.name, claim)).number is None:
             if grant.outcome == "full":
@@ -146,13 +201,15 @@ class Study:
             self.heartbeat.add(grant.number)
         records = self.mirror.refresh()
         own = records[grant.number]
-        if not own.curve and (earlier := latest_attempt(own, records)):
-            self.resumptions.setdefault(own.number, Resumption(earlier, self.folder_of(own)))
+        if own.number not in self.visits:
+            earlier = None if own.curve else latest_attempt(own, records)
+            self.visits[own.number] = visit = Visit(earlier and Resumption(earlier, self.folder_of(own)))
+            visit.begin(own)
         return Trial(self, own.number)
 
     def folder_of(self, trial: TrialRecord) -> Path:
         """Where a trial's files are, if it has any."""
-        first = trial.number if trial.first_attempt is None else trial.first_attempt
+        first = trial.origin
         root, name = self.store.folder / "kiln-trials", quote(self.name, safe=" ").replace(".", "%2E")
         if (tag := self.mirror.rows[first].tag) is None:
             return root / name / str(first)
@@ -186,7 +243,7 @@ class Study:
         self.mirror: Mirror = Mirror(store, self.name)
         check_identity(self.name, self.mirror.uid, uid)
         self.heartbeat = None if seconds is None else Heartbeat(self.mirror, seconds)
-        self.resumptions: dict[int, Resumption] = {}  # Of this process's trials that have not reported yet.
+        self.visits: dict[int, Visit] = {}  # Of this process's trials.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process opens the storage for itself."""

@@ -21,6 +21,7 @@ from ..tables import Rows, print_markdown
 from .contestants import SWEEPS, Finish, slow_storage_delay, sweep
 
 Sweeps = Mapping[str, Sequence[Finish]]  # Of one seed, by contestant.
+_PEERS = [name for name in SWEEPS if name != "kiln"]
 _MARGINS = {"the target": 0, "a point below": 0.01, "two below": 0.02}
 
 
@@ -28,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep.race", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=("slow", "fast"), default=("slow", "fast"), help="this storage")
     parser.add_argument("--seeds", type=int, default=3, help="sweeps of each contestant (default: %(default)s)")
-    parser.add_argument("--trials", type=int, default=example.TRIALS, help="in a sweep (default: %(default)s)")
+    parser.add_argument("--trials", type=int, default=example.PASSES, help="in a sweep (default: %(default)s)")
+    parser.add_argument("--peers", nargs="+", choices=_PEERS, default=_PEERS)
     fashion_mnist.add_option(parser)
     options = parser.parse_args(arguments)
     if min(options.seeds, options.trials) < 1:
@@ -41,8 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             delay = slow_storage_delay() if storage == "slow" else 0
             settings = options.fashion_mnist.absolute(), example.IMAGES, delay, options.trials, seed
             ours = _from_cold("kiln", *settings, math.inf)
-            goal = _best(ours) if delay else math.inf  # On slow storage the peers' later trials would take an hour.
-            seeds.append({name: ours if name == "kiln" else _from_cold(name, *settings, goal) for name in SWEEPS})
+            # A peer's trials after it has matched our best would change no time to the target.
+            seeds.append({"kiln": ours} | {name: _from_cold(name, *settings, _best(ours)) for name in options.peers})
             for name, finishes in seeds[-1].items():
                 trials = ", ".join(f"{accuracy:.2%} at {seconds:.1f} s" for seconds, accuracy in finishes)
                 print(f"seed {seed}, delay {delay * 1000:.0f} ms, {name}: {trials}", file=sys.stderr)

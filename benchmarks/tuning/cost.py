@@ -1,22 +1,25 @@
 """What the tuner itself costs: a suggestion late in a long study, and a trial's record in SQLite."""
 
+import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchkiln.tuning import Study
+from torchkiln.tuning import Study, Tunable
 from torchkiln.tuning.policies import make_policy
 from torchkiln.tuning.records import StudySpec
 
 from ..tables import Rows
 from ..timing import ROUNDS, paired_speedup
+from .networks import EPOCHS
 from .problems import Problem, bbob
 from .tuners import OPTUNA, add_to_optuna, evaluate, import_optuna, optuna_study, optuna_suggest
 
+STEPS, _DECISIONS = 10_000, {"going on": False, "a new trial": True}
 COUNTS = 100, 1_000, 10_000
 BLOCK = 5  # Trials in one turn of the SQLite race.
 
@@ -47,6 +50,45 @@ def race_sqlite(tuners: Sequence[str], seeds: int) -> Rows:
     yield ["10 parameters", "kiln", "optuna", "kiln over optuna"]
     each = [statistics.median(seconds) / BLOCK * 1e3 for seconds in times.values()]
     yield ["ms a trial", *each, paired_speedup(times["kiln"], times["optuna"])]
+
+
+def race_growth(tuners: Sequence[str], seeds: int) -> Rows:
+    """Of our own costs. A decision is all that happens between two reports, in a study in memory."""
+    yield ["ms", "median", "longest"]
+    problem = bbob(8, 10, 0)
+    steps = {f"{count:,}": _after_random_trials("random", problem, count) for count in COUNTS}
+    for count, seconds in _take_turns(steps, ROUNDS, time.perf_counter).items():
+        yield [f"a random trial after {count}", statistics.median(seconds) * 1e3, max(seconds) * 1e3]
+    for rule in "freeze-thaw", "hyperband", "median":
+        for title, seconds in _decisions(problem, rule).items():
+            yield [f"{rule}, after {STEPS:,} steps: {title}", statistics.median(seconds) * 1e3, max(seconds) * 1e3]
+
+
+def _decisions(problem: Problem, rule: str) -> dict[str, list[float]]:
+    """The study so far has a quarter of whole curves, and the rest are cut at Hyperband's rungs."""
+
+    def curve(**params: float) -> Iterator[float]:
+        return (problem.loss(params) * (1 + 3 / epoch) for epoch in range(1, EPOCHS + 1))
+
+    study = Study("race", problem.space, storage="sqlite://", seed=0, policy="random")
+    for length in itertools.cycle((EPOCHS, 1, 3, 9)):
+        if study.mirror.steps >= STEPS:
+            break
+        trial = study.suggest()
+        for value in itertools.islice(curve(**trial.params), length):
+            trial.report(value)
+        trial.complete() if length == EPOCHS else trial.prune()
+    moments: list[tuple[float, bool]] = []
+
+    def timed(**params: float) -> Iterator[float]:
+        for epoch, value in enumerate(curve(**params)):
+            moments.append((time.perf_counter(), epoch == 0))
+            yield value
+
+    settings: dict[str, Any] = {"name": "race", "storage": study.store, "seed": 0, "progress": False}
+    Tunable(timed, problem.space).optimize(None, steps=STEPS + 150, stopping=rule, **settings)
+    gaps = [(end - start, is_new) for (start, _), (end, is_new) in itertools.pairwise(moments)]
+    return {title: [gap for gap, is_new in gaps if is_new == wanted] for title, wanted in _DECISIONS.items()}
 
 
 def _take_turns(

@@ -44,7 +44,7 @@ def bbob(function: int, size: int, seed: int, shift: float = 0) -> Problem:
 
 def hpolib(task: str, seed: int) -> Problem:
     """A trial sees one of the recorded runs. The gap is that of their mean, plus 1% of the best mean."""
-    space, table = _hpolib_table(task)
+    space, table = hpolib_table(task)
     best = min(map(np.mean, table.values()))
     rng = np.random.default_rng(seed)
 
@@ -57,7 +57,7 @@ def hpolib(task: str, seed: int) -> Problem:
 
 
 @functools.cache
-def _hpolib_table(task: str) -> tuple[Space, dict[tuple[Any, ...], list[float]]]:
+def hpolib_table(task: str) -> tuple[Space, dict[tuple[Any, ...], list[float]]]:
     from hpo_benchmarks import HPOLib
 
     bench = HPOLib(task)

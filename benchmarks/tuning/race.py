@@ -11,13 +11,14 @@ from torchkiln.tuning.policies import POLICIES
 from .. import fashion_mnist
 from ..tables import print_markdown
 from . import cost, curves, search
-from .tuners import OPTUNA
+from .tuners import OPTUNA, SAMPLER
 
 RACES = {
     "bbob": search.race_bbob,
     "other-bbob": search.race_other_bbob,
     "hpolib": search.race_hpolib,
     "speed": cost.race_speed,
+    "growth": cost.race_growth,
     "sqlite": cost.race_sqlite,
     "transfer": search.race_transfer,
     "nan": search.race_nan,
@@ -28,13 +29,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     names = [*RACES, "stopping"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning.race", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these races")
-    tuners = [*(name for name in POLICIES if name != "grid"), OPTUNA]
+    tuners = [*(name for name in POLICIES if name != "grid"), SAMPLER, OPTUNA]
     parser.add_argument("--tuners", nargs="+", choices=tuners, default=["gp", OPTUNA, "random"])
     parser.add_argument("--seeds", type=int, default=10, help="paired runs of each problem (default: %(default)s)")
     fashion_mnist.add_option(parser)
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
+    if SAMPLER in options.tuners and "speed" in options.only:
+        parser.error(f"{SAMPLER} does not run in the race for speed; choose others with --only")
     if "stopping" in options.only and not options.fashion_mnist.is_dir():
         parser.error(f"the stopping race needs Fashion-MNIST, and there is no folder {options.fashion_mnist}")
 

@@ -11,7 +11,7 @@ from torchkiln.tuning.records import StudySpec
 
 from ..tables import Rows
 from .problems import BBOB, EDGES, HPOLIB, OTHER_BBOB, Problem, bbob, hpolib, with_nan
-from .tuners import OPTUNA, final_gap, run
+from .tuners import OPTUNA, SAMPLER, final_gap, run
 
 TRIALS = 60
 
@@ -58,7 +58,7 @@ def race_nan(tuners: Sequence[str], seeds: int) -> Rows:
 
 def race_transfer(tuners: Sequence[str], seeds: int) -> Rows:
     """The related prior is the same function, shifted; the unrelated one is another function and instance."""
-    learners = [tuner for tuner in tuners if tuner in ("gp", OPTUNA)]
+    learners = [tuner for tuner in tuners if tuner in ("gp", SAMPLER, OPTUNA)]
     cases = "10, no prior", "30, no prior", "10, related", "30, unrelated"
     yield ["final gap, 6-D", *(f"{tuner}: {case}" for tuner in learners for case in cases)]
     table = []

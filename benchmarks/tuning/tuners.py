@@ -15,13 +15,14 @@ from torchkiln.tuning.space import Params, Space
 from .problems import Problem
 
 OPTUNA = "optuna-gp"
+SAMPLER = "kiln-sampler"  # Our search inside an Optuna study.
 
 
 def run(tuner: str, problem: Problem, trials: int, seed: int, priors: Sequence[Prior] = ()) -> list[TrialRecord]:
-    """`tuner` is OPTUNA or the name of a policy. GPSampler takes no priors, so it starts from their best trials."""
+    """`tuner` is OPTUNA, SAMPLER or a policy's name. A sampler takes no priors, so it starts from their best trials."""
     records: list[TrialRecord] = []
-    if tuner == OPTUNA:
-        study = optuna_study(seed)
+    if tuner in (OPTUNA, SAMPLER):
+        study = optuna_study(seed, tuner)
         for spec, earlier in priors:
             study.enqueue_trial(spec.pareto(earlier)[0].params)
         while len(records) < trials:
@@ -56,9 +57,11 @@ def import_optuna() -> Any:
     return optuna
 
 
-def optuna_study(seed: int) -> Any:
+def optuna_study(seed: int, tuner: str = OPTUNA) -> Any:
+    from torchkiln.tuning.optuna import KilnSampler
+
     optuna = import_optuna()
-    return optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed))
+    return optuna.create_study(sampler=(KilnSampler if tuner == SAMPLER else optuna.samplers.GPSampler)(seed=seed))
 
 
 def optuna_suggest(study: Any, space: Space) -> tuple[Any, Params]:

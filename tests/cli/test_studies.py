@@ -13,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from torchkiln.cli.main import app
-from torchkiln.tuning import Choice, Float, Study
+from torchkiln.tuning import Choice, Float, Int, Study
 from torchkiln.tuning.storage.store import Claim
 
 NAME = "[bold]é:smile:[/x]"
@@ -87,7 +87,7 @@ def test_several_objectives_and_a_space_that_changed():
     assert "on the Pareto front" in studies("show", "s")
 
 
-@pytest.mark.parametrize("command", ["list", "show s", "export s -o out.csv"])
+@pytest.mark.parametrize("command", ["list", "show s", "export s -o out.csv", "delete s --yes"])
 def test_reading_makes_no_file(command, tmp_path):
     assert "Error: There is no file" in studies(*command.split(), status=1)
     assert not list(tmp_path.iterdir())
@@ -134,3 +134,39 @@ def test_show_ranks_whole_runs_first_and_tells_a_dead_trial_from_a_running_one()
     study.store.claim("s", Claim(params={"x": 0}, lease=1e-9))
     rows = [line.split()[:2] for line in studies("show", "s").splitlines()[4:8]]
     assert rows == [["1*", "completed"], ["0", "stopped"], ["3", "silent"], ["2", "running"]]
+
+
+def test_show_agrees_with_the_study_on_the_best_and_has_paused_trials_and_metrics():
+    study = Study("s", {"x": Int(1, 1)}, policy="random", value="best", constraints={"size": (None, 50)})
+    for value, size in (1, 60), (3, 40), (2, 50):
+        trial = study.suggest()
+        trial.report(value, size=size, speed=7)
+        trial.attrs["host"] = "a"
+        trial.pause(is_held=False) if value == 2 else trial.complete()
+    lines = studies("show", "s").splitlines()
+    assert lines[0] == "s: minimize, by the best step, size <= 50; 2 completed, 1 paused"
+    assert [" ".join(line.split()) for line in lines[3:7]] == [
+        "trial state value x size speed steps note",
+        f"{study.best.number}* paused 2 1 50 7 1",
+        "1 completed 3 1 40 7 1",
+        "0 completed 1 1 60 7 1 outside the constraints",
+    ]
+    assert "metrics  {'size': 50.0, 'speed': 7.0}\nattrs    {'host': 'a'}\n" in studies("show", "s", "--trial", "2")
+    assert "size <= 50" in studies("list")
+
+
+def test_delete_needs_consent(study):
+    Study("other", {"x": Float(0, 1)})
+    assert f"Pass --yes to delete the study {NAME!r} (6 completed, 2 failed)" in studies("delete", NAME, status=1)
+    assert "Deleted the study" in studies("delete", NAME, "--yes")
+    assert f"no study named {NAME!r}. The storage has: 'other'" in studies("delete", NAME, "--yes", status=1)
+
+
+@pytest.mark.parametrize(("answer", "is_kept"), [("\n", True), ("y\n", False)])
+def test_delete_asks_on_a_terminal(study, answer, is_kept, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(answer))
+    sys.stdin.isatty = lambda: True
+    with pytest.raises(SystemExit) as end:
+        app(["studies", "delete", NAME])
+    assert "? [y/N]" in capsys.readouterr().out and end.value.code == is_kept
+    assert (NAME in studies("list")) == is_kept

@@ -22,7 +22,7 @@ from torchkiln.tuning.storage.store import StoreUnreachable
 from torchkiln.tuning.storage.tables import METADATA, VERSION, VERSION_TABLE
 
 FIXTURES = Path(__file__).with_name("databases")
-FIRST_FOLDERS = {1: "kept/0", 2: "kept-eed11481/0-ec05c940"}
+FIRST_FOLDERS = {1: "kept/0", 2: "kept-eed11481/0-ec05c940", 3: "kept-eed11481/0-ec05c940"}
 SPACE = {"x": Float(0, 1)}
 
 
@@ -47,6 +47,8 @@ def test_a_database_of_each_version_opens_whole(version):
         ("completed", {"lr": 0.01, "kind": "sgd", "momentum": 0.5}, 1.0, {0: 2.0, 1: 1.0}, None),
         ("infeasible", {"lr": 0.1, "kind": "adam"}, None, {}, "diverged"),
     ]
+    notes = ({"data": "toy"}, {"size": 3}) if version > 2 else ({}, {})
+    assert (study.best.reports, study.best.attrs, study.best.metrics) == (2, *notes) and study.best.seconds > 0
     assert study.suggest().params == {"lr": 0.001, "kind": "adam"}
     assert study.spec.space["momentum"] == Float(0, 1).when(kind="sgd")
     assert study.trials[2].directory.parent.name == f"kept-{study.mirror.uid[:8]}"

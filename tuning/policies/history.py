@@ -11,6 +11,7 @@ from numpy.random import Generator
 from ..parameters import Choice, Int, Parameter
 from ..records import State, StudySpec, TrialRecord
 from ..space import Params, Space
+from .curves import Curves
 from .failures import telling_failures
 
 Prior = tuple[StudySpec, Sequence[TrialRecord]]
@@ -33,11 +34,27 @@ class History:
         self.in_outage = np.array([trial.in_outage for trial in trials], bool)
         # A trial from far outside today's ranges says little about them, and would swamp a polynomial.
         self.is_near = ~(abs(self.points - 0.5) > 3).any(axis=1)
+        self.is_allowed = np.array([spec.allows(trial, so_far=not trial.is_complete) for trial in trials], bool)
 
     def results(self, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
         """The points to learn from, and one loss for each."""
         rows = self.scored & self.is_near
         return self.points[rows], scalarize(self.losses[rows], rng)
+
+    def ranked_results(self, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
+        """For a policy that models no constraints: a trial outside them is worse than all within."""
+        (points, losses), is_allowed = self.results(rng), self.is_allowed[self.scored & self.is_near]
+        return points, losses if is_allowed.all() else ranks(losses) + ~is_allowed
+
+    def predict_finals(self, spec: StudySpec, trials: Sequence[TrialRecord]) -> None:
+        """A trial that was cut short counts with the value at which its curve is expected to end."""
+        rows = {trial.number: row for row, trial in enumerate(trials) if trial.has_result and not trial.is_complete}
+        for objective in range(len(spec.objectives)) if rows else ():
+            curves = Curves(spec, trials, objective)
+            short = [at for at, each in enumerate(curves.trials) if each.number in rows]
+            if short and len(set(curves.lengths.tolist())) > 1:
+                means = (model := curves.model()).finals(curves.points[short], np.array(short))
+                self.losses[[rows[curves.trials[at].number] for at in short], objective] = model.loss(means)
 
 
 class Untried:
@@ -103,8 +120,10 @@ def _values(parameter: Parameter, resolution: int) -> Iterable[Any]:
     if isinstance(parameter, Choice):
         return parameter.values
     if isinstance(parameter, Int):
-        return range(int(parameter.low), int(parameter.high) + 1)
-    return map(parameter.from_unit, np.linspace(0, 1, parameter.count or resolution).tolist())
+        return range(int(parameter.low), int(parameter.high) + 1, int(parameter.step or 1))
+    if count := parameter.count:
+        return (parameter.from_unit((index + 0.5) / count) for index in range(count))
+    return map(parameter.from_unit, np.linspace(0, 1, resolution).tolist())
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ class Annealing(Policy):
         return [untried.first(self._steps(spec.space, history, rng), rng) for _ in range(count)]
 
     def _steps(self, space: Space, history: History, rng: Generator) -> Iterator[np.ndarray]:
-        points, losses = history.results(rng)
+        points, losses = history.ranked_results(rng)
         if len(points) < 3:
             return
         temperature = self.cooling / (self.cooling + len(points))
@@ -57,7 +57,7 @@ class Evolution(Policy):
         return [untried.first(self._children(spec.space, history, rng), rng) for _ in range(count)]
 
     def _children(self, space: Space, history: History, rng: Generator) -> Iterator[np.ndarray]:
-        points, losses = history.results(rng)
+        points, losses = history.ranked_results(rng)
         if len(points) < self.population / 2:
             return
         alive = np.append(np.arange(len(points))[-self.population :], losses.argmin())

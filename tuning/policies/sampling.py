@@ -12,20 +12,19 @@ from ..space import Params
 from .history import History, Untried
 from .policy import Policy
 
+_LATEST = 64  # A Float repeats only if two workers have drawn the same numbers.
+
 
 class RandomSearch(Policy):
     def suggest(self, spec: StudySpec, trials: Sequence[TrialRecord], count: int, rng: Generator) -> list[Params]:
-        untried = Untried(spec.space, History(spec, trials))
-        return [untried.first((), rng) for _ in range(count)]
+        return _new(spec, trials, rng.random((count, len(spec.space))), rng)
 
 
 class QuasiRandomSearch(Policy):
     """A scrambled Sobol sequence, which covers the space more evenly than chance does."""
 
     def suggest(self, spec: StudySpec, trials: Sequence[TrialRecord], count: int, rng: Generator) -> list[Params]:
-        untried = Untried(spec.space, History(spec, trials))
-        start = sum(trial.first_attempt is None for trial in trials)
-        return [untried.first([point], rng) for point in sobol(spec, start, count)]
+        return _new(spec, trials, sobol(spec, sum(trial.first_attempt is None for trial in trials), count), rng)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,17 @@ class GridSearch(Policy):
             )
         untried = Untried(spec.space, History(spec, trials))
         return list(itertools.islice(untried.rest(self.resolution or 2), count))
+
+
+def _new(spec: StudySpec, trials: Sequence[TrialRecord], points: np.ndarray, rng: Generator) -> list[Params]:
+    """The history is read only to get round a repeat, since that costs more with each trial."""
+    wished = [spec.space.from_unit(point.tolist()) for point in points]
+    is_endless = any(each.count is None and not each.conditions for each in spec.space.values())
+    known = (trial.params for trial in (trials[-_LATEST:] if is_endless else trials))
+    if len(wished) == 1 and wished[0] not in known:
+        return wished
+    untried = Untried(spec.space, History(spec, trials))
+    return [untried.first([point], rng) for point in points]
 
 
 def sobol(spec: StudySpec, start: int, count: int) -> np.ndarray:

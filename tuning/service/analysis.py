@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from pydantic import Field
 
@@ -25,7 +26,7 @@ class Analyst:
 
     def __init__(self, store: Store, name: str) -> None:
         self._mirror, self._turn = Mirror(store, name), threading.Lock()
-        self._seen: tuple[StudySpec, int] | None = None
+        self._seen: tuple[StudySpec, list[Any]] | None = None
         self._revision = -1
 
     def analyse(self) -> Analysis:
@@ -33,13 +34,14 @@ class Analyst:
             self._start_over_if_replaced()
             results = [record for record in self._mirror.refresh() if record.has_result]
             spec = self._mirror.spec
-            if self._seen != (spec, len(results)):
+            scores = [(each.state, each.value, each.metrics) for each in results]
+            if self._seen != (spec, scores):
                 self._analysis = Analysis(
                     uid=self._mirror.uid,
                     pareto=[record.number for record in spec.pareto(results)],
                     importances={name: importances(*_only(name, spec, results)) for name in spec.objectives},
                 )
-                self._seen = spec, len(results)
+                self._seen = spec, scores
             return self._analysis
 
     def _start_over_if_replaced(self) -> None:
@@ -54,5 +56,9 @@ class Analyst:
 def _only(objective: str, spec: StudySpec, results: Sequence[TrialRecord]) -> tuple[StudySpec, Sequence[TrialRecord]]:
     if not isinstance(spec.goal, Mapping):
         return spec, results
-    narrowed = [replace(each, value=each.value[objective]) for each in results if isinstance(each.value, dict)]
-    return replace(spec, goal=spec.goal[objective]), narrowed
+
+    def narrowed(trial: Any) -> TrialRecord:
+        curve = {step: each[objective] for step, each in trial.curve.items()}
+        return replace(trial, value=trial.value[objective], curve=curve)
+
+    return replace(spec, goal=spec.goal[objective]), list(map(narrowed, results))

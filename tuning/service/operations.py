@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from ..definition import Definition
 from ..records import State, StudySpec
-from ..storage.store import Additions, Changes, Claim, Grant, Message, Store, StudyRow, Update, checked_name
+from ..storage.store import Additions, Changes, Claim, Grant, Message, Store, StudyRow, Update, Write, checked_name
 from .analysis import Analysis, Analyst
 
 _STUDIES_ANALYSED = 8  # Each is held in memory.
@@ -26,6 +26,8 @@ class Declaration(Message):
     )
     goal: str | dict[str, str] = Field("minimize", description="`minimize`, `maximize`, or one for each objective.")
     seed: int = Field(0, ge=0)
+    value: str = Field("last", description="`last` or `best`: the step that scores a trial.")
+    constraints: dict[str, tuple[float | None, float | None]] = Field({}, description="Bounds, by metric.")
     definition: Definition | None = Field(None, description="Compared with the stored one.")
 
 
@@ -73,6 +75,10 @@ class Api:
     def enqueue(self, study: Name, body: Additions) -> None:
         """Queue parameters, to run before any that a worker brings."""
         self._store.enqueue(study, body)
+
+    def delete(self, study: Name, body: Write) -> None:
+        """Delete a study with all its trials."""
+        self._store.delete(study, body)
 
     def analysis(self, study: Name) -> Analysis:
         """Compute the Pareto front and the parameters' importances."""

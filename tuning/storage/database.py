@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, delete, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, OperationalError
 
@@ -31,7 +31,7 @@ from .store import (
     Write,
     check_identity,
 )
-from .tables import STUDIES
+from .tables import MEASUREMENTS, QUEUE, RECEIPTS, STUDIES, TRIALS
 from .transaction import Transaction
 
 
@@ -82,7 +82,7 @@ class Database:
 
     def define(self, name: str, spec: dict[str, Any]) -> list[str]:
         wanted = StudySpec.from_json(spec)
-        zeros = dict.fromkeys(("revision", "started_trials", "lost_trials", "playground_until"), 0)
+        zeros = dict.fromkeys(("revision", "started_trials", "lost_trials", "playground_until", "stops"), 0)
         with self._transaction() as connection:
             fresh = self._upsert(STUDIES).values(name=name, spec=spec, is_wanted=False, created=time.time(), **zeros)
             connection.execute(fresh.values(uid=secrets.token_hex(16)).on_conflict_do_nothing())
@@ -90,11 +90,17 @@ class Database:
             stored = StudySpec.from_json(write.study.spec)
             if stored.goal != wanted.goal:
                 raise ValueError(f"The study {name!r} has the goal {stored.goal!r}, not {wanted.goal!r}.")
+            if stored.value != wanted.value:
+                raise ValueError(f"The study {name!r} has value={stored.value!r}, not {wanted.value!r}.")
             wanted.space.check_follows(stored.space)
             merged, notices = {**write.study.spec, "space": spec["space"]}, list[str]()
+            merged.pop("constraints", None)
+            merged |= {"constraints": spec["constraints"]} if wanted.constraints else {}
             if "definition" in spec:
                 definition, notices = write.redefine(Definition(**spec["definition"]), {*wanted.space, *stored.space})
                 merged["definition"] = definition.model_dump()
+            if wanted.constraints != stored.constraints:
+                notices.append(f"The study {name!r} resumes with a change in the constraints.")
             write.set_study(spec=merged)
             if wanted.space != stored.space:
                 write.refit_queue(wanted.space)
@@ -119,6 +125,7 @@ class Database:
             measurements=[Measurement(**row) for row in measurements],
             queued=queued,
             is_wanted=study.is_wanted,
+            stops=study.stops,
         )
 
     def claim(self, name: str, claim: Claim) -> Grant:
@@ -135,6 +142,12 @@ class Database:
     def enqueue(self, name: str, additions: Additions) -> None:
         with self._writing(name, additions) as write:
             write.once("enqueue", additions.key, lambda: write.enqueue(additions))
+
+    def delete(self, name: str, write: Write) -> None:
+        with self._writing(name, write) as locked:
+            for table in MEASUREMENTS, QUEUE, RECEIPTS, TRIALS:
+                locked.connection.execute(delete(table).filter_by(study=locked.study.id))
+            locked.connection.execute(delete(STUDIES).filter_by(id=locked.study.id))
 
 
 def _found(study: Row[Any] | None, name: str) -> Row[Any]:

@@ -74,6 +74,9 @@ class Remote:
     def enqueue(self, name: str, additions: Additions) -> None:
         self._ask(_NOTHING, "enqueue", _keyed(additions), study=name)
 
+    def delete(self, name: str, write: Write) -> None:
+        self._ask(_NOTHING, "delete", write, study=name)
+
     def _ask(self, answer: TypeAdapter[_Answer], operation: str, body: Any = None, **query: Any) -> _Answer:
         request = httpx.Request(
             "GET" if body is None else "POST",

@@ -35,5 +35,6 @@ CHANGED_TRIALS, CHANGED_MEASUREMENTS = (
     )
     for table, row in ((TRIALS, TrialRow), (MEASUREMENTS, Measurement))
 )
-_LEASED = TRIALS.c.study == STUDIES.c.id, TRIALS.c.state == State.RUNNING.value, TRIALS.c.lease.is_not(None)
+_IS_OPEN = (TRIALS.c.state == State.RUNNING.value) | (TRIALS.c.state == State.PAUSED.value)
+_LEASED = TRIALS.c.study == STUDIES.c.id, _IS_OPEN, TRIALS.c.lease.is_not(None)
 READ_STUDY_AND_LEASES = READ_STUDY.add_columns(select(TRIALS.c.number).where(*_LEASED).exists().label("has_leases"))

@@ -58,6 +58,10 @@ class TrialRow(Message):
     in_outage: bool = Field(description="It is one of a run of failures that stopped the study.")
     touched: float = Field(description="When its worker last gave a sign of life.")
     lease: float | None = Field(description="Seconds after `touched` at which a running trial is taken for lost.")
+    attrs: dict[str, Any]
+    metrics: dict[str, float]
+    reports: int = Field(description="The steps that it has reported itself.")
+    seconds: float = Field(description="That it has run, without its pauses.")
 
 
 class Measurement(Message):
@@ -68,13 +72,16 @@ class Measurement(Message):
 
 class Changes(Message):
     uid: str = Field(pattern=_HEX, description="The study's. If it changes, this is another study of the same name.")
-    now: float | None = Field(description="By the clock that sets `touched`. Null if no running trial has a lease.")
+    now: float | None = Field(
+        description="By the clock that sets `touched`. Null if no running or paused trial has a lease."
+    )
     revision: int = Field(description="Ask for what changed since this next time.")
     spec: dict[str, Any]
     trials: list[TrialRow]
     measurements: list[Measurement]
     queued: list[dict[str, Any]]
     is_wanted: bool = Field(description="A worker is waiting for the playground to queue parameters.")
+    stops: int = Field(description="When it rises, workers start no more trials.")
 
 
 class Write(Message):
@@ -96,17 +103,20 @@ class Claim(Write):
     lease: float | None = Field(
         default=None, gt=0, description="Seconds without an update after which the trial is lost."
     )
+    resumes: int | None = Field(
+        default=None, ge=0, lt=2**31, description="A paused trial that no worker holds. It is lost, and runs again."
+    )
 
 
 class Grant(Message):
     outcome: Literal["trial", "needs_params", "wait", "full"] = Field(
-        description="`wait`: a playground will queue parameters. `full`: the limit is reached."
+        description="`wait`: a playground will queue parameters. `full`: the limit is reached, or the trial is taken."
     )
     number: int | None = None
 
 
 class Update(Write):
-    """To a running trial, whose lease it renews, or to a lost one whose worker was only slow."""
+    """To a running or paused trial, whose lease it renews, or to a lost one whose worker was only slow."""
 
     step: int | None = Field(
         default=None, ge=-(2**63), lt=2**63, description="Makes `value` a point of the learning curve."
@@ -123,6 +133,15 @@ class Update(Write):
         description="The number of a lost attempt. The trial takes over its curve: all of it, or up to `step`.",
     )
     in_outage: bool = Field(default=False, description="Marks a trial that has failed as one of a run of failures.")
+    is_only_a_point: bool = Field(default=False, description="The trial keeps the value of a better step.")
+    attrs: dict[str, Any] = Field(default_factory=dict, description="Null removes one. Any trial takes these.")
+    metrics: dict[str, float | None] = Field(default_factory=dict, description="The same.")
+    reports: int | None = Field(default=None, ge=0, lt=2**63, description="Its count so far. A new step adds one.")
+    seconds: float | None = Field(default=None, ge=0, description="Its total so far.")
+    releases: bool = Field(default=False, description="Drops the lease of a paused trial, for any worker to resume.")
+    retries: bool = Field(
+        default=False, description="A trial that has failed or is infeasible is lost, and runs again."
+    )
 
 
 class Additions(Write):
@@ -132,6 +151,7 @@ class Additions(Write):
         ge=0,
         description="For this many seconds, workers wait for the queue and suggest nothing themselves.",
     )
+    stops: bool = Field(default=False, description="The workers that are running start no more trials.")
 
 
 class Store(Protocol):
@@ -154,6 +174,9 @@ class Store(Protocol):
         """Trials whose leases have run out are first marked lost, and their parameters queued again."""
 
     def update(self, name: str, number: int, update: Update) -> State:
-        """Returns the state that the trial had. Unless that is `running` or `lost`, the state stays."""
+        """Returns the state that the trial had. One that has ended keeps it."""
 
     def enqueue(self, name: str, additions: Additions) -> None: ...
+
+    def delete(self, name: str, write: Write) -> None:
+        """With all its trials. Their files stay."""

@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
 
-VERSION = "2"
+VERSION = "3"
 VERSION_TABLE = "kiln_version"
 METADATA = MetaData()
 
@@ -19,6 +19,7 @@ STUDIES = Table(
     Column("is_wanted", Boolean, nullable=False),
     Column("created", Double, nullable=False),
     Column("uid", Text, nullable=False),  # Random. It tells the study from a namesake in another database.
+    Column("stops", Integer, nullable=False),  # Each ends the runs that began before it.
 )
 
 TRIALS = Table(
@@ -41,6 +42,10 @@ TRIALS = Table(
     Column("ended", Double),
     Column("tag", Text),  # Random, for its folder's name. A trial from version 1 has none, and keeps its old folder.
     Column("in_outage", Boolean, nullable=False),
+    Column("reports", BigInteger, nullable=False),
+    Column("seconds", Double, nullable=False),
+    Column("attrs", JSON, nullable=False),
+    Column("metrics", JSON, nullable=False),
     Index("kiln_trials_by_revision", "study", "revision"),
     Index("kiln_trials_by_state", "study", "state"),
 )

@@ -7,8 +7,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
+from ..annotations import merged
 from ..definition import Definition
-from ..records import State
+from ..records import ENDED, State
 from ..space import Params, Space
 from . import statements
 from .store import (
@@ -107,26 +108,46 @@ class Transaction:
             self.queue(params)
         if additions.params:
             self.set_study(is_wanted=False)
+        if additions.stops:
+            self.set_study(stops=self.study.stops + 1)
         if additions.playground_lease is not None:
             self.set_study(playground_until=self.now + additions.playground_lease)
 
     def update(self, trial: Row[Any], update: Update) -> str:
         if update.in_outage and trial.state == State.FAILED:
             self.set_trial(trial.number, in_outage=True)
-        if trial.state not in (State.RUNNING, State.LOST):
+        if update.attrs or update.metrics:
+            attrs, metrics = merged(trial.attrs, update.attrs), merged(trial.metrics, update.metrics)
+            self.set_trial(trial.number, attrs=attrs, metrics=metrics)
+        if update.retries and trial.state in (State.FAILED, State.INFEASIBLE):
+            self.lose(trial, trial.note, deaths=0)
+        if trial.state in ENDED:
             return trial.state
+        spent = self.spending(trial, update)
         self.extend_curve(trial.number, update)
-        fields = update.model_dump(include={"value", "note", "params", "state"}, exclude_none=True)
+        fields = spent | update.model_dump(include={"note", "params", "state"}, exclude_none=True)
         if update.request_stop:
             self.set_trial(trial.number, stop_requested=True)
         elif trial.state == State.LOST:
-            self.update_lost(trial, update)
+            self.update_lost(trial, update, spent)
         elif update.state is State.LOST:
             self.lose(trial, update.note, trial.deaths)
         else:
-            has_ended = update.state not in (None, State.RUNNING)
-            self.set_trial(trial.number, touched=self.now, ended=self.now if has_ended else None, **fields)
+            fields |= {"lease": None} if update.releases and (update.state or trial.state) == State.PAUSED else {}
+            self.set_trial(trial.number, touched=self.now, ended=self.now if update.state in ENDED else None, **fields)
         return trial.state
+
+    def spending(self, trial: Row[Any], update: Update) -> dict[str, Any]:
+        """What a report or an ending changes in any case. A caller that counts nothing has it counted here."""
+        fields = update.model_dump(include={"reports", "seconds"}, exclude_none=True)
+        if update.value is not None and not update.is_only_a_point:
+            fields["value"] = update.value
+        if update.reports is None and update.step is not None:
+            known = select(MEASUREMENTS).filter_by(study=self.study.id, number=trial.number, step=update.step)
+            fields["reports"] = trial.reports + (self.connection.execute(known).first() is None)
+        if update.seconds is None and not trial.seconds and update.state in ENDED:
+            fields["seconds"] = max(self.now - trial.started, 0)
+        return fields
 
     def extend_curve(self, number: int, update: Update) -> None:
         points = {}
@@ -141,9 +162,8 @@ class Transaction:
             added = [{**own, "step": step, "value": value} for step, value in points.items()]
             self.connection.execute(statements.WRITE_POINT[self.connection.dialect.name], added)
 
-    def update_lost(self, trial: Row[Any], update: Update) -> None:
+    def update_lost(self, trial: Row[Any], update: Update, fields: dict[str, Any]) -> None:
         """Its worker was only slow. An ending counts, unless the trial was cut short and so must still run again."""
-        fields = update.model_dump(include={"value"}, exclude_none=True)
         if update.state in (State.COMPLETED, State.INFEASIBLE, State.FAILED):
             fields |= {"state": update.state, "note": update.note, "ended": self.now}
             self.connection.execute(delete(QUEUE).filter_by(study=self.study.id, first_attempt=_first_attempt(trial)))
@@ -169,6 +189,8 @@ class Transaction:
                 self.lose(trial, f"Its worker gave no sign of life for {trial.lease:g} s.", trial.deaths + 1)
             else:
                 running.append(trial)
+        if claim.resumes is not None:
+            return self.resume(claim, claim.resumes)
         if own := [trial for trial in running if claim.worker is not None and trial.worker == claim.worker]:
             return Grant(outcome="trial", number=own[0].number)
         if claim.limit is not None and study.started_trials - study.lost_trials - self.newly_lost >= claim.limit:
@@ -183,13 +205,25 @@ class Transaction:
             return Grant(outcome="needs_params")
         return self.start(claim, claim.params)
 
+    def resume(self, claim: Claim, number: int) -> Grant:
+        trial = self.connection.execute(statements.READ_TRIAL, self.key(number)).first()
+        if not trial or trial.state != State.PAUSED or (trial.lease and trial.touched + trial.lease >= self.now):
+            return Grant(outcome="full")
+        if not (params := _fitted(trial.params, Space.from_json(self.study.spec["space"]))):
+            self.set_trial(number, state=State.STOPPED, ended=self.now)
+            return Grant(outcome="full")
+        note = f"It was paused, and went on as trial {self.study.started_trials}."
+        self.set_trial(number, state=State.LOST, note=note, ended=self.now)
+        self.set_study(lost_trials=self.study.lost_trials + self.newly_lost + 1)
+        return self.start(claim, params, _first_attempt(trial), trial.deaths)
+
     def start(self, claim: Claim, params: dict[str, Any], first_attempt: int | None = None, deaths: int = 0) -> Grant:
         number = self.study.started_trials
         row = {"study": self.study.id, "number": number, "revision": self.study.revision, "state": State.RUNNING}
         row |= {"params": params, "worker": claim.worker, "first_attempt": first_attempt, "deaths": deaths}
         row |= {"stop_requested": False, "lease": claim.lease, "touched": self.now, "started": self.now}
         # A number alone would come again after a backup is restored, or in a copy of the file.
-        row |= {"tag": secrets.token_hex(4), "in_outage": False}
+        row |= {"tag": secrets.token_hex(4), "in_outage": False, "reports": 0, "seconds": 0, "attrs": {}, "metrics": {}}
         self.connection.execute(insert(TRIALS), row)
         self.set_study(started_trials=number + 1)
         return Grant(outcome="trial", number=number)

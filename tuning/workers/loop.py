@@ -1,100 +1,102 @@
 """A worker: takes trials until the study has enough."""
 
+import contextlib
 import threading
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..records import State
-from ..study import POLL_SECONDS, SearchExhausted, Study
+from ..study import Study
 from ..trial import Trial
-from .outages import find_outage, mark_outage
-from .random_streams import RandomStreams
+from .pausing import Compilations, Paused
 from .ranks import Ranks
-from .running import Outcome, record, run_trial
+from .running import OUT_OF_MEMORY, Outcome, Verdict, record, run_trial
+from .settings import read_settings
+from .turns import Task, Turns
 
 _TROUBLES = (State.FAILED, State.INFEASIBLE)
 
 
-@dataclass(frozen=True)
-class Task:
-    function: Callable[..., Any]
-    fixed: Mapping[str, Any]
-    trials: int | None  # The study's total.
-    deadline: float | None  # By time.time(). No trial starts after it.
-    first_number: int  # Earlier trials belong to earlier runs.
-    streams: RandomStreams | None = None  # The script's, for workers in other processes.
-
-    @property
-    def is_late(self) -> bool:
-        return self.deadline is not None and time.time() >= self.deadline
-
-
-@dataclass
 class Worker:
-    study: Study
-    task: Task
-    ranks: Ranks = field(default_factory=Ranks)
-    handle: str | None = None
+    def __init__(
+        self,
+        study: Study,
+        task: Task,
+        ranks: Ranks | None = None,
+        handle: str | None = None,
+        on_turn: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._study, self._task, self._ranks, self._on_turn = study, task, ranks or Ranks(), on_turn
+        self._paused: dict[int, Paused] = {}
+        self._turns, self._compilations = Turns(study, task, handle, self._paused), Compilations()
+        self._most_paused = self._turns.scheduler.alive if self._turns.scheduler else 0
 
     def run(self) -> None:
-        while (trial := self._next_together()) is not None:
-            try:
-                self._run(trial)
-            except BaseException:
-                if self.ranks.rank == 0 and trial.state is State.RUNNING:
-                    trial.abandon("Its worker was interrupted.")
-                raise
+        try:
+            while (trial := self._next_together()) is not None:
+                try:
+                    self._run(trial)
+                except BaseException:
+                    if self._ranks.rank == 0 and trial.state is State.RUNNING:
+                        trial.abandon("Its worker was interrupted.")
+                    raise
+                self._on_turn()
+        finally:
+            self._let_go(list(self._paused))
 
     def _next_together(self) -> Trial | None:
-        trial = self._next() if self.ranks.rank == 0 else None
-        number = self.ranks.announce(trial and trial.number)
-        if self.ranks.rank:
-            self.study.mirror.refresh()
-        return None if number is None else Trial(self.study, number)
+        trial = self._turns.next() if self._ranks.rank == 0 else None
+        number, surplus = self._ranks.announce([trial and trial.number, self._surplus(trial)])
+        if self._ranks.rank:
+            self._study.mirror.refresh()
+        self._let_go(surplus)
+        return None if number is None else Trial(self._study, number)
 
-    def _next(self) -> Trial | None:
-        pause = POLL_SECONDS
-        while not self.task.is_late:
-            if outage := find_outage(self.study.mirror.records[self.task.first_number :]):
-                mark_outage(self.study, outage)
-                break
-            is_exhausted = False
-            try:
-                if trial := self.study.claim(self.handle, self.task.trials):
-                    return trial
-            except SearchExhausted:
-                is_exhausted = True
-            self.study.mirror.refresh()
-            if not self._others_are_running() and not self._has_room(is_exhausted):
-                break
-            # Another worker may yet die, and leave its trial to this one.
-            time.sleep(pause)
-            pause = min(pause * 1.5, 1)
-        return None
+    def _surplus(self, chosen: Trial | None) -> list[int]:
+        """The paused trials that have ended, and the least promising of too many."""
+        records, places = self._study.mirror.records, {number: n for n, number in enumerate(self._turns.ranking)}
+        others = [number for number in self._paused if not (chosen and chosen.number == number)]
+        waiting = [number for number in others if records[number].state is State.PAUSED]
+        kept = sorted(waiting, key=lambda number: places.get(number, len(places)))[: self._most_paused]
+        return [number for number in others if number not in kept]
 
-    def _has_room(self, is_exhausted: bool) -> bool:
-        """A trial may have been lost since this worker was turned away."""
-        counted = sum(each.state is not State.LOST for each in self.study.mirror.records)
-        has_params = bool(self.study.mirror.queued) or not is_exhausted
-        return has_params and (self.task.trials is None or counted < self.task.trials)
-
-    def _others_are_running(self) -> bool:
-        return any(each.state is State.RUNNING for each in self.study.mirror.records)
+    def _let_go(self, numbers: list[int]) -> None:
+        """Any worker may then run them again, from their checkpoints if they have any."""
+        for number in numbers:
+            self._paused.pop(number).close()
+            if self._ranks.rank == 0:
+                Trial(self._study, number).pause(is_held=False)
 
     def _run(self, trial: Trial) -> None:
-        reporter = _Reporter(trial, self.ranks)
-        if self.task.streams:
-            self.task.streams.enter(trial.number)
-        outcome = run_trial(self.task.function, {**self.task.fixed, **trial.params}, reporter)
+        settings = read_settings() if self._turns.scheduler else {}
+        reporter, paused = _Reporter(trial, self._ranks, self._turns), self._paused.pop(trial.number, None)
+        if not paused:
+            self._compilations.note_start()
+            if self._task.streams:
+                self._task.streams.enter(trial.number)
+        generator, arguments = paused and paused.thaw(), {**self._task.fixed, **trial.params}
+        with self._compilations.beside_paused() if self._turns.scheduler else contextlib.nullcontext():
+            own = run_trial(lambda: generator or self._task.function(**arguments), reporter)
+        if own.generator:
+            self._paused[trial.number] = Paused(own.generator, settings)
+        self._compilations.reset_if_due(bool(self._paused))
+        outcome = self._agree_on(own, reporter)
+        others = [number for number in self._paused if number != trial.number]
+        if outcome.note.startswith(OUT_OF_MEMORY) and others:  # It may fit once they are gone.
+            self._most_paused = len(others) // 2
+            self._let_go(others)
+            outcome = Outcome(State.LOST, "It ran out of memory beside paused trials.")
+        if self._ranks.rank == 0:
+            record(trial, outcome)
+
+    def _agree_on(self, outcome: Outcome, reporter: "_Reporter") -> Outcome:
         if reporter.endings is None:
-            reporter.endings = self.ranks.gather([outcome.state, outcome.note])
+            reporter.endings = self._ranks.gather([outcome.state, outcome.note])
         else:
-            reporter.endings[self.ranks.rank] = [outcome.state, outcome.note] if outcome.note else None
-        if self.ranks.rank == 0:
-            troubles = [Outcome(State(end[0]), end[1]) for end in reporter.endings if end and end[0] in _TROUBLES]
-            record(trial, troubles[0] if troubles else outcome)
+            reporter.endings[self._ranks.rank] = [outcome.state, outcome.note] if outcome.note else None
+        troubles = (Outcome(State(end[0]), end[1]) for end in reporter.endings if end and end[0] in _TROUBLES)
+        return next(troubles, outcome)
 
 
 @dataclass
@@ -103,24 +105,21 @@ class _Reporter:
 
     trial: Trial
     ranks: Ranks
+    turns: Turns
     endings: list[Any] | None = None  # Once some rank has ended.
     _turn: threading.Lock = field(default_factory=threading.Lock)  # Or two threads could take the same step.
 
-    def report(self, value: Any, step: int | None) -> bool:
+    def report(self, value: Any, step: int | None, metrics: Mapping[str, Any], is_yielded: bool) -> Verdict:
         with self._turn:
-            return self._report(value, step)
-
-    def _report(self, value: Any, step: int | None) -> bool:
-        if self.endings is not None:
-            return True
-        if any(said := self.ranks.gather(None)):
-            self.endings = said
-            return True
-        should_stop = True
-        try:
-            if self.ranks.rank == 0 and self.trial.state in (State.RUNNING, State.LOST):
-                self.trial.report(value, step)
-                should_stop = self.trial.should_stop()
-        finally:
-            should_stop = self.ranks.announce(should_stop)
-        return should_stop
+            if self.endings is None and any(said := self.ranks.gather(None)):
+                self.endings = said
+            if self.endings is not None:
+                return "stop"
+            verdict: Verdict = "stop"
+            try:
+                if self.ranks.rank == 0 and self.trial.state in (State.RUNNING, State.LOST):
+                    self.trial.report(value, step, **metrics)
+                    verdict = self.turns.verdict(self.trial, is_yielded)
+            finally:
+                verdict = self.ranks.announce(verdict)
+            return verdict

@@ -8,9 +8,10 @@ from typing import Any
 
 from ..progress import count_ended
 from ..study import Study
-from .loop import Task, Worker
+from .loop import Worker
 from .payload import pack, unpack_and_call
 from .processes import run_in_processes
+from .turns import Task
 
 _MOST_WORKERS = 1024
 

@@ -11,11 +11,12 @@ import ray
 
 from ..progress import count_ended
 from ..study import Study
-from .loop import Task, Worker
+from .loop import Worker
 from .payload import pack, unpack_and_call
 from .processes import GRACE_SECONDS, DeathToll, WorkerError
 from .ray_relay import RelayedStore, relayed
 from .ray_uploads import private_files
+from .turns import Task
 
 logger = logging.getLogger("torchkiln.tuning")
 

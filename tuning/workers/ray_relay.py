@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..records import State
-from ..storage.store import Additions, Changes, Claim, Grant, Store, StoreUnreachable, StudyRow, Update
+from ..storage.store import Additions, Changes, Claim, Grant, Store, StoreUnreachable, StudyRow, Update, Write
 
 
 class _Mailbox:
@@ -77,6 +77,9 @@ class RelayedStore:
 
     def enqueue(self, name: str, additions: Additions) -> None:
         self._call("enqueue", name, additions)
+
+    def delete(self, name: str, write: Write) -> None:
+        self._call("delete", name, write)
 
 
 @contextlib.contextmanager

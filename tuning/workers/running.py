@@ -2,23 +2,26 @@
 
 import contextlib
 import inspect
-import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from ..records import State
-from ..trial import Infeasible, Trial, TrialEnded
+from ..trial import RUNNING_HERE, Infeasible, Stop, Trial, TrialEnded
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+Verdict = Literal["go", "stop", "pause"]
+OUT_OF_MEMORY = "Out of memory: "
+_TUNER = str(Path(__file__).parent.parent)
+_TORCHS_WORDS = ("out of memory", "can't allocate memory")
 
 
-class Stop(BaseException):
-    """Unwinds the user's function from `report`. It is no Exception, so that their handlers let it pass."""
+class _Pause(Stop):
+    pass
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,16 @@ class Outcome:
     state: State
     note: str = ""
     value: Any = None
+    generator: Generator[Any, None, Any] | None = None  # Of a paused trial, if it can go on from where it is.
 
 
 class Reporter(Protocol):
     trial: Trial
 
-    def report(self, value: Any, step: int | None) -> bool:
-        """Returns whether to stop."""
+    def report(self, value: Any, step: int | None, metrics: Mapping[str, Any], is_yielded: bool) -> Verdict: ...
 
 
+_heard: ContextVar[list[Any] | None] = ContextVar("kiln_heard", default=None)  # The last report, for a direct call.
 _current: ContextVar[Reporter | None] = ContextVar("kiln_trial", default=None)
 # A new thread inherits no context. For each trial in this process, the threads that it cannot have started.
 _strangers: dict[int, tuple[Reporter, set[threading.Thread]]] = {}
@@ -52,13 +56,15 @@ def current_trial() -> Trial | None:
     return reporter.trial if reporter else None
 
 
-def report(value: Any, step: int | None = None) -> None:
+def report(value: Any, step: int | None = None, **metrics: Any) -> None:
     """Adds a point to the current trial's curve, and leaves the function if it should stop. Elsewhere, does nothing."""
+    if (heard := _heard.get()) is not None:
+        heard[:] = [value]
     if reporter := _current.get():
-        if reporter.report(value, step):
-            raise Stop
+        if (verdict := reporter.report(value, step, metrics, False)) != "go":
+            raise Stop if verdict == "stop" else _Pause
     elif reporter := _starter_of_this_thread():
-        reporter.report(value, step)  # Unwinding this thread could leave the function waiting for it for ever.
+        reporter.report(value, step, metrics, False)  # Unwinding this thread could leave the function waiting for ever.
     elif _strangers and threading.current_thread() is not threading.main_thread():
         warnings.warn(
             "report() does nothing here: it cannot tell which trial this thread works for. "
@@ -68,55 +74,76 @@ def report(value: Any, step: int | None = None) -> None:
 
 
 def call_to_the_end(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Of a generator: what it returns, or else what it yields last."""
-    result = function(*args, **kwargs)
-    return _drain(result, lambda value: None) if inspect.isgenerator(result) else result
-
-
-def _drain(generator: Any, hear: Callable[[Any], None]) -> Any:
-    last = None
-    with contextlib.closing(generator):
-        while True:
+    """What it returns, or else what it yields or reports last."""
+    token = _heard.set(heard := [None])
+    try:
+        if inspect.isgenerator(result := function(*args, **kwargs)):
             try:
-                last = next(generator)
+                while True:
+                    heard[:] = [next(result)]
             except StopIteration as end:
-                return last if end.value is None else end.value
-            hear(last)
+                result = end.value
+        return heard[0] if result is None else result
+    finally:
+        _heard.reset(token)
 
 
-def run_trial(function: Callable[..., Any], arguments: Mapping[str, Any], reporter: Reporter) -> Outcome:
+def run_trial(begin: Callable[[], Any], reporter: Reporter) -> Outcome:
+    """`begin` calls the user's function, or gives the generator of a paused trial."""
     try:
         with _inside(reporter):
-            result = function(**arguments)
-            return Outcome(State.COMPLETED, value=_drain(result, report) if inspect.isgenerator(result) else result)
-    except Stop:
-        return Outcome(State.STOPPED)
+            result = begin()
+            return _drive(result, reporter) if inspect.isgenerator(result) else Outcome(State.COMPLETED, value=result)
+    except Stop as stop:
+        return Outcome(State.PAUSED if isinstance(stop, _Pause) else State.STOPPED)
     except Infeasible as reason:
         return Outcome(State.INFEASIBLE, str(reason))
     except Exception as error:  # The user's code may raise anything, and its traceback is kept with the trial.
         if _is_out_of_memory(error):
-            return Outcome(State.INFEASIBLE, f"Out of memory: {error}")
-        return Outcome(State.FAILED, traceback.format_exc())
+            return Outcome(State.INFEASIBLE, f"{OUT_OF_MEMORY}{error}")
+        return Outcome(State.FAILED, _users_traceback(error))
+
+
+def _drive(generator: Generator[Any, None, Any], reporter: Reporter) -> Outcome:
+    with contextlib.ExitStack() as ending:
+        ending.callback(generator.close)
+        verdict: Verdict = "go"
+        while verdict == "go":
+            try:
+                value = next(generator)
+            except StopIteration as end:
+                return Outcome(State.COMPLETED, value=end.value)
+            verdict = reporter.report(value, None, {}, True)
+        if verdict == "stop":
+            return Outcome(State.STOPPED)
+        ending.pop_all()
+        return Outcome(State.PAUSED, generator=generator)
+
+
+def _users_traceback(error: Exception) -> str:
+    """From the user's first frame on, if it has one."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_TUNER):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
 
 
 @contextlib.contextmanager
 def _inside(reporter: Reporter) -> Iterator[None]:
-    token = _current.set(reporter)
+    token, running = _current.set(reporter), RUNNING_HERE.set(reporter.trial)
     _strangers[id(reporter)] = reporter, set(threading.enumerate())
     try:
         yield
     finally:
         _current.reset(token)
+        RUNNING_HERE.reset(running)
         for _, strangers in list(_strangers.values()):  # A thread that outlives this trial must not pass to another.
             strangers.update(threading.enumerate())
         del _strangers[id(reporter)]
-        # Each trial's numbers would count towards Dynamo's limit on recompiling. Built kernels stay on disk.
-        if dynamo := sys.modules.get("torch._dynamo"):
-            dynamo.reset()
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    is_torchs = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    is_torchs = isinstance(error, RuntimeError) and any(words in str(error) for words in _TORCHS_WORDS)
     return isinstance(error, MemoryError) or is_torchs
 
 
@@ -132,11 +159,15 @@ def _end(trial: Trial, outcome: Outcome) -> None:
         trial.infeasible(outcome.note)
     elif outcome.state is State.FAILED:
         trial.fail(outcome.note)
-    elif outcome.state is State.STOPPED and trial.state is State.LOST:
+    elif outcome.state is not State.COMPLETED and trial.state is State.LOST:
         return
+    elif outcome.state is State.LOST:
+        trial.abandon(outcome.note)
+    elif outcome.state is State.PAUSED:
+        trial.pause(is_held=outcome.generator is not None)
+    elif outcome.state is State.STOPPED:
+        trial.prune()
     else:
-        if outcome.state is State.STOPPED and not trial.record.stop_requested:  # Another rank has returned early.
-            trial.request_stop()
         try:
             trial.complete(outcome.value)
         except (TypeError, ValueError) as error:

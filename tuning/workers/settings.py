@@ -114,6 +114,12 @@ def read_settings() -> dict[int, Any]:
     return {position: value for position, value in values.items() if value not in (None, {}, [], set())}
 
 
+def write_settings(values: Mapping[int, Any]) -> None:
+    for position, value in values.items():
+        if _read(setting := _SETTINGS[position], module := sys.modules[_SETTINGS[position].module]) != value:
+            setting.write(module, value)
+
+
 @contextlib.contextmanager
 def settings_applied(values: Mapping[int, Any]) -> Iterator[None]:
     """They are undone afterwards, since an executor's thread or process goes on to other work."""

@@ -63,18 +63,18 @@ def search(
 ) -> np.ndarray:
     """Positions within the bounds, the most promising first: by evolution, and then by the gradient."""
     size = len(low)
-    points = np.vstack([rng.uniform(low, high, (96, size)), _mutants(starts, 160, lattice, rng).clip(low, high)])
+    points = np.vstack([rng.uniform(low, high, (96, size)), mutants(starts, 160, lattice, rng).clip(low, high)])
     scores = score(lattice(points))
     for _ in range(3):
         _, distinct = np.unique(-scores, return_index=True)
-        children = _mutants(points[distinct[:_ELITE]], 96, lattice, rng).clip(low, high)
+        children = mutants(points[distinct[:_ELITE]], 96, lattice, rng).clip(low, high)
         points, scores = np.vstack([points, children]), np.append(scores, score(lattice(children)))
     _, distinct = np.unique(-scores, return_index=True)
     points = points[distinct]
     return np.vstack([_polish(score, lattice, points[0], low, high), points])
 
 
-def _mutants(parents: np.ndarray, count: int, lattice: Lattice, rng: Generator) -> np.ndarray:
+def mutants(parents: np.ndarray, count: int, lattice: Lattice, rng: Generator) -> np.ndarray:
     size = parents.shape[1]
     points = parents[(len(parents) * rng.random(count) ** 2).astype(int)]
     steps = np.maximum(10 ** rng.uniform(-2.5, -0.4, (count, 1)), lattice.spacing)

@@ -8,30 +8,55 @@ from scipy.special import log_ndtr
 
 from ...records import StudySpec, TrialRecord
 from ...space import Params, Space
+from ..curves import Curves
 from ..history import History, Prior, Untried
+from ..sampling import sobol
 from .acquisition import Lattice, log_expected_improvement, search
+from .curves import NewTrials
 from .feasibility import Feasibility
+from .sides import SideModels
 from .surrogate import Surrogate
 
 _OPENING = 4  # Results before a model is fitted.
 _COARSE = 0.05  # A parameter with values this far apart has no trust region.
 _LATEST_BARREN = 128
+_CHEAP_OPENING = 2  # Beyond one for each parameter.
 
 
 def suggest(
     spec: StudySpec, trials: Sequence[TrialRecord], count: int, rng: Generator, priors: Sequence[Prior]
 ) -> list[Params]:
     history = History(spec, trials)
+    short = sum(each.has_result and not each.is_complete and bool(each.curve) for each in trials)
+    # Where most trials are cut short, a bad one costs little, and the search ranges over the whole space.
+    is_cheap = 2 * short > history.scored.sum() and len(spec.objectives) == 1 and not priors
+    if not is_cheap:
+        history.predict_finals(spec, trials)
     untried, lattice = Untried(spec.space, history), Lattice(spec.space)
     pending = list(history.points[history.running])
+    sides = SideModels(spec, trials, history, rng)
     suggestions: list[Params] = []
     for _ in range(count):
         if not suggestions or len(spec.objectives) > 1:  # Each takes its own mix of the objectives.
             below, leads = _stack(spec, priors, lattice, rng)
             points, losses = history.results(rng)
             is_opening = len(points) < _OPENING or losses.min() == losses.max()
-            bandit = None if is_opening else _Bandit(spec.space, lattice, history, points, losses, below, rng)
-        wishes = bandit.wishes(pending, rng) if bandit else _opening(lattice, history, pending, leads, rng)
+            is_opening |= is_cheap and len(points) < _CHEAP_OPENING + len(spec.space)
+            bandit = None
+            if not is_opening and is_cheap:
+                model = NewTrials(Curves(spec, trials).model(), points)
+                bandit = _Bandit(spec.space, lattice, history, model, 1.0, sides, rng)
+            elif not is_opening:
+                allowed = np.where(history.is_allowed[history.scored & history.is_near], losses, np.inf)
+                radius = _trust_radius(allowed, 0.08 if below else 0.2)  # A prior's best point is likely to be close.
+                surrogate = Surrogate(spec.space, points, losses, rng, below)
+                bandit = _Bandit(spec.space, lattice, history, surrogate, radius, sides, rng)
+        if bandit:
+            wishes = list(bandit.wishes(pending, rng))
+        elif is_cheap:
+            wishes = list(sobol(spec, len(trials) + len(suggestions), 1))
+        else:
+            wishes = _opening(lattice, history, pending, leads, rng)
         suggestions.append(untried.first(wishes, rng))
         pending.append(np.array(spec.space.to_unit(suggestions[-1]), float))
     return suggestions
@@ -101,17 +126,18 @@ class _Bandit:
         space: Space,
         lattice: Lattice,
         history: History,
-        points: np.ndarray,
-        losses: np.ndarray,
-        below: Surrogate | None,
+        model: Surrogate | NewTrials,
+        radius: float,
+        sides: SideModels,
         rng: Generator,
     ) -> None:
-        self._lattice = lattice
-        self._radius = _trust_radius(losses, 0.08 if below else 0.2)  # A prior's best point is likely to be close.
-        self._model = Surrogate(space, points, losses, rng, below)
+        is_allowed = history.is_allowed[history.scored & history.is_near][model.kept]
+        self._lattice, self._sides, self._model, self._has_no_allowed = lattice, sides, model, not is_allowed.any()
+        self._radius = 1.0 if self._has_no_allowed else radius
         # The best loss may be luck, or out of today's reach, so the model says what there is to beat.
         reachable = lattice.within(self._model.points, rng)
         means, _ = self._model.predict(lattice(reachable))
+        means = -sides.log_chance(lattice(reachable)) if self._has_no_allowed else np.where(is_allowed, means, np.inf)
         self._best, self._starts = means.min(), reachable[np.argsort(means)[:5]]
         self._expected = 0
         self._feasibility = None
@@ -126,14 +152,16 @@ class _Bandit:
 
     def wishes(self, pending: list[np.ndarray], rng: Generator) -> np.ndarray:
         for point in pending[self._expected :]:
-            self._best = min(self._best, self._model.expect(point.clip(0, 1)))
+            mean = self._model.expect(point := point.clip(0, 1))
+            self._best = min(self._best, mean) if self._sides.log_chance(point[None])[0] > -0.7 else self._best
         self._expected = len(pending)
         radius = self._radius * np.sqrt(1 + len(pending))  # Many trials at once need more room.
         return search(self._score, self._lattice, self._starts, *_region(self._lattice, self._starts[0], radius), rng)
 
     def _score(self, points: np.ndarray) -> np.ndarray:
         mean, deviation = self._model.predict(points)
-        score = log_expected_improvement(self._best - mean, deviation)
+        score = self._sides.log_chance(points) - self._sides.log_cost(points)
+        score += np.log(deviation) if self._has_no_allowed else log_expected_improvement(self._best - mean, deviation)
         if self._feasibility is None:
             return score
         # The promise beyond an edge is never refuted by a result, so a mere factor for the risk would not do.

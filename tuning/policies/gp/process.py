@@ -103,9 +103,9 @@ class Posterior:
         self._variances = np.exp(settings[_VARIANCES])
         self._stretch = np.exp(-settings[_LENGTHS])[owners]
         scores, _ = warp(*settings[[_POWER, _ONSET]])
-        self._noise, relative_noise = _noise(settings, scores)
+        self.scores, (self.noise, relative_noise) = scores, _noise(settings, scores)
         self._features = features
-        self._whitener = whiten(self._covariance(features), self._noise + relative_noise)
+        self._whitener = whiten(self._covariance(features), self.noise + relative_noise)
         self._white_scores = self._whitener @ scores
 
     def _covariance(self, features: Features) -> np.ndarray:
@@ -126,7 +126,7 @@ class Posterior:
         """Takes one point to be observed at its mean: no mean changes, and the deviation around it shrinks."""
         white = (self._covariance(features) @ self._whitener.T)[0]
         prior = self._prior_variance(features)[0]
-        deviation = np.sqrt(max(prior - white @ white, 0) + self._noise + JITTER * prior)
+        deviation = np.sqrt(max(prior - white @ white, 0) + self.noise + JITTER * prior)
         row = np.append(-white @ self._whitener, 1) / deviation
         self._whitener = np.vstack([np.pad(self._whitener, ((0, 0), (0, 1))), row])
         self._white_scores = np.append(self._white_scores, 0)

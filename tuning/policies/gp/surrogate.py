@@ -29,7 +29,7 @@ class Surrogate:
         below: "Surrogate | None" = None,
     ) -> None:
         self.trials = len(points)
-        kept = _representatives(points, losses, _MOST_KEPT, rng)
+        self.kept = kept = _representatives(points, losses, _MOST_KEPT, rng)
         self.points, losses = points[kept], losses[kept]
         self._below, self._encode = below, Encoder(space, self.points)
         self._own_share = 1.0
@@ -44,6 +44,8 @@ class Surrogate:
         warp = Warp(losses[few])
         settings = fit(fitted, self._encode.owners, len(space), warp)
         self._posterior = Posterior(features, self._encode.owners, warp.over(losses), settings)
+        self.scale = np.sort(losses), np.sort(self._posterior.scores)  # The warp, as a table.
+        self.noise = self._posterior.noise
 
     def _features(self, points: np.ndarray) -> tuple[Features, np.ndarray | float]:
         if self._below is None:

@@ -1,0 +1,223 @@
+"""Budgets in steps, pausing, and Hyperband."""
+
+import os
+import random
+import signal
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, current_trial, report, tune
+from torchkiln.tuning.policies.history import History
+from torchkiln.tuning.space import Space
+from torchkiln.tuning.stopping import FreezeThaw, Hyperband
+
+EPOCHS = 9
+QUIET = {"name": "s", "seed": 0, "progress": False}
+SPACE = {"x": Float(0, 1), "y": Float(0, 1)}
+
+
+def loss(x, y, epoch):
+    return (x - 0.3) ** 2 + (y - 0.8) ** 2 + 1 / (epoch + 1)
+
+
+def curve(x, y):
+    return (loss(x, y, epoch) for epoch in range(EPOCHS))
+
+
+def states(study):
+    return Counter(map(str, (each.state for each in study.trials)))
+
+
+@pytest.mark.parametrize("stopping", [None, "hyperband", "median", "none"])
+def test_steps_are_the_studys_total_over_all_runs(stopping):
+    epochs = []
+
+    @tune(**SPACE)
+    def train(x, y):
+        for value in curve(x, y):
+            epochs.append(value)
+            yield value
+
+    for steps in 40, 40, 70:
+        study = train.optimize(None, steps=steps, stopping=stopping, **QUIET)
+        assert len(epochs) == sum(each.reports for each in study.trials) <= steps < len(epochs) + EPOCHS
+    assert not states(study)["running"] and list(study.best.curve.values()) == list(curve(**study.best.params))
+
+
+def test_freeze_thaw_tries_more_and_finds_better_than_whole_runs():
+    ours, whole = (
+        tune(**SPACE)(curve).optimize(None, steps=63, stopping=rule, storage="sqlite://", **QUIET)
+        for rule in (None, "none")
+    )
+    assert len(ours.trials) > 2 * len(whole.trials) and ours.best.value < whole.best.value
+    assert states(ours)["paused"] and states(whole) == {"completed": 7}
+
+
+def test_generators_are_resumed_where_they_were_and_few_stay_alive():
+    alive, most, order = set(), [], []
+
+    @tune(**SPACE)
+    def train(x, y):
+        alive.add(number := current_trial().number)
+        try:
+            for value in curve(x, y):
+                order.append(current_trial().number)
+                assert order[-1] == number
+                most.append(len(alive))
+                yield value
+        finally:
+            alive.remove(number)
+
+    study = train.optimize(None, steps=60, stopping=FreezeThaw(alive=3), **QUIET)
+    assert max(most) == 4 and not alive and order != sorted(order) and not states(study)["failed"]
+
+
+def test_a_paused_trial_keeps_its_modes_and_random_streams_to_itself():
+    def draws():
+        return [random.random(), np.random.random(), torch.rand(1).item()]
+
+    def seed(number):
+        random.seed(number), np.random.seed(number), torch.manual_seed(number)
+
+    seen = {}
+
+    @tune(**SPACE)
+    def train(x, y):
+        seed(number := current_trial().number)
+        for value in curve(x, y):
+            assert torch.is_grad_enabled() and not (
+                torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
+            )
+            seen.setdefault(number, []).append(draws())
+            with torch.inference_mode() if number % 2 else torch.no_grad(), torch.autocast("cpu"):
+                yield value
+                assert torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
+                assert torch.is_inference_mode_enabled() == bool(number % 2)
+
+    assert not states(train.optimize(None, steps=40, **QUIET))["failed"]
+    assert torch.is_grad_enabled() and not (torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"))
+    for number, own in seen.items():
+        seed(number)
+        assert own == [draws() for _ in own]
+
+
+def test_a_function_that_reports_goes_on_from_its_checkpoint():
+    runs = Counter()
+
+    @tune(**SPACE)
+    def train(x, y):
+        checkpoint = current_trial().directory / "epoch"
+        for epoch in range(int(checkpoint.read_text()) if checkpoint.exists() else 0, EPOCHS):
+            runs[x, y, epoch] += 1
+            checkpoint.write_text(str(epoch + 1))
+            report(loss(x, y, epoch))
+
+    study = train.optimize(None, steps=50, **QUIET)
+    assert set(runs.values()) == {1} and any("went on as trial" in (each.note or "") for each in study.trials)
+    assert all(each.curve[step] == loss(**each.params, epoch=step) for each in study.trials for step in each.curve)
+    assert len(study.best.curve) == EPOCHS
+
+
+def test_a_count_of_trials_ends_with_none_paused():
+    study = tune(**SPACE)(curve).optimize(12, stopping="freeze-thaw", **QUIET)
+    counts = states(study)
+    assert counts["completed"] + counts["stopped"] == 12 and counts["stopped"] > counts["completed"] > 0
+
+
+def test_a_function_without_reports_spends_a_step_a_trial():
+    assert len(tune(**SPACE)(lambda x, y: x).optimize(None, steps=6, **QUIET).trials) == 6
+
+
+def test_a_trial_that_runs_out_of_memory_beside_paused_ones_runs_again_without_them():
+    alive = set()
+
+    @tune(**SPACE)
+    def train(x, y):
+        if len(alive) >= 2:
+            raise MemoryError
+        alive.add((x, y))
+        try:
+            yield from curve(x, y)
+        finally:
+            alive.remove((x, y))
+
+    study = train.optimize(None, steps=30, **QUIET)
+    assert not states(study)["infeasible"] and any("out of memory beside" in (each.note or "") for each in study.trials)
+
+
+def test_killing_a_worker_loses_no_reported_step():
+    @tune(**SPACE)
+    def train(x, y):
+        number = current_trial().number
+        for epoch, value in enumerate(curve(x, y)):
+            yield value
+            Path(f"reported-{number}-{epoch}").touch()
+            if number > 5 and not Path("killed").exists():
+                Path("killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    study = train.optimize(None, steps=70, workers=2, heartbeat=0.2, **QUIET)
+    stored = {f"reported-{each.number}-{step}" for each in study.trials for step in each.curve}
+    assert Path("killed").exists() and {path.name for path in Path().glob("reported-*")} <= stored
+    assert len(study.best.curve) == EPOCHS and 70 - EPOCHS < sum(each.reports for each in study.trials) <= 71
+
+
+def test_runs_of_different_lengths_complete():
+    train = tune(x=Float(0, 1), epochs=Int(1, 12))(lambda x, epochs: (loss(x, 0, each) for each in range(epochs)))
+    best = train.optimize(None, steps=80, **QUIET).best
+    assert len(best.curve) == best.params["epochs"] > 4
+
+
+def test_hyperband_stops_at_its_rungs_and_spares_some_brackets():
+    study = tune(**SPACE)(curve).optimize(30, stopping="hyperband", policy="random", **QUIET)
+    lengths = Counter(len(each.curve) for each in study.trials)
+    assert set(lengths) == {1, 3, EPOCHS} and lengths[1] > 5
+    assert study.best.value == min(loss(**each.params, epoch=EPOCHS - 1) for each in study.trials)
+    assert max(each.value for each in study.trials if each.is_complete) > np.median(
+        [each.value for each in study.trials if len(each.curve) == EPOCHS]
+    )
+
+
+def test_the_policy_takes_a_stopped_trial_for_what_it_would_have_reached():
+    spec, trials = StudySpec(Space(SPACE)), []
+    for number, (x, y) in enumerate(np.random.default_rng(0).random((30, 2)).tolist()):
+        values = list(curve(x, y))[: 2 if number % 3 else EPOCHS]
+        state = State.STOPPED if number % 3 else State.COMPLETED
+        trials.append(TrialRecord(number, state, {"x": x, "y": y}, values[-1], dict(enumerate(values))))
+    (history := History(spec, trials)).predict_finals(spec, trials)
+    errors = history.losses[:, 0] - [loss(**each.params, epoch=EPOCHS - 1) for each in trials]
+    assert np.median(abs(errors[errors != 0])) < 0.05  # Their last values are 0.39 too high.
+
+
+def test_for_those_who_ask_and_tell_freeze_thaw_stops_the_hopeless():
+    study = Study("s", SPACE, storage="sqlite://", stopping="freeze-thaw", policy="random", seed=0)
+    for _ in range(10):
+        trial = study.suggest()
+        for value in curve(**trial.params):
+            trial.report(value)
+            if trial.should_stop():
+                break
+        trial.complete()
+    assert states(study)["stopped"] > 2
+    assert study.best.value == min(loss(**each.params, epoch=EPOCHS - 1) for each in study.trials)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda train: train.optimize(None, steps=-1), "count of reports"),
+        (
+            lambda train: train.optimize(goal={"a": "minimize", "b": "minimize"}, stopping="freeze-thaw"),
+            "one objective",
+        ),
+        (lambda train: FreezeThaw(alive=-1), "count of generators"),
+        (lambda train: Hyperband(reduction=1), "at least 2"),
+    ],
+)
+def test_refusals(make, cause):
+    with pytest.raises(ValueError, match=cause):
+        make(tune(**SPACE)(curve))

@@ -1,0 +1,45 @@
+"""A study's learning curves as arrays."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..records import State, StudySpec, TrialRecord
+
+if TYPE_CHECKING:
+    from .gp.curves import CurveModel
+
+_WITH_CURVES = State.RUNNING, State.PAUSED, State.STOPPED, State.COMPLETED
+_UNKNOWN_END = 3  # Until a trial has completed, runs are taken to be this many times the longest curve.
+
+
+class Curves:
+    """A row for each trial that has one. A trial that is catching up has the longer curve of its earlier attempt."""
+
+    def __init__(self, spec: StudySpec, trials: Sequence[TrialRecord], objective: int = 0) -> None:
+        longest: dict[int, TrialRecord] = {}
+        for each in trials:
+            if len(each.curve) >= len(longest.setdefault(each.origin, each).curve):
+                longest[each.origin] = each
+        self._spec = spec
+        self.trials = [each for each in trials if each.state in _WITH_CURVES and longest[each.origin].curve]
+        shown = (each if each.state is State.COMPLETED and each.curve else longest[each.origin] for each in self.trials)
+        self.losses = [_losses(spec, each, objective) for each in shown]
+        self.points = np.array([spec.space.to_unit(each.params) for each in self.trials], float)
+        self.lengths = np.array(list(map(len, self.losses)), int)
+        self.is_whole = np.array([each.state is State.COMPLETED for each in self.trials], bool)
+        whole = self.lengths[self.is_whole]
+        self.usual_length = int(np.median(whole)) if len(whole) else _UNKNOWN_END * int(self.lengths.max(initial=1))
+        beyond = np.where(self.lengths > self.usual_length, self.lengths * 3 // 2, self.usual_length)
+        self.ends = np.where(self.is_whole, self.lengths, beyond)
+
+    def model(self) -> "CurveModel":
+        from .gp.curves import CurveModel  # SciPy's optimizers are slow to import.
+
+        return CurveModel(self._spec.space, self.points, self.losses, self.ends)
+
+
+def _losses(spec: StudySpec, trial: TrialRecord, objective: int) -> np.ndarray:
+    losses = np.array([spec.losses(each)[objective] for each in trial.curve.values()])
+    return np.minimum.accumulate(losses) if spec.value == "best" else losses

@@ -1,0 +1,201 @@
+"""Whole learning curves over the parameters, as one Gaussian process. It predicts where unfinished ones will end.
+
+A curve is a shape that all share, plus a part that is smooth in the parameters, plus a part of its own. The last two
+drift slowly with the logarithm of the step, so an early lead tends to last, and the data say how far.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from ...space import Space
+from .kernel import Encoder, matern, whiten
+
+_MOST_CURVES, _MOST_FITTED = 96, 100  # The second counts points.
+_THINNING = 3  # Of a curve it takes the last point, and each earlier one at a third of the steps.
+_POINTS_A_CURVE = 4
+# Centre and width of the logs of: the variances of the smooth part, the own part and the noise, the length in time,
+# and the factor by which curves lie farther apart at the end than at the start.
+_BELIEF = np.array([(-0.3, 1.0), (-2.8, 1.0), (-4.0, 1.0), (0.3, 0.5), (0.3, 0.5)])
+_ONSET = 0.15  # The warp is nearly straight over this share of the curves, the best.
+_LENGTH, _SHARED_LENGTH = 0.25, 1.5  # In space, for one parameter; and in time, for the shape that all share.
+_BOLDNESS = 1.5  # A new trial can be dropped after a step, so a doubt is worth more than where all run to their end.
+
+
+Rival = tuple[np.ndarray, np.ndarray]  # Points and owners: one, or one for each that it is compared with.
+
+
+class _Query(NamedTuple):
+    """Of the ends of some curves."""
+
+    columns: np.ndarray
+    owners: np.ndarray
+
+
+class CurveModel:
+    """`curves` are losses by report, and `ends` say how many reports each will have. It answers in scores."""
+
+    def __init__(self, space: Space, points: np.ndarray, curves: Sequence[np.ndarray], ends: np.ndarray) -> None:
+        kept = _representatives(curves)
+        rows = [(n, steps, _level(curves[n], steps)) for n in kept for steps in _checkpoints(len(curves[n]))]
+        owners, steps, losses = map(np.array, zip(*rows))
+        self._set_warp(losses, np.array([curves[n][-1] for n in kept]))
+        self._encoder = Encoder(space, points[kept])
+        self._owners, self._columns = owners, self._encoder.columns(points[owners])
+        self._times = np.log(steps) / np.log(np.maximum(ends[owners], 2))  # 0 at the first report, 1 at the last.
+        scores = self.score(losses)
+        self._settings, self._scores = self._fit(scores, len(space)), scores
+        self._condition()
+
+    def _condition(self) -> None:
+        smooth, own = self._parts(self._settings, self._columns, self._times, self._owners, slice(None))[:2]
+        noise = self._noise(self._settings, self._times)
+        self._whitener = whiten(smooth + own + _shared(self._times, self._times), noise)
+        self._white_scores = self._whitener @ self._scores
+
+    def score(self, losses: np.ndarray) -> np.ndarray:
+        logs = np.log(np.maximum(losses / 2 - self._best / 2, 0) + self._onset)
+        return (np.minimum(logs, self._ceiling) - self._centre) / self._spread
+
+    def loss(self, scores: np.ndarray) -> np.ndarray:
+        return self._best + 2 * (np.exp(scores * self._spread + self._centre) - self._onset)
+
+    def finals(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """The mean score at the end. An owner is a curve's position, or -1 for a new trial."""
+        return self._white(self._query(points, owners)) @ self._white_scores
+
+    def doubt(self, points: np.ndarray, owners: np.ndarray, rival: Rival) -> np.ndarray:
+        """The deviation of each one's final lead over the rival."""
+        own, other = self._query(points, owners), self._query(*rival)
+        variance = self._prior_variance(own, other)
+        return np.sqrt(np.maximum(variance - ((self._white(own) - self._white(other)) ** 2).sum(axis=1), 1e-12))
+
+    def expect(self, point: np.ndarray) -> None:
+        """Takes a new trial to end as predicted."""
+        self._add(self._query(point[None], np.array([-2 - len(self._owners)])))
+
+    def expect_ends(self) -> None:
+        """Takes each curve to end as predicted. A new trial is then worth little beside one that is paused."""
+        owners, rows = np.unique(self._owners, return_index=True)
+        is_short = ~np.isin(owners, self._owners[self._times >= 1])
+        query = _Query(self._columns[rows[is_short]], owners[is_short])
+        if is_short.any():
+            self._add(query)
+
+    def _add(self, query: _Query) -> None:
+        self._scores = np.append(self._scores, self._white(query) @ self._white_scores)
+        self._columns = np.vstack([self._columns, query.columns])
+        self._owners = np.append(self._owners, query.owners)
+        self._times = np.append(self._times, np.ones(len(query.owners)))
+        self._condition()
+
+    def _query(self, points: np.ndarray, owners: np.ndarray) -> _Query:
+        return _Query(self._encoder.columns(points), owners)
+
+    def _white(self, query: _Query) -> np.ndarray:
+        """The covariance with the data, whitened."""
+        ends = np.ones(len(query.owners))
+        smooth, own = self._parts(self._settings, query.columns, ends, query.owners, slice(None))[:2]
+        return (smooth + own + _shared(np.ones(1), self._times)) @ self._whitener.T
+
+    def _prior_variance(self, left: _Query, right: _Query) -> np.ndarray:
+        """Of their difference, row by row."""
+        stretch = np.exp(-self._settings[len(_BELIEF) :])[self._encoder.owners]
+        near = matern((left.columns - right.columns) * stretch, 0 * right.columns[:1])[0][:, 0]
+        smooth, own = np.exp(self._settings[:2] + self._settings[4])
+        return 2 * (smooth * (1 - near) + own * (left.owners != right.owners))
+
+    @staticmethod
+    def _noise(settings: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.exp(settings[2]) * _amplitude(settings, times) ** 2
+
+    def _set_warp(self, losses: np.ndarray, latest: np.ndarray) -> None:
+        """A logarithm of the gap to the best, so that diverged runs do not flatten the rest. Halves cannot overflow."""
+        self._best = min(losses.min(), latest.min())
+        gaps = latest / 2 - self._best / 2
+        self._onset = float(np.quantile(gaps[gaps > 0], _ONSET)) if gaps.any() else np.ptp(losses / 2) or 1.0
+        logs = np.log(losses / 2 - self._best / 2 + self._onset)
+        self._ceiling = np.quantile(logs, 0.75) + 1
+        logs = np.minimum(logs, self._ceiling)
+        self._centre, self._spread = logs.mean(), logs.std() or 1.0
+
+    def _parts(
+        self, settings: np.ndarray, columns: np.ndarray, times: np.ndarray, owners: np.ndarray, rows: slice
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The two covariances with `rows` of the data, and their slopes by the lengths in space and in time."""
+        stretch, pace = np.exp(-settings[len(_BELIEF) :])[self._encoder.owners], np.exp(-settings[3])
+        near, near_slope = matern(columns * stretch, self._columns[rows] * stretch)
+        apart = np.sqrt(3) * pace * abs(times[:, None] - self._times[rows])
+        decay = np.exp(-apart) * _amplitude(settings, times)[:, None] * _amplitude(settings, self._times[rows])
+        soon, same = (1 + apart) * decay, np.exp(settings[1]) * (owners[:, None] == self._owners[rows])
+        near *= np.exp(settings[0])
+        return near * soon, same * soon, np.exp(settings[0]) * near_slope * soon, (near + same) * apart**2 * decay
+
+    def _fit(self, scores: np.ndarray, parameters: int) -> np.ndarray:
+        """The settings' posterior mode. The best curves come first among the data."""
+        rows = slice(_MOST_FITTED)
+        columns, times, owners, scores = self._columns[rows], self._times[rows], self._owners[rows], scores[rows]
+        centre, width = np.vstack([_BELIEF, [(np.log(_LENGTH * np.sqrt(parameters)), 0.8)] * parameters]).T
+        shared = _shared(times, times)
+
+        def evidence(surprise: np.ndarray) -> tuple[float, np.ndarray]:
+            settings = centre + width * surprise
+            smooth, own, by_space, by_time = self._parts(settings, columns, times, owners, rows)
+            whitener = whiten(smooth + own + shared, noise := self._noise(settings, times))
+            weights = (white := whitener @ scores) @ whitener
+            pull = (whitener.T @ whitener - weights[:, None] * weights) / 2
+            scaled, tension = columns * np.exp(-settings[len(_BELIEF) :])[self._encoder.owners], pull * by_space
+            by_column = 2 * (tension.sum(axis=1) @ scaled**2 - (scaled * (tension @ scaled)).sum(axis=0))
+            by_noise = noise * pull.diagonal()
+            by_growth = 2 * ((pull * (smooth + own)).sum(axis=1) + by_noise) @ (times - 0.5)
+            first = np.vdot(pull, smooth), np.vdot(pull, own), by_noise.sum(), np.vdot(pull, by_time), by_growth
+            gradient = np.append(first, np.bincount(self._encoder.owners, by_column, parameters))
+            loss = (white @ white + surprise @ surprise) / 2 - np.log(whitener.diagonal()).sum()
+            return loss, gradient * width + surprise
+
+        bounds, options = [(-4, 4)] * len(centre), {"maxfun": 12, "ftol": 1e-3, "gtol": 0.1}
+        found = minimize(evidence, 0 * centre, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+        return centre + width * found.x
+
+
+def _amplitude(settings: np.ndarray, times: np.ndarray) -> np.ndarray:
+    return np.exp(settings[4] * (times - 0.5))
+
+
+def _shared(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return 2 + 2 * matern(left[:, None] / _SHARED_LENGTH, right[:, None] / _SHARED_LENGTH)[0]
+
+
+def _checkpoints(length: int) -> list[int]:
+    return sorted({max(round(length / _THINNING**power), 1) for power in range(_POINTS_A_CURVE - 1)} | {1})
+
+
+def _level(curve: np.ndarray, steps: int) -> float:
+    """With the reports just before it, against noise."""
+    return float(np.median(curve[steps - 1 - steps // 8 : steps]))
+
+
+def _representatives(curves: Sequence[np.ndarray]) -> list[int]:
+    """In turn the best, the longest and the latest."""
+    orders = [np.argsort([each[-1] for each in curves]), np.argsort([-len(each) for each in curves], kind="stable")]
+    turns = np.column_stack([*orders, np.arange(len(curves))[::-1]]).ravel()
+    return list(dict.fromkeys(turns.tolist()))[:_MOST_CURVES]
+
+
+class NewTrials:
+    """The curve model in a surrogate's place. Its deviation is that of the lead over the best point so far."""
+
+    def __init__(self, model: CurveModel, points: np.ndarray) -> None:
+        model.expect_ends()
+        self._model, self.points, self.kept = model, points, np.arange(len(points))
+        self._rival = points[[model.finals(points, np.full(len(points), -1)).argmin()]], np.array([-(10**9)])
+
+    def predict(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners = np.full(len(points), -1)
+        return self._model.finals(points, owners), _BOLDNESS * self._model.doubt(points, owners, self._rival)
+
+    def expect(self, point: np.ndarray) -> float:
+        self._model.expect(point)
+        return self.predict(point[None])[0][0]
