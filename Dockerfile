@@ -1,4 +1,4 @@
-# An image for the server, for a Ray node, or for a model's instances. It has not been built: see docs/serving-cluster.md.
+# An image for the server, for a Ray node, or for a model's instances. It has not been built: see docs/serving/cluster.md.
 FROM python:3.12-slim
 
 # Kernels are built where they run.

@@ -1,4 +1,4 @@
-# A chat model behind OpenAI's API. docs/serving-operations.md says how to build the image and make the Secret.
+# A chat model behind OpenAI's API. docs/serving/operations.md says how to build the image and make the Secret.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

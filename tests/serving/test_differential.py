@@ -1,4 +1,4 @@
-"""The same archives and requests for TorchServe 0.12 and for us. docs/from-torchserve.md lists what differs."""
+"""The same archives and requests for TorchServe 0.12 and for us. docs/serving/from-torchserve.md lists what differs."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""Each promise of docs/contract.md, in its order."""
+"""Each promise of docs/reference/contract.md, in its order."""
 
 import itertools
 

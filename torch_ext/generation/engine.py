@@ -158,7 +158,7 @@ class Engine:
         draft: str | None = "lookup",
         **more: Any,
     ) -> Any:
-        """A list of results for a list of prompts, and one result for one. docs/generation.md has the other settings.
+        """A list of results for a list of prompts, and one for one. docs/generating/index.md has the other settings.
 
         Token ids give the new ids, with the one that stopped them. Text, chat messages and audio give text.
         """

@@ -1,6 +1,6 @@
 """HTTP/1.1 connections, on httptools' parser.
 
-They are written here, and not left to uvicorn, for the speed of predictions: see docs/serving-benchmarks.md. It also
+They are written here, and not left to uvicorn, for the speed of predictions: see docs/benchmarks/serving.md. It also
 drops the letter case of headers, which TorchServe's handlers read, and sets no limit on their size.
 """
 

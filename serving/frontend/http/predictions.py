@@ -104,7 +104,7 @@ class Prediction(Response):
 class ShortCut:
     """Takes a plain prediction past FastAPI, which costs several times what all the rest of the server does.
 
-    docs/serving-benchmarks.md has the figures. It leads to the same `submit` as the routes.
+    docs/benchmarks/serving.md has the figures. It leads to the same `submit` as the routes.
     """
 
     def __init__(self, router: Router, tokens: Tokens | None, max_bytes: int) -> None:

@@ -17,7 +17,7 @@ MAGNITUDES = (math.inf, 0.0, 1e-42, 1e-30, 1e-8, 0.5, 1.0, 2.0, 3.0, 20.5, 89.0,
 FLOATS = torch.tensor([math.nan, *MAGNITUDES, *(-each for each in MAGNITUDES)])
 INTEGERS = torch.tensor([0, 1, -1, 2, -3, 7, 31, 64, 127, -127, 130, -160, 1100, -1100, 2**31 - 1, 2**40, -(2**62)])
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
-# By operator: the inputs on which docs/contract.md leaves the result open, with the reason.
+# By operator: the inputs on which docs/reference/contract.md leaves the result open, with the reason.
 LEFT_OPEN = {
     r".*conv.*|.*linear.*": r"(NaN|.*infinity) in the others",  # Such a weight may or may not meet the padding.
     r".*grid_sample.*": r"(NaN|.*infinity|huge) in the others",  # A position that no integer holds.
