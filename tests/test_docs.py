@@ -1,4 +1,4 @@
-"""The manual's Python runs, its commands and settings parse, and its links lead somewhere."""
+"""The manual's Python runs, and its commands and settings parse. `make docs` checks its links."""
 
 import importlib.util
 import logging
@@ -11,6 +11,8 @@ import torch
 import typer
 import yaml
 
+from benchmarks.chart import read_headlines
+from tests.serving.harness import archive, serving_store
 from tests.tuning.conftest import serve  # noqa: F401
 from torchkiln.cli.main import app
 from torchkiln.serving.config.model import model_settings
@@ -38,9 +40,10 @@ write_checkpoint("HuggingFaceTB/SmolLM2-360M-Instruct")  # A small one, in a fol
 BEFORE = {
     "README.md": CHECKPOINT,
     "docs/compiling/algebra.md": "counts = torch.eye(40)",
-    "docs/internals/architecture.md": """
+    "CONTRIBUTING.md": """
 from torchkiln.torch_ext.graph.passes.simplify_algebra import *
 from torchkiln.torch_ext.lowering.activations import PointwiseTable, Scalar, sigmoid
+from torchkiln.torch_ext.weights.formats import TINY, Format, Tensor
 pointwise = PointwiseTable().pointwise
 """,
     "docs/compiling/export.md": """
@@ -55,19 +58,21 @@ optuna_study = optuna.create_study()
 optuna_study.optimize(lambda trial: trial.suggest_float("lr", 1e-3, 1e-2) * trial.suggest_int("layers", 1, 4), 3)
 """,
     "docs/generating/index.md": CHECKPOINT,
-    "docs/compiling/training.md": "model.generate, inputs = lambda x: model.forward(x), {'x': x}",
     "docs/tuning/search.md": "train.optimize(name='last-week')",
 }
 # Uses what a page only defines.
 AFTER = {
+    "docs/compiling/training.md": "model(x).sum().backward(); update()",
     "docs/compiling/algebra.md": "assert objective(x, torch.ones(40, 1), torch.ones(1, 40)) == 1600",
-    "docs/internals/architecture.md": """
+    "CONTRIBUTING.md": """
 graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: (-x).cos(), tracing_mode="fake")(x)
 use_symmetry(editor := Editor(graph))
 assert editor.rewrites == {"cosine_of_negation": 1}
+stored, scales = row.encode(x)
+assert (row.weights(row.unpack(row.pack(stored), 1, 8)[0], scales[:, None], 64) - x).abs().max() < 0.02
+assert len(train.optimize(policy=Uniform()).trials) == 2
 """,
     "docs/tuning/from-optuna.md": "assert study.best.value == optuna_study.best_value",
-    "docs/tuning/index.md": "assert len(tune(x=Float(0, 1))(lambda x: x).optimize(policy=Uniform()).trials) == 2",
 }
 
 
@@ -87,7 +92,8 @@ def test_python_runs(page, tmp_path, monkeypatch, caplog, serve):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.NOTSET, "torchkiln.build")  # Puts back what a page changes.
     optimize = Tunable.optimize
-    monkeypatch.setattr(Tunable, "optimize", lambda self, trials=0, **rest: optimize(self, 2, **rest))
+    # Two trials in this process. The tuner's own tests start workers.
+    monkeypatch.setattr(Tunable, "optimize", lambda self, trials=0, workers=1, **rest: optimize(self, 2, **rest))
     code = re.sub(r"https?://[\w:.]+", lambda match: serve("sqlite:///served.db").url, code)
     script = "\n".join([COMMON, BEFORE.get(page, ""), code, AFTER.get(page, "")])
     (path := tmp_path / "page.py").write_text(script, encoding="utf-8")
@@ -119,7 +125,27 @@ def test_settings_are_valid(page):
         )
 
 
-@pytest.mark.parametrize("page", PAGES)
+def test_handlers_answer(tmp_path):
+    examples = {
+        "scorer": blocks("docs/serving/index.md", "python")[0],
+        "regressor": blocks("CONTRIBUTING.md", "python")[-1],
+    }
+    with serving_store(tmp_path) as client:
+        for name, code in examples.items():
+            (handler := tmp_path / f"{name}.py").write_text(code, encoding="utf-8")
+            client.register(archive(tmp_path, name, handler)).raise_for_status()
+            assert (
+                len(client.inference.post(f"/predictions/{name}", json=[1.0, 2.0, 3.0]).raise_for_status().json()) == 1
+            )
+
+
+def test_the_chart_shows_the_pages_figures():
+    for headline in read_headlines():
+        text = PAGES[headline.page].read_text(encoding="utf-8")
+        assert all(f"{figure:.2f}" in text for figure in (headline.mean, headline.worst) if figure), headline
+
+
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", PAGES[page].read_text(encoding="utf-8"))
     for file, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
