@@ -53,7 +53,7 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - Overview: index.md
       - getting-started/install.md
       - getting-started/together.md
       - Changelog: CHANGELOG.md
