@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PARTS := torch_ext tuning data serving cli
 
-.PHONY: help setup demo test test-torch lint format protos bench gpu
+.PHONY: help setup demo test test-torch lint format docs protos bench gpu
 
 help:
 	@echo "make demo    run MiniLM through the backend, beside eager"
@@ -17,6 +17,7 @@ help:
 	@echo "make test-torch  the same on the newest torch, or on another (TORCH=torch==2.11.0)"
 	@echo "make lint    ruff and mypy"
 	@echo "make format  apply ruff's fixes and formatting"
+	@echo "make docs    build the manual into build/site, and check its links"
 	@echo "make protos  compile the server's .proto files, after a change to one"
 	@echo "make bench   race eager, Inductor and kiln (SUITE=inference|training|others, ARGS=--quick)"
 	@echo "Each of those sets up $(VENV) first if need be."
@@ -48,6 +49,9 @@ test-torch: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --upgrade --python $(BIN)/python --target $(OTHER) "$(TORCH)" torchvision
 	PYTHONPATH=$(OTHER) $(BIN)/python -c 'import torch; print("On torch", torch.__version__)'
 	PYTHONPATH=$(OTHER) $(MAKE) test
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 # mypy has to see the folders under the names that they are installed as.
 lint: $(INSTALLED)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
@@ -93,8 +94,7 @@ def _on_loopback():
         yield
 
 
-@pytest.mark.usefixtures("_on_loopback")
-def test_two_ranks_of_a_launcher():
+def fork_two_ranks_of_a_launcher():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=(n, port)) for n in range(2)]
@@ -108,12 +108,20 @@ def test_two_ranks_of_a_launcher():
     check_second_is_stopped(Study.load("fit_transformers"))
 
 
-@pytest.mark.usefixtures("_on_loopback")
-def test_ranks_that_lightning_forks():
+def fork_ranks():
+    fork_two_ranks_of_a_launcher()
     forked = {"devices": 2, "strategy": "ddp_fork"}
-    check_second_is_stopped(tuned(fit_lightning, **forked).optimize(2, stopping=StopSecond(), **SEARCH))
+    train = tuned(fit_lightning, **forked)
+    check_second_is_stopped(train.optimize(2, stopping=StopSecond(), **SEARCH | {"name": "forked"}))
     with pytest.raises(TrialsFailed, match="inside the tuned function"):
         tuned(fit_lightning, callback=ReportCallback(), **forked).optimize(1, **SEARCH | {"name": "early"})
+
+
+@pytest.mark.usefixtures("_on_loopback")
+def test_ranks_of_a_launcher_and_those_that_lightning_forks():
+    """In a new process, since one that has run autograd cannot fork."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(fork_ranks).result(timeout=200)
 
 
 @pytest.mark.usefixtures("_on_loopback")

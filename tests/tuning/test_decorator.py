@@ -180,7 +180,7 @@ def test_each_way_that_a_trial_can_end():
     endings = [
         (lambda: 1, "completed", None),
         (lambda: math.nan, "infeasible", "nan"),
-        (lambda: report(math.inf) or fault(AssertionError("it went on")), "infeasible", "inf"),
+        (lambda: report(1) or report(math.inf) or fault(AssertionError("it went on")), "infeasible", "inf"),
         (lambda: fault(Infeasible("too deep")), "infeasible", "too deep"),
         (lambda: torch.empty(2**60, dtype=torch.uint8), "infeasible", "Out of memory"),
         (lambda: fault(torch.OutOfMemoryError("CUDA out of memory")), "infeasible", "Out of memory"),

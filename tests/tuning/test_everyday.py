@@ -51,16 +51,16 @@ def test_a_constraint_that_nothing_meets_is_named():
 
 
 def test_where_seconds_count_the_search_prefers_what_is_quick():
-    """Two valleys are equally deep, and trials in the right one take a hundred times as long."""
-    xs = np.linspace(0, 1, 10).tolist()
+    """The loss does not depend on y, and the seconds do."""
+    points = np.random.default_rng(0).random((12, 2)).tolist()
     trials = [
-        TrialRecord(n, State.COMPLETED, {"x": x}, (abs(x - 0.5) - 0.18) ** 2, seconds=100**x, reports=1)
-        for n, x in enumerate(xs)
+        TrialRecord(n, State.COMPLETED, {"x": x, "y": y}, (x - 0.4) ** 2, seconds=100**y, reports=1)
+        for n, (x, y) in enumerate(points)
     ]
     mirrored = [replace(each, seconds=100 / each.seconds) for each in trials]
-    spec = StudySpec(Space(X), counts_seconds=True)
-    left, right = (GPBandit().suggest(spec, each, 1, np.random.default_rng(0))[0]["x"] for each in (trials, mirrored))
-    assert left < 0.5 < right
+    spec = StudySpec(Space(X | {"y": Float(0, 1)}), counts_seconds=True)
+    low, high = (GPBandit().suggest(spec, each, 1, np.random.default_rng(0))[0]["y"] for each in (trials, mirrored))
+    assert low + 0.3 < high
 
 
 def test_attributes_and_metrics_are_stored_at_once_and_also_later(storage):
@@ -174,7 +174,7 @@ def test_a_direct_call_returns_the_last_report():
 
 
 def test_what_takes_records_takes_trials():
-    study = tune(x=Float(0, 1), y=Float(0, 1))(lambda x, y: x).optimize(8, **QUIET)
+    study = tune(x=Float(0, 1), y=Float(0, 1))(lambda x, y: x).optimize(8, policy="random", **QUIET)
     assert next(iter(importances(study.spec, study.trials))) == "x" and study.spec.pareto(study.trials) == [study.best]
 
 

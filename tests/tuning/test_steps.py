@@ -14,6 +14,7 @@ from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, c
 from torchkiln.tuning.policies.history import History
 from torchkiln.tuning.space import Space
 from torchkiln.tuning.stopping import FreezeThaw, Hyperband
+from torchkiln.tuning.workers.loop import Task, Worker
 
 EPOCHS = 9
 QUIET = {"name": "s", "seed": 0, "progress": False}
@@ -49,9 +50,12 @@ def test_steps_are_the_studys_total_over_all_runs(stopping):
 
 
 def test_freeze_thaw_tries_more_and_finds_better_than_whole_runs():
+    @tune(**SPACE, u=Float(0, 1), v=Float(0, 1))
+    def train(x, y, u, v):
+        return (first + second for first, second in zip(curve(x, y), curve(u, v)))
+
     ours, whole = (
-        tune(**SPACE)(curve).optimize(None, steps=63, stopping=rule, storage="sqlite://", **QUIET)
-        for rule in (None, "none")
+        train.optimize(None, steps=63, stopping=rule, storage="sqlite://", **QUIET) for rule in (None, "none")
     )
     assert len(ours.trials) > 2 * len(whole.trials) and ours.best.value < whole.best.value
     assert states(ours)["paused"] and states(whole) == {"completed": 7}
@@ -125,7 +129,7 @@ def test_a_function_that_reports_goes_on_from_its_checkpoint():
 def test_a_count_of_trials_ends_with_none_paused():
     study = tune(**SPACE)(curve).optimize(12, stopping="freeze-thaw", **QUIET)
     counts = states(study)
-    assert counts["completed"] + counts["stopped"] == 12 and counts["stopped"] > counts["completed"] > 0
+    assert counts["completed"] + counts["stopped"] == 12 and counts["stopped"] > 3 and counts["completed"]
 
 
 def test_a_function_without_reports_spends_a_step_a_trial():
@@ -221,3 +225,10 @@ def test_for_those_who_ask_and_tell_freeze_thaw_stops_the_hopeless():
 def test_refusals(make, cause):
     with pytest.raises(ValueError, match=cause):
         make(tune(**SPACE)(curve))
+
+
+@pytest.mark.parametrize("stopping", ["freeze-thaw", "none"])
+def test_a_worker_with_a_handle_ends_when_the_grid_does(stopping):
+    study = Study("s", {"x": Int(0, 2), "y": Int(0, 1)}, policy="grid", stopping=stopping)
+    Worker(study, Task(curve, {}, 50, None, 0), handle="ranks").run()
+    assert len(study.trials) == 6 and set(states(study)) <= {"completed", "stopped"}

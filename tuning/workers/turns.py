@@ -48,14 +48,11 @@ class Turns:
             plan = plan or self._plan(None)
             if trial := self._take(plan):
                 return trial
-            if plan.ranking and (self._is_exhausted or self.scheduler) and not self._may_start():
-                plan = None  # Another worker was first, or the policy has just run out. Paused trials may remain.
-                continue
             plan, was_wanted = None, bool(plan.ranking)
             self._mirror.refresh()
             if not was_wanted:
                 self._stop_the_rest()
-            is_idle = not was_wanted and bool(self.scheduler or not self._may_start())
+            is_idle = not (was_wanted if self.scheduler else self._may_start())
             if self._task.is_late or (is_idle and not self._others_are_at_work()):
                 break
             # Another worker may yet die, and leave its trial to this one.
