@@ -1,6 +1,5 @@
-"""Draws the README's chart from the figures in headlines.json. It measures nothing."""
+"""The README's chart."""
 
-import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-HEADLINES = Path(__file__).with_name("headlines.json")
-CHART = Path(__file__).parent.parent / "docs/benchmarks/speed.svg"
 INK, GREY, ORANGE = "#24292f", "#6e7781", "#f0814f"
 
 
@@ -26,8 +23,8 @@ class Headline:
     page: str  # It gives the figure's method.
 
 
-def read_headlines() -> list[Headline]:
-    return [Headline(**row) for row in json.loads(HEADLINES.read_text(encoding="utf-8"))]
+def read_headlines(file: Path) -> list[Headline]:
+    return [Headline(**row) for row in json.loads(file.read_text(encoding="utf-8"))]
 
 
 def draw(headlines: Sequence[Headline]) -> Figure:
@@ -55,15 +52,7 @@ def draw(headlines: Sequence[Headline]) -> Figure:
     return figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=CHART, help="an SVG or PNG file")
-    output = parser.parse_args().output
+def write(headlines: Path, svg: Path) -> None:
     # With a fixed salt and no metadata, the same figures give the same file.
     with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "torchkiln"}):
-        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"]) if output.suffix == ".svg" else None
-        draw(read_headlines()).savefig(output, dpi=150, metadata=metadata)
-
-
-if __name__ == "__main__":
-    main()
+        draw(read_headlines(headlines)).savefig(svg, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

@@ -74,7 +74,7 @@ def main(data: Path = FOLDER, passes: int = PASSES, images: int = IMAGES) -> Non
     training, held_out = (x[:-HELD_OUT][:images], y[:-HELD_OUT][:images]), (x[-HELD_OUT:], y[-HELD_OUT:])
     loader = DataLoader(TensorDataset(*training), 64, shuffle=True, drop_last=True)
     fixed = {"loader": loader, "held_out": held_out}
-    best = train.optimize(None, "maximize", steps=passes * REPORTS, fixed=fixed).best
+    best = train.optimize(goal="maximize", steps=passes * REPORTS, fixed=fixed).best
 
     model = make_model(best.params["dropout"]).eval()
     model.load_state_dict(torch.load(best.directory / "weights.pt"))

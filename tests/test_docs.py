@@ -11,6 +11,7 @@ import torch
 import typer
 import yaml
 
+from benchmarks import publish
 from benchmarks.chart import read_headlines
 from tests.serving.harness import archive, serving_store
 from tests.tuning.conftest import serve  # noqa: F401
@@ -140,9 +141,19 @@ def test_handlers_answer(tmp_path):
 
 
 def test_the_chart_shows_the_pages_figures():
-    for headline in read_headlines():
+    for headline in read_headlines(publish.FIGURES / "headlines.json"):
         text = PAGES[headline.page].read_text(encoding="utf-8")
         assert all(f"{figure:.2f}" in text for figure in (headline.mean, headline.worst) if figure), headline
+
+
+def test_the_tables_are_the_stored_results():
+    for page in publish.pages():
+        assert publish.with_stored_tables(text := page.read_text(encoding="utf-8")) == text, page
+
+
+def test_printed_tables_are_read_back():
+    output = "bbob\n\n| task | gap |\n|---|--:|\n| a | 1.5 |\n\nnan\n| | n |\n|---|--:|\n"
+    assert publish.tables_in(output) == [[["task", "gap"], ["a", "1.5"]], [["", "n"]]]
 
 
 @pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"])

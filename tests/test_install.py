@@ -1,13 +1,21 @@
 """Installs the package as a user would, away from the checkout, and uses it beside the user's own modules."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import transformers
+
+from torchkiln.serving.handlers.hf.handler import HuggingFace
+from torchkiln.tuning import Float, Study, tune
+from torchkiln.tuning.storage.engine import StorageError
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -22,10 +30,13 @@ model = torch.nn.Sequential(torch.nn.Linear(data.WIDTH, 16), torch.nn.GELU(), to
 x = torch.randn(3, data.WIDTH)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="kiln")(x), model(x), rtol=1e-4, atol=1e-4)
-from torchkiln.tuning import Float, tune
-assert len(tune(x=Float(0, 1))(lambda x: x).optimize(2).trials) == 2
 from torchkiln.data import EchoLoader
 assert len(list(EchoLoader([x], factor=3))) == 3
+import torchkiln.cli.main
+from torchkiln.torch_ext import Engine, explain, export
+assert sys.modules.keys().isdisjoint("alembic fastapi grpc httpx pydantic scipy sqlalchemy uvicorn".split())
+from torchkiln.tuning import Float, tune
+assert len(tune(x=Float(0, 1))(lambda x: x).optimize(2).trials) == 2
 print("imported from", sys.modules["torchkiln.torch_ext"].__file__)
 """
 
@@ -97,3 +108,32 @@ def test_an_installed_copy_compiles_a_model(package, tmp_path):
     output = run(python, "train.py", cwd=project, KILN_CACHE_DIR=cache)
     assert f"imported from {installed}" in output
     assert "torchkiln.build:Built" in output
+
+
+def test_the_compilers_group_is_part_of_the_dependencies():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    assert set(settings["dependency-groups"]["compiler"]) < set(settings["project"]["dependencies"])
+
+
+def serve_from_hugging_face(folder):
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    settings = {"handler": {"model": str(folder)}}
+    properties = {"gpu_id": None, "model_dir": folder}
+    HuggingFace().initialize(SimpleNamespace(model_name="m", model_yaml_config=settings, system_properties=properties))
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("psycopg", "postgres", lambda folder: Study.load("s", f"postgresql:///studies?host={folder}")),
+        ("ray", "ray", lambda folder: tune(x=Float(0, 1))(lambda x: x).optimize(1, executor="ray")),
+        ("llguidance", "hf", serve_from_hugging_face),
+        ("transformers", "hf", serve_from_hugging_face),
+    ],
+)
+def test_a_missing_extra_names_its_command(module, extra, use, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    for name in "generation", "grammars":
+        monkeypatch.delitem(sys.modules, f"torchkiln.serving.handlers.hf.{name}", raising=False)
+    with pytest.raises((ImportError, StorageError), match=re.escape(f"pip install 'torchkiln[{extra}]'")):
+        use(tmp_path)

@@ -70,7 +70,7 @@ class Tunable:
 
     def optimize(
         self,
-        trials: int | None = 50,
+        trials: int | Literal["auto"] | None = "auto",
         goal: Goal = "minimize",
         workers: int | None = None,
         name: str | None = None,
@@ -98,6 +98,8 @@ class Tunable:
         those takes. The `ranks` of a job that torchrun, srun or the like has started run each trial together.
         """
         fixed = dict(fixed or {})
+        if trials == "auto":
+            trials = 50 if steps is None else None
         self._check(trials, timeout, steps, fixed)
         if callable(callbacks) or not all(map(callable, callbacks)):
             raise TypeError("`callbacks` is a list of functions, each of which takes the study and a trial.")

@@ -1,14 +1,15 @@
 """Gives the next steps to whichever trial promises most for their cost: a paused one, or a new one."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .policies.curves import Curves
 from .policies.gp import one_blas_thread
+from .policies.history import History
 from .records import State, StudySpec, TrialRecord
 
 _OPENING = 4  # Curves before a model is fitted.
@@ -17,8 +18,8 @@ _FINISHING_SHARE = 0.4  # Of the steps, at most, go to whole runs that only conf
 _CANDIDATES = 96
 _COST_POWER = 1.5  # Above 1, since first steps say less of the end than the model believes.
 _FIRST_FINISH = 24  # Steps of search, after which one trial runs whole and shows how long a run is.
-_OUTSIDE_CONSTRAINTS = math.log(0.05)  # It may yet meet them.
 _NEGLIGIBLE = 0.05  # A chance of beating the best.
+_LIKELY = 0.7  # A chance of meeting the constraints, from which on trials rank by their loss alone.
 
 
 class Choices(NamedTuple):
@@ -79,8 +80,8 @@ class FreezeThaw:
             if not choices.trials[number] and curves.lengths[row] in whole_lengths and costs[number] <= 0:
                 return first(number, curves.lengths[row] + 1)  # It has nothing left to do but to end.
         reachable = [n for n in rows if costs[n] <= choices.steps_left or not whole_lengths] or list(rows)
-        leader = min(reachable, key=lambda n: (not outlook.is_allowed[rows[n]], outlook.means[rows[n]]))
-        if _is_time_to_finish(trials, curves, choices, costs[leader], outlook.chances[rows[leader]]):
+        leader = min(reachable, key=lambda n: outlook.places[rows[n]])
+        if _is_time_to_finish(spec, trials, curves, choices, costs[leader], outlook.chances[rows[leader]]):
             return first(leader, math.inf)
         if choices.must_finish:
             return Plan([])
@@ -93,17 +94,29 @@ class FreezeThaw:
 
 
 def _is_time_to_finish(
-    trials: Sequence[TrialRecord], curves: Curves, choices: Choices, cost: int, chance: float
+    spec: StudySpec, trials: Sequence[TrialRecord], curves: Curves, choices: Choices, cost: int, chance: float
 ) -> bool:
     """The search alone would finish nothing: it learns least from the trial that it is surest of."""
     spent, finished = sum(each.steps for each in trials), curves.is_whole.sum()
     if not finished:
         return choices.must_finish or not choices.may_start or spent >= min(choices.steps_left / 4, _FIRST_FINISH)
+    if not any(each.is_complete and spec.allows(each) for each in trials):
+        return chance > _NEGLIGIBLE
     if choices.must_finish:
         return chance > 0.5
     is_last_call = cost <= choices.steps_left < cost + max(curves.usual_length / 4, 2)
     is_due = (finished + 1) * curves.usual_length <= _FINISHING_SHARE * (spent + cost)
     return chance > (_NEGLIGIBLE if is_last_call else 0.3) and (is_last_call or is_due)
+
+
+def _constraints_model(spec: StudySpec, curves: Curves) -> Callable[[np.ndarray], np.ndarray]:
+    """For points, the log of the chance that a whole run meets them."""
+    if not spec.constraints:
+        return lambda points: np.zeros(len(points))
+    from .policies.gp.sides import SideModels
+
+    spec, rng = replace(spec, counts_seconds=False), np.random.default_rng(spec.seed)
+    return SideModels(spec, curves.trials, History(spec, curves.trials), rng).log_chance
 
 
 class _Outlook:
@@ -115,19 +128,24 @@ class _Outlook:
         self._spec, self._curves, self._model = spec, curves, curves.model()
         self._rows = np.arange(len(curves.trials))
         self.means = self._model.finals(curves.points, self._rows)
-        self.is_allowed = np.array([spec.allows(each, so_far=True) for each in curves.trials])
-        self._order = np.lexsort([self.means, ~self.is_allowed])
-        self.chances = np.ones(len(self._rows))  # Of beating the best that has completed.
-        if done := [row for row in self._order if curves.is_whole[row] and self.is_allowed[row]][:1]:
+        self._log_chance = _constraints_model(spec, curves)
+        self._log_allowed = self._log_chance(curves.points)
+        for row in np.flatnonzero(curves.is_whole) if spec.constraints else ():
+            self._log_allowed[row] = 0 if spec.allows(curves.trials[row]) else -math.inf
+        allowed = np.exp(self._log_allowed)
+        self._order = np.lexsort([self.means, -np.minimum(allowed, _LIKELY)])
+        self.places = np.argsort(self._order)
+        self.chances = allowed  # Of meeting the constraints, and beating the best that has completed within them.
+        if done := [row for row in self._order if curves.is_whole[row] and allowed[row]][:1]:
             doubts = self._model.doubt(curves.points, self._rows, (curves.points[done], np.array(done)))
-            self.chances = ndtr((self.means[done] - self.means) / doubts)
+            self.chances = allowed * ndtr((self.means[done] - self.means) / doubts)
         paces = np.array([each.seconds / max(each.reports, 1) for each in curves.trials]) + 1e-6
         self._paces = paces / np.median(paces) if spec.counts_seconds else np.ones(len(paces))
 
     def promises(self, rows: list[int], costs: list[int]) -> np.ndarray:
         """The log of each one's expected improvement, for each step that it would take to finish."""
         gains = self._log_gains(self._curves.points[rows], np.array(rows), self.means[rows])
-        gains += np.where(self.is_allowed[rows], 0, _OUTSIDE_CONSTRAINTS)
+        gains += self._log_allowed[rows]
         return gains - _COST_POWER * np.log(np.maximum(costs, 1) * self._paces[rows])
 
     def promise_of_new(self, seed: int) -> float:
@@ -141,7 +159,7 @@ class _Outlook:
         leading = lattice.within(self._curves.points[self._order[:5]], rng)
         points, owners = lattice(mutants(leading, _CANDIDATES, lattice, rng).clip(0, 1)), np.full(_CANDIDATES, -1)
         self._model.expect_ends()
-        gains = self._log_gains(points, owners, self._model.finals(points, owners))
+        gains = self._log_gains(points, owners, self._model.finals(points, owners)) + self._log_chance(points)
         return float(gains.max() - _COST_POWER * math.log(self._curves.usual_length))
 
     def _log_gains(self, points: np.ndarray, owners: np.ndarray, means: np.ndarray) -> np.ndarray:

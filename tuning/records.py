@@ -14,6 +14,7 @@ from .space import Params, Space
 Value: TypeAlias = float | dict[str, float]  # A dictionary where there are several objectives.
 Goal: TypeAlias = str | Mapping[str, str]
 Bounds: TypeAlias = tuple[float | None, float | None]
+WENT_ON = "It was paused, and went on as trial"  # Begins the note of such a trial, which counts as lost.
 _SIGNS = {"minimize": 1, "maximize": -1}
 
 

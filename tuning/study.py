@@ -116,7 +116,8 @@ class Study:
             missing = "".join(f" None has reported {name!r}." for name in self.spec.constraints.keys() - reported)
             raise ValueError(f"No trial of the study {self.name!r} meets {dict(self.spec.constraints)}.{missing}")
         if not results:
-            raise ValueError(f"No trial of the study {self.name!r} has a result yet from a run to its end.")
+            hint = " Go on with more `steps`." if self.mirror.counts[State.PAUSED] else ""
+            raise ValueError(f"No trial of the study {self.name!r} has a result yet from a run to its end.{hint}")
         return Trial(self, min(results, key=lambda record: self.spec.losses(record.value)).number)
 
     @property
@@ -140,7 +141,7 @@ class Study:
         return space.admit(given, defaults=space.enabling(given, drawn | suggested))
 
     def stop(self) -> None:
-        """The workers that are running, wherever they are, end their trials and start no more."""
+        """The workers that are running, wherever they are, end or pause their trials and start no more."""
         self.store.enqueue(self.name, Additions(study_uid=self.mirror.uid, stops=True))
         self.mirror.refresh()
 
@@ -203,7 +204,7 @@ class Study:
         own = records[grant.number]
         if own.number not in self.visits:
             earlier = None if own.curve else latest_attempt(own, records)
-            self.visits[own.number] = visit = Visit(earlier and Resumption(earlier, self.folder_of(own)))
+            self.visits[own.number] = visit = Visit(Resumption(earlier, self.folder_of(own)) if earlier else None)
             visit.begin(own)
         return Trial(self, own.number)
 

@@ -140,7 +140,7 @@ class Trial:
         step, spec, visit = None if step is None else operator.index(step), self.study.spec, self._visit
         point, named = read_value(value, spec)
         named |= as_metrics(metrics)
-        spent = {"reports": self.record.reports + 1, "seconds": visit.seconds(self.record)}
+        spent: dict[str, Any] = {"reports": self.record.reports + 1, "seconds": visit.seconds(self.record)}
         if fault := _fault_in(point):
             if self.curve or any(map(math.isnan, spec.losses(point))):
                 self._send(Update(**spent))

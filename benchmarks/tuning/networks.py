@@ -44,7 +44,7 @@ TASKS = {
         | {"layers": Int(1, 2), "activation": Choice("relu", "tanh"), "schedule": Choice("constant", "cosine")},
     ),
 }
-_USUAL = {"batch": 64, "optimizer": "sgd", "momentum": 0.9, "dropout": 0, "layers": 1}
+_USUAL: dict[str, Any] = {"batch": 64, "optimizer": "sgd", "momentum": 0.9, "dropout": 0, "layers": 1}
 _USUAL |= {"activation": "relu", "schedule": "constant"}
 
 

@@ -15,7 +15,7 @@ from .rows import TensorRow, payload
 try:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 except ModuleNotFoundError as error:
-    error.add_note("The text classifier needs transformers: pip install transformers")
+    error.add_note("The text classifier needs transformers: pip install 'torchkiln[hf]'")
     raise
 
 

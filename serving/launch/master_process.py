@@ -61,7 +61,7 @@ def _fleet(config: ClusterConfig, authority: Authority) -> Fleet:
     if config.settings.ray_address is None:
         return LocalFleet(config, authority)
     if not importlib.util.find_spec("ray"):
-        raise SettingError('--ray needs Ray. In a clone of torchkiln: pip install ".[ray]"')
+        raise SettingError("--ray needs Ray: pip install 'torchkiln[ray]'")
     # Under `uv run`, Ray would upload the whole current folder, with its secrets. It reads this when it is imported.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     from .ray_fleet import RayFleet

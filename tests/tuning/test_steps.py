@@ -3,15 +3,19 @@
 import os
 import random
 import signal
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, current_trial, report, tune
+from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, TrialsFailed, current_trial, report, tune
 from torchkiln.tuning.policies.history import History
+from torchkiln.tuning.resumption import loads_checkpoints
 from torchkiln.tuning.space import Space
 from torchkiln.tuning.stopping import FreezeThaw, Hyperband
 from torchkiln.tuning.workers.loop import Task, Worker
@@ -232,3 +236,76 @@ def test_a_worker_with_a_handle_ends_when_the_grid_does(stopping):
     study = Study("s", {"x": Int(0, 2), "y": Int(0, 1)}, policy="grid", stopping=stopping)
     Worker(study, Task(curve, {}, 50, None, 0), handle="ranks").run()
     assert len(study.trials) == 6 and set(states(study)) <= {"completed", "stopped"}
+
+
+@pytest.mark.parametrize("comes", ["with training", "at the end", "at once"])
+def test_a_constraint_is_judged_by_where_its_metric_ends(comes):
+    @tune(**SPACE)
+    def train(x, y):
+        for epoch, value in enumerate(curve(x, y), 1):
+            so_far = {"with training": {"score": x * epoch / EPOCHS}, "at once": {"score": x}}
+            yield {"value": value, **so_far.get(comes, {})}
+        current_trial().metrics["score"] = x
+
+    best = train.optimize(steps=100, constraints={"score": (0.6, None)}, storage="sqlite://", **QUIET).best
+    assert best.params["x"] >= 0.6 and best.value < loss(0.6, 0.8, EPOCHS - 1) + 0.08
+
+
+def test_a_paused_generator_is_closed_inside_its_trial_and_may_fail_there(caplog):
+    @tune(**SPACE)
+    def train(x, y):
+        try:
+            yield from curve(x, y)
+        except GeneratorExit:
+            current_trial().attrs["closed"] = current_trial().number
+            raise OSError("disk full") from None
+
+    study = train.optimize(steps=40, stopping=FreezeThaw(alive=1), **QUIET)
+    paused = [each for each in study.trials if each.state == "paused"]
+    assert paused and all(each.attrs["closed"] == each.number for each in paused)
+    assert study.mirror.steps > 40 - EPOCHS and "disk full" in caplog.text
+
+
+def test_equal_values_are_not_taken_for_repeated_steps_after_a_pause():
+    values = [5, 3, 2, 3, 1, 0.5, 2, 0.2, 0.1]
+
+    @tune(**SPACE)
+    def train(x, y):
+        checkpoint = current_trial().directory / "epoch"
+        for epoch in range(int(checkpoint.read_text()) if checkpoint.exists() else 0, EPOCHS):
+            checkpoint.write_text(str(epoch + 1))
+            report(last := values[epoch] + loss(x, y, 0))
+        return last
+
+    study = train.optimize(steps=80, **QUIET)
+    assert not states(study)["failed"] and any(0 < each.reports <= len(each.curve) - 3 for each in study.trials)
+    for each in study.trials:
+        assert each.curve == {step: values[step] + loss(**each.params, epoch=0) for step in range(len(each.curve))}
+
+
+def test_files_that_nothing_loads_are_no_checkpoints():
+    earlier = TrialRecord(0, State.LOST, {}, 2, {0: 3, 1: 2}, reports=2)
+    again = TrialRecord(1, State.PAUSED, {}, 1, {0: 3, 1: 2, 2: 1}, first_attempt=0, reports=3)
+    assert loads_checkpoints([earlier]) and loads_checkpoints([earlier, replace(again, reports=1)])
+    assert not loads_checkpoints([earlier, again])
+
+
+def test_workers_leave_the_last_steps_to_the_one_run_that_can_end():
+    train = tune(**SPACE)(lambda x, y: (time.sleep(0.01) or loss(x, y, epoch) for epoch in range(50)))
+    with ThreadPoolExecutor(2) as pool:
+        assert len(train.optimize(steps=100, workers=2, executor=pool, **QUIET).best.curve) == 50
+
+
+def test_paused_trials_do_not_hide_failures_at_the_end():
+    @tune(**SPACE)
+    def train(x, y):
+        yield from curve(x, y)
+        raise OSError("disk full")
+
+    with pytest.raises(TrialsFailed, match="disk full"):
+        train.optimize(steps=300, policy="random", **QUIET)
+    assert Study.load("s").mirror.steps < 100
+
+
+def test_steps_lift_the_default_count_of_trials():
+    assert len(tune(**SPACE)(lambda x, y: x).optimize(steps=60, policy="random", **QUIET).trials) == 60

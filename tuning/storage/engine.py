@@ -93,9 +93,7 @@ def _open_postgresql(url: URL, create: bool) -> Engine:
     try:
         engine = sqlalchemy.create_engine(url, pool_pre_ping=True, pool_size=1, connect_args=timeouts)
     except ModuleNotFoundError as error:
-        raise StorageError(
-            f"PostgreSQL needs the driver {error.name}: install torchkiln's extra `postgres`."
-        ) from error
+        raise StorageError(f"PostgreSQL needs the driver {error.name}: pip install 'torchkiln[postgres]'") from error
 
     @sqlalchemy.event.listens_for(engine, "connect")
     def limit_waits(connection: Any, _: object) -> None:

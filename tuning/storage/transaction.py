@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from ..annotations import merged
 from ..definition import Definition
-from ..records import ENDED, State
+from ..records import ENDED, WENT_ON, State
 from ..space import Params, Space
 from . import statements
 from .store import (
@@ -212,7 +212,7 @@ class Transaction:
         if not (params := _fitted(trial.params, Space.from_json(self.study.spec["space"]))):
             self.set_trial(number, state=State.STOPPED, ended=self.now)
             return Grant(outcome="full")
-        note = f"It was paused, and went on as trial {self.study.started_trials}."
+        note = f"{WENT_ON} {self.study.started_trials}."
         self.set_trial(number, state=State.LOST, note=note, ended=self.now)
         self.set_study(lost_trials=self.study.lost_trials + self.newly_lost + 1)
         return self.start(claim, params, _first_attempt(trial), trial.deaths)

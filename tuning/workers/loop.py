@@ -1,6 +1,7 @@
 """A worker: takes trials until the study has enough."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from .ranks import Ranks
 from .running import OUT_OF_MEMORY, Outcome, Verdict, record, run_trial
 from .settings import read_settings
 from .turns import Task, Turns
+
+logger = logging.getLogger("torchkiln.tuning")
 
 _TROUBLES = (State.FAILED, State.INFEASIBLE)
 
@@ -64,9 +67,11 @@ class Worker:
     def _let_go(self, numbers: list[int]) -> None:
         """Any worker may then run them again, from their checkpoints if they have any."""
         for number in numbers:
-            self._paused.pop(number).close()
+            trial = Trial(self._study, number)
+            if (outcome := run_trial(self._paused.pop(number).close, _Unheard(trial))).state is State.FAILED:
+                logger.warning("The paused trial %d raised an error as it was closed:\n%s", number, outcome.note)
             if self._ranks.rank == 0:
-                Trial(self._study, number).pause(is_held=False)
+                trial.pause(is_held=False)
 
     def _run(self, trial: Trial) -> None:
         settings = read_settings() if self._turns.scheduler else {}
@@ -97,6 +102,16 @@ class Worker:
             reporter.endings[self._ranks.rank] = [outcome.state, outcome.note] if outcome.note else None
         troubles = (Outcome(State(end[0]), end[1]) for end in reporter.endings if end and end[0] in _TROUBLES)
         return next(troubles, outcome)
+
+
+@dataclass
+class _Unheard:
+    """For a generator's `finally` blocks, which belong to its trial but make no step."""
+
+    trial: Trial
+
+    def report(self, value: Any, step: int | None, metrics: Mapping[str, Any], is_yielded: bool) -> Verdict:
+        return "go"
 
 
 @dataclass

@@ -16,7 +16,10 @@ _CHANCE = 1e-4  # Of so long a run, at the rate at which trials have failed befo
 def find_outage(records: Sequence[TrialRecord]) -> list[TrialRecord]:
     """Trials are taken in the order of their starts: failures end sooner, and would otherwise seem to come in runs."""
     before = failed_before = 0
-    counted = (each for each in records if each.state is not State.LOST)
+    # A trial that was paused before the step at which the others fail is no success.
+    depth = min((len(each.curve) for each in records if each.state is State.FAILED), default=0)
+    untested = {each.number for each in records if each.state is State.PAUSED and len(each.curve) <= depth}
+    counted = (each for each in records if each.state is not State.LOST and each.number not in untested)
     for has_failed, group in itertools.groupby(counted, lambda each: each.state is State.FAILED):
         run = list(group)
         if has_failed:

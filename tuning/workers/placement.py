@@ -55,7 +55,7 @@ def _ray_runner(
 ) -> Callable[[Study, Task], None]:
     """Finds what would keep the workers from starting, before a study is made for nothing."""
     if not importlib.util.find_spec("ray"):
-        raise ImportError('Tuning on Ray needs Ray. In a clone of torchkiln: pip install ".[ray]"')
+        raise ImportError("Tuning on Ray needs Ray: pip install 'torchkiln[ray]'")
     from . import ray_cluster
 
     needs = ray_cluster.checked_resources(resources)

@@ -75,7 +75,8 @@ def report(value: Any, step: int | None = None, **metrics: Any) -> None:
 
 def call_to_the_end(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """What it returns, or else what it yields or reports last."""
-    token = _heard.set(heard := [None])
+    heard: list[Any] = [None]
+    token = _heard.set(heard)
     try:
         if inspect.isgenerator(result := function(*args, **kwargs)):
             try:
@@ -93,7 +94,7 @@ def run_trial(begin: Callable[[], Any], reporter: Reporter) -> Outcome:
     try:
         with _inside(reporter):
             result = begin()
-            return _drive(result, reporter) if inspect.isgenerator(result) else Outcome(State.COMPLETED, value=result)
+            return _drive(result, reporter) if isinstance(result, Generator) else Outcome(State.COMPLETED, value=result)
     except Stop as stop:
         return Outcome(State.PAUSED if isinstance(stop, _Pause) else State.STOPPED)
     except Infeasible as reason:

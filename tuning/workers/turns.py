@@ -8,7 +8,7 @@ from typing import Any
 
 from ..freeze_thaw import Choices, FreezeThaw, Plan
 from ..records import State, TrialRecord
-from ..resumption import latest_attempt
+from ..resumption import latest_attempt, loads_checkpoints
 from ..study import POLL_SECONDS, SearchExhausted, Study
 from ..trial import Trial
 from .outages import find_outage, mark_outage
@@ -40,7 +40,7 @@ class Turns:
         self.ranking: list[int | None] = []  # As of the last plan.
         self._reports: float = 1  # At which the running trial is asked about again.
         self._next_plan: Plan | None = None
-        self._is_exhausted = False
+        self._is_exhausted, self._loads_checkpoints = False, True
 
     def next(self) -> Trial | None:
         pause, plan, self._next_plan = POLL_SECONDS, self._next_plan, None
@@ -48,7 +48,8 @@ class Turns:
             plan = plan or self._plan(None)
             if trial := self._take(plan):
                 return trial
-            plan, was_wanted = None, bool(plan.ranking)
+            was_wanted = bool(plan.ranking)
+            plan = None
             self._mirror.refresh()
             if not was_wanted:
                 self._stop_the_rest()
@@ -68,10 +69,14 @@ class Turns:
             if self._is_at_a_known_end(trial.record):
                 return "go"
             return "pause" if self.scheduler else "stop"
+        if self.scheduler and self._must_leave_steps_to_another(trial.record):
+            return "pause"
         if not self.scheduler or len(trial.curve) < self._reports:
             return "go"
         if self._is_over():
             return "pause"
+        if not is_free_to_pause and not self._mirror.counts[State.COMPLETED]:
+            return "go"  # This may be its last step, and a function that runs again may count on having one left.
         plan = self._plan(trial.record)
         if plan.ranking[:1] != [trial.number] and not is_free_to_pause and self._is_worth_keeping(trial, plan):
             plan = Plan([trial.number], math.ceil(1.5 * len(trial.curve)))
@@ -85,6 +90,16 @@ class Turns:
         """It is the best so far, and to pause would mean to run it again."""
         is_best = [each for each in plan.ranking if each is not None][:1] == [trial.number]
         return is_best and len(trial.curve) > 1 and not self._has_checkpoint(trial.record)
+
+    def _must_leave_steps_to_another(self, own: TrialRecord | None) -> bool:
+        """Until a run has ended, the last steps go to the longest. Shared out, they might end none."""
+        if self._mirror.counts[State.COMPLETED]:
+            return False
+        running = (each for each in self._mirror.records if each.state is State.RUNNING)
+        longest = max(running, key=lambda each: len(each.curve), default=None)
+        return bool(
+            longest and self._steps_left < 3 * len(longest.curve) and not (own and own.number == longest.number)
+        )
 
     @property
     def _steps_left(self) -> float:
@@ -109,6 +124,9 @@ class Turns:
         records = self._mirror.refresh()
         if not running and self._mirror.silent() and not self._task.is_late:
             return Plan([None])  # The claim marks them lost, and takes one over.
+        if not running and self._must_leave_steps_to_another(None):
+            return Plan([])
+        self._loads_checkpoints = loads_checkpoints(records)
         if not running and self._mirror.queued and self._may_start():
             return Plan([None])
         steps_again = {each.number: self._steps_again(each) for each in self._paused()}
@@ -122,7 +140,7 @@ class Turns:
         if not plan.ranking:
             return None
         self._reports = plan.reports
-        if (number := plan.ranking[0]) in self._alive:
+        if (number := plan.ranking[0]) is not None and number in self._alive:
             return trial if (trial := Trial(self._study, number)).thaw() else None
         try:
             taken = self._study.claim(self._handle, self._task.trials, resumes=number)
@@ -144,7 +162,7 @@ class Turns:
         return 0 if trial.number in self._alive or self._has_checkpoint(trial) else len(trial.curve)
 
     def _has_checkpoint(self, trial: TrialRecord) -> bool:
-        return any(self._study.folder_of(trial).glob("*"))
+        return self._loads_checkpoints and any(self._study.folder_of(trial).glob("*"))
 
     def _is_at_a_known_end(self, trial: TrialRecord) -> bool:
         """Then it most likely has no step left to run, and can complete within the budget."""
@@ -156,6 +174,6 @@ class Turns:
 
     def _stop_the_rest(self) -> None:
         """Unless only the time is up: then a later run may go on with them."""
-        if self.scheduler and not self._task.is_late and not self._may_start():
+        if self.scheduler and not (self._task.is_late or self._may_start() or self._must_leave_steps_to_another(None)):
             for each in self._paused():
                 Trial(self._study, each.number).prune()

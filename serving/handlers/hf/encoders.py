@@ -7,18 +7,13 @@ import threading
 from typing import Any
 
 import numpy as np
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from torchkiln.torch_ext import compile_module
 
 from ..context import Context
 from .batching import LengthBatcher
 from .parameters import Embedding, Refusal, Reranking
-
-try:
-    from sentence_transformers import CrossEncoder, SentenceTransformer
-except ModuleNotFoundError as error:
-    error.add_note("Embeddings and reranking need sentence-transformers: pip install 'torchkiln[hf]'")
-    raise
 
 _MAX_CHARACTERS = 1 << 20  # Of one text. A longer one is refused without being read.
 _COUNTED_AT_ONCE = 32

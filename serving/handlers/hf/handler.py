@@ -1,6 +1,5 @@
 """Works out what a checkpoint is for, and hands each of OpenAI's routes to the part that answers it."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Callable
@@ -11,9 +10,7 @@ from ..helpers import handler_section
 from ..rows import payload
 from .parameters import Refusal
 
-if not importlib.util.find_spec("transformers"):
-    raise ModuleNotFoundError("--hf needs transformers: pip install 'torchkiln[hf]'")
-
+_EXTRA = "av", "llguidance", "sentence_transformers", "transformers"
 Routes = dict[str, Callable[[Any, Context], Any]]  # By path. Each takes a request's body.
 
 
@@ -28,7 +25,12 @@ class HuggingFace:
         source = os.path.join(folder, source) if source.startswith("./") else source
         options = {"quantize": section["quantize"]} if section.get("quantize") else {}
         self._name = section.get("name", context.model_name)
-        self._routes = _routes_for(source, self._name, options, "cpu" if gpu is None else f"cuda:{gpu}")
+        try:
+            self._routes = _routes_for(source, self._name, options, "cpu" if gpu is None else f"cuda:{gpu}")
+        except ModuleNotFoundError as error:
+            if error.name not in _EXTRA:
+                raise
+            raise ModuleNotFoundError(f"--hf needs {error.name}: pip install 'torchkiln[hf]'") from None
 
     def handle(self, rows: list[Any], context: Context) -> list[Any]:
         path = context.get_request_header(0, "url_path") or next(iter(self._routes))

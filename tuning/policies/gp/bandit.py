@@ -20,6 +20,7 @@ from .surrogate import Surrogate
 _OPENING = 4  # Results before a model is fitted.
 _COARSE = 0.05  # A parameter with values this far apart has no trust region.
 _LATEST_BARREN = 128
+_LIKELY = -0.7  # The log of an even chance.
 _CHEAP_OPENING = 2  # Beyond one for each parameter.
 
 
@@ -35,6 +36,9 @@ def suggest(
     untried, lattice = Untried(spec.space, history), Lattice(spec.space)
     pending = list(history.points[history.running])
     sides = SideModels(spec, trials, history, rng)
+    if spec.constraints and short:
+        is_open = np.array([not each.is_complete for each in trials], bool)
+        history.is_allowed[is_open] = sides.log_chance(history.points[is_open]) > _LIKELY
     suggestions: list[Params] = []
     for _ in range(count):
         if not suggestions or len(spec.objectives) > 1:  # Each takes its own mix of the objectives.
@@ -153,7 +157,7 @@ class _Bandit:
     def wishes(self, pending: list[np.ndarray], rng: Generator) -> np.ndarray:
         for point in pending[self._expected :]:
             mean = self._model.expect(point := point.clip(0, 1))
-            self._best = min(self._best, mean) if self._sides.log_chance(point[None])[0] > -0.7 else self._best
+            self._best = min(self._best, mean) if self._sides.log_chance(point[None])[0] > _LIKELY else self._best
         self._expected = len(pending)
         radius = self._radius * np.sqrt(1 + len(pending))  # Many trials at once need more room.
         return search(self._score, self._lattice, self._starts, *_region(self._lattice, self._starts[0], radius), rng)
