@@ -374,7 +374,7 @@ def trace_to_aten(
 ) -> Boxed:
     """Traces a Dynamo graph to functional ATen, and compiles each graph that comes of it, inside torch's wrappers."""
     with _private_api():
-        from torch._dynamo.utils import flatten_graph_inputs
+        from torch._dynamo.utils import counters, flatten_graph_inputs
         from torch._functorch import config as aot_config
         from torch._functorch.aot_autograd import aot_module_simplified
 
@@ -404,6 +404,7 @@ def trace_to_aten(
     # By default the backward pass is traced under the forward one's autocast, even where the program switched that off.
     with aot_config.patch({"backward_pass_autocast": "off"} if is_default else {}):
         wrapped = flatten_graph_inputs(module, inputs, trace) if has_lists else trace(module, inputs)
+    counters["aot_autograd"]["total"] += 1  # By this, DistributedDataParallel knows to make a first call on fakes.
     return lambda args: wrapped(*args)
 
 

@@ -21,8 +21,8 @@ def to_records(trials: Sequence[FrozenTrial], params: Mapping[int, Params], goal
     rescale, constraints = _scale_of_values(trials), {each.number: _constraints(each) for each in trials}
     # Optuna takes a trial to meet a constraint that it does not have.
     slack: dict[str, float] = {}
-    for name, value in (item for each in constraints.values() for item in each.items()):
-        slack[name] = min(slack.get(name, 0), value if math.isfinite(value) else 0)
+    for name, excess in (item for each in constraints.values() for item in each.items()):
+        slack[name] = min(slack.get(name, 0), excess if math.isfinite(excess) else 0)
     records = []
     for trial in (each for each in trials if params[each.number]):
         points = _finite_points(trial)

@@ -97,9 +97,9 @@ class Turns:
             return False
         running = (each for each in self._mirror.records if each.state is State.RUNNING)
         longest = max(running, key=lambda each: len(each.curve), default=None)
-        return bool(
-            longest and self._steps_left < 3 * len(longest.curve) and not (own and own.number == longest.number)
-        )
+        if longest is None or (own and own.number == longest.number):
+            return False
+        return self._steps_left < 3 * len(longest.curve)
 
     @property
     def _steps_left(self) -> float:

@@ -53,6 +53,7 @@ def test_a_region_runs_on_the_threads_of_torch(library):
     sums(library, min(4, torch.get_num_threads()))
     assert set(os.listdir("/proc/self/task")) <= threads
     files = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    files = {file for file in files if "scikit_learn" not in file}  # Other tests import it, and it brings its own.
     assert len([file for file in files if Path(file).name.startswith(("libgomp", "libomp", "libiomp"))]) == 1
 
 
