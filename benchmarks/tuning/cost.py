@@ -17,7 +17,7 @@ from ..tables import Rows
 from ..timing import ROUNDS, paired_speedup
 from .networks import EPOCHS
 from .problems import Problem, bbob
-from .tuners import OPTUNA, add_to_optuna, evaluate, import_optuna, optuna_study, optuna_suggest
+from .tuners import OPTUNA, SAMPLER, add_to_optuna, evaluate, import_optuna, optuna_study, optuna_suggest
 
 STEPS, _DECISIONS = 10_000, {"going on": False, "a new trial": True}
 COUNTS = 100, 1_000, 10_000
@@ -26,7 +26,7 @@ BLOCK = 5  # Trials in one turn of the SQLite race.
 
 def race_speed(tuners: Sequence[str], seeds: int) -> Rows:
     """The contestants take `seeds` turns at one whole trial, after one that warms up. Storage is in memory."""
-    problem = bbob(8, 10, 0)
+    problem, tuners = bbob(8, 10, 0), [tuner for tuner in tuners if tuner != SAMPLER]
     yield ["CPU seconds a suggestion, 10-D", *tuners]
     for count in COUNTS:
         runners = [tuner for tuner in tuners if tuner != OPTUNA or count <= 1_000]  # Its cost is cubic.

@@ -30,14 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning.race", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these races")
     tuners = [*(name for name in POLICIES if name != "grid"), SAMPLER, OPTUNA]
-    parser.add_argument("--tuners", nargs="+", choices=tuners, default=["gp", OPTUNA, "random"])
+    parser.add_argument("--tuners", nargs="+", choices=tuners, default=["gp", SAMPLER, OPTUNA, "random"])
     parser.add_argument("--seeds", type=int, default=10, help="paired runs of each problem (default: %(default)s)")
     fashion_mnist.add_option(parser)
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
-    if SAMPLER in options.tuners and "speed" in options.only:
-        parser.error(f"{SAMPLER} does not run in the race for speed; choose others with --only")
     if "stopping" in options.only and not options.fashion_mnist.is_dir():
         parser.error(f"the stopping race needs Fashion-MNIST, and there is no folder {options.fashion_mnist}")
 

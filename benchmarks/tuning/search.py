@@ -29,6 +29,10 @@ def _gaps(problems: Mapping[str, Callable[[int], Problem]], tuners: Sequence[str
     yield ["geometric mean", *means]
     for base in (tuner for tuner in ("random", OPTUNA) if tuner in tuners):
         yield [f"over {base}", *(mean / means[tuners.index(base)] for mean in means)]
+    rest = [row for name, row in zip(problems, table) if not name.startswith("f1,")]
+    if OPTUNA in tuners and len(rest) < len(table):  # A quadratic model solves it almost exactly.
+        means = [geometric_mean(column) for column in zip(*rest)]
+        yield ["the same, without the sphere", *(mean / means[tuners.index(OPTUNA)] for mean in means)]
 
 
 def race_bbob(tuners: Sequence[str], seeds: int) -> Rows:

@@ -147,7 +147,7 @@ class Statements:
         return [Block(loop.axis, lanes, copy, is_aligned=loop.span is not Span.TILE) for copy in range(copies)]
 
     def lanes_loop(self, loop: Loop, begin: str, end: str) -> Iterator[str]:
-        blocks = self.blocks(loop)
+        blocks = [replace(each, bounds=(begin, end)) for each in self.blocks(loop)]
         axis, lanes = self.names.of(loop.axis, "i"), blocks[0].lanes
         # With a known extent, only the forms that will run are written.
         extent = self.extent(loop)

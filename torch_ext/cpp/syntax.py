@@ -43,6 +43,7 @@ class Block:
     copy: int = 0  # In an unrolled step, which of its vectors this is.
     is_aligned: bool = True  # It starts at a multiple of its lanes.
     is_tail: bool = False  # Then `count` and `live` say which lanes are in use.
+    bounds: tuple[str, str] | None = None  # Of this thread's part of the loop.
 
 
 def pointer_type(dtype: torch.dtype) -> str:

@@ -170,6 +170,9 @@ class Values:
             old = self.load(Load(store.buffer, (store.offset,)), block)
             value = f"{value_type(store.value.dtype, block)}({operation(store.combine, [old, value])})"
         if block is None or stride_of(store.offset, block.axis) == 1:
+            if block and block.bounds and store.buffer.dtype == BITS:
+                at, (begin, end) = self.index(block.axis, block), block.bounds
+                address = f"({address}).owning({at} - ({begin}), {end} - {at})"
             return f"store({address}, {value}{', count' if block and block.is_tail else ''});"
         if stride_of(store.offset, block.axis) == 2 and store.buffer.dtype != BITS:
             return f"store_every_other({address}, {value}{', count' * block.is_tail});"

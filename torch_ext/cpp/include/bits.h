@@ -9,9 +9,15 @@ namespace kiln {
 struct Bits {
   uint8_t* bytes;
   int64_t position;
+  int64_t before = 0, after = 0;  // So many bits up to the position, and from it on, no other thread writes.
 
   explicit Bits(int64_t address, int64_t position = 0) : bytes((uint8_t*)address), position(position) {}
   Bits operator+(int64_t offset) const { return Bits(int64_t(bytes), position + offset); }
+  Bits owning(int64_t bits_before, int64_t bits_after) const {
+    Bits owned = *this;
+    owned.before = bits_before, owned.after = bits_after;
+    return owned;
+  }
 };
 
 namespace detail {
@@ -26,13 +32,19 @@ KILN_INLINE uint32_t read_bits(Bits from, int count) {
   return word >> shift;
 }
 
-// Another thread may be writing the rest of a byte, so a part of one changes atomically.
-__attribute__((noinline)) inline void write_some_bits(Bits to, uint32_t word, int count) {
+// Another thread may be writing the rest of a byte at the edge of ours, so that one changes atomically.
+KILN_INLINE void write_some_bits(Bits to, uint32_t word, int count) {
   uint8_t* byte = to.bytes + (to.position >> 3);
   const int shift = to.position & 7;
   word <<= shift;
-  for (uint32_t ours = ((1u << count) - 1) << shift; ours; ours >>= 8, word >>= 8, ++byte) {
-    __atomic_fetch_xor(byte, uint8_t((__atomic_load_n(byte, __ATOMIC_RELAXED) ^ word) & ours), __ATOMIC_RELAXED);
+  int first = -shift;  // The byte's first bit, from the position.
+  for (uint32_t ours = ((1u << count) - 1) << shift; ours; ours >>= 8, word >>= 8, ++byte, first += 8) {
+    const uint8_t old = __atomic_load_n(byte, __ATOMIC_RELAXED), flips = (old ^ word) & ours;
+    if (-first <= to.before && first + 8 <= to.after) {
+      *byte = old ^ flips;
+    } else {
+      __atomic_fetch_xor(byte, flips, __ATOMIC_RELAXED);
+    }
   }
 }
 
