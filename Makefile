@@ -9,12 +9,13 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PARTS := torch_ext tuning data serving cli
 
-.PHONY: help setup demo test test-torch lint format docs protos bench gpu
+.PHONY: help setup demo test test-all test-torch lint format docs protos bench gpu
 
 help:
 	@echo "make demo    run MiniLM through the backend, beside eager"
-	@echo "make test    run the tests (TESTS=path, JOBS=n)"
-	@echo "make test-torch  the same on the newest torch, or on another (TORCH=torch==2.11.0)"
+	@echo "make test    run the quick tests (TESTS=path, JOBS=n)"
+	@echo "make test-all    run those, and then the slow ones"
+	@echo "make test-torch  run all of them on the newest torch, or on another (TORCH=torch==2.11.0)"
 	@echo "make lint    ruff and mypy"
 	@echo "make format  apply ruff's fixes and formatting"
 	@echo "make docs    build the manual into build/site, and check its links"
@@ -25,7 +26,7 @@ help:
 
 # Compiling every installed module takes most of a set-up, so these leave each to its first import. That bytecode must be
 # stored, or every process that the tests start would compile its imports again.
-demo test test-torch lint: export PIP_COMPILE = 0
+demo test test-all test-torch lint docs: export PIP_COMPILE = 0
 unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(INSTALLED)
@@ -40,15 +41,22 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 # With a worker on every core, an OpenMP thread that spins while it waits only delays the one that it waits for.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(TESTS)
+MARKS ?= not slow
+
+# Status 5 says that TESTS has none of this kind.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal $(TESTS)
+	$(PYTEST) -m "$(MARKS)" || test $$? = 5
+
+test-all: test
+	$(PYTEST) -m slow || test $$? = 5
 
 # The other torch goes in front of the environment's own, so that nothing else is installed twice.
 test-torch: OTHER := $(CURDIR)/build/$(subst =,,$(TORCH))
 test-torch: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --upgrade --python $(BIN)/python --target $(OTHER) "$(TORCH)" torchvision
 	PYTHONPATH=$(OTHER) $(BIN)/python -c 'import torch; print("On torch", torch.__version__)'
-	PYTHONPATH=$(OTHER) $(MAKE) test
+	PYTHONPATH=$(OTHER) $(MAKE) test MARKS=
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict

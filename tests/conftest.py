@@ -1,6 +1,7 @@
 """What every test may rely on: a kernel cache of this run's own, fixed seeds, and no graphs left by other tests."""
 
 import gc
+import os
 import random
 import tempfile
 
@@ -16,7 +17,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="kiln-test-cache-")
     config.add_cleanup(folder.cleanup)
     environment = pytest.MonkeyPatch()
-    environment.setenv("KILN_CACHE_DIR", folder.name)
+    environment.setenv("KILN_CACHE_DIR", os.environ.get("KILN_TEST_CACHE", folder.name))
     environment.delenv("KILN_CACHE_SIZE", raising=False)
     config.add_cleanup(environment.undo)
 

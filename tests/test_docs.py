@@ -85,6 +85,7 @@ def pages_with(language):
     return [page for page in PAGES if blocks(page, language)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_runs(page, tmp_path, monkeypatch, caplog, serve):  # noqa: F811
     code = "\n".join(blocks(page, "python"))
@@ -126,6 +127,7 @@ def test_settings_are_valid(page):
         )
 
 
+@pytest.mark.slow
 def test_handlers_answer(tmp_path):
     examples = {
         "scorer": blocks("docs/serving/index.md", "python")[0],

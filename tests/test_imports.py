@@ -88,6 +88,7 @@ def test_the_command_line_has_no_use_for_echoing():
         assert not any(name.startswith("torchkiln.data") for name in imports(path)), path
 
 
+@pytest.mark.slow
 def test_relative_imports_stay_inside_their_part():
     for part in "torch_ext", "tuning", "data", "serving", "cli":
         for path in (ROOT / part).rglob("*.py"):

@@ -80,6 +80,7 @@ def test_views_and_allocations_are_not_computing_but_hidden_copies_are():
     assert computing_operators(lambda: layer(x).t().reshape(16)) == {"aten::linear": 1, "aten::clone": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not memory.can_measure(), reason="needs Linux's page tables")
 def test_peak_memory_counts_arenas_and_temporaries_but_not_weights_or_leftovers():
     code = """if True:

@@ -5,6 +5,8 @@ import torch
 
 from benchmarks import memory, race, worker
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_whole_race(tmp_path, capsys):
     figures, tables = tmp_path / "race.json", tmp_path / "race.md"

@@ -12,6 +12,8 @@ from torchkiln.torch_ext import Engine
 
 from ..torch_ext.generation.models import write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

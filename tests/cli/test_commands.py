@@ -83,6 +83,7 @@ def test_doctor_accepts_a_compiler_without_openmp(tmp_path):
     assert re.search(r"ok +OpenMP .*threads of their own", invoke("doctor", CXX=str(script)))
 
 
+@pytest.mark.slow
 def test_doctor_names_the_microkernels_that_it_would_choose(monkeypatch):
     monkeypatch.setattr(diagnosis, "extensions", lambda: Extensions.BYTE_TILES)  # By itself, it suits no microkernel.
     assert re.search(r"^ok +int8 +portable(; [\w -]+ is not available)*$", invoke("doctor"), re.MULTILINE)

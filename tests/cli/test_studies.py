@@ -110,6 +110,7 @@ def test_mistakes_are_messages(study):
         assert "in use" in studies("serve", "--port", str(taken.getsockname()[1]), status=1)
 
 
+@pytest.mark.slow
 def test_serve_until_interrupted(study, monkeypatch):
     command = [sys.executable, "-m", "torchkiln.cli", "studies", "serve", "--port", "0"]
     environment = os.environ | {"KILN_STUDIES_TOKEN": "sesame"}

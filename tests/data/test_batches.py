@@ -118,6 +118,7 @@ def spoil(batch):
             part.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:EchoLoader cannot tell")
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
 @pytest.mark.parametrize("level", ["example", "batch"])

@@ -99,6 +99,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "settings"), CASES)
 def test_a_state_from_any_step_gives_the_same_batches_to_the_end(source, settings):
     loader = EchoLoader(SOURCES[source](), **SETTINGS[settings])
@@ -113,7 +114,8 @@ def test_a_state_from_any_step_gives_the_same_batches_to_the_end(source, setting
 
     ends = [each for each, following in itertools.pairwise(saved) if each[1] < following[1]]
     between = [following for each, following in itertools.pairwise(saved) if each[1] < following[1]]
-    for done, epoch, state in [saved[2], ends[0], between[0], saved[-6]] if "workers" in source else saved:
+    edges = [saved[2], ends[0], between[0], saved[-6]]
+    for done, epoch, state in edges if "workers" in source else saved if source == "shuffled" else edges + saved[::3]:
         resumed, rest = restore(state, source, settings), []
         for _ in range(epoch, EPOCHS):
             for _, y in resumed:

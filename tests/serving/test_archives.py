@@ -136,6 +136,7 @@ class Files(http.server.SimpleHTTPRequestHandler):
         self.end_headers()
 
 
+@pytest.mark.slow
 def test_only_allowed_urls_are_fetched_and_a_download_outlives_its_source(tmp_path, client):
     (remote := tmp_path / "remote").mkdir()
     archive(remote, "probe")
@@ -155,6 +156,7 @@ def test_only_allowed_urls_are_fetched_and_a_download_outlives_its_source(tmp_pa
     assert not list((tmp_path / "store/.downloads").iterdir())
 
 
+@pytest.mark.slow
 def test_a_models_requirements_are_installed_for_it_alone(tmp_path):
     files = {"METADATA": "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n", "RECORD": ""}
     files["WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

@@ -16,6 +16,8 @@ import pytest
 from tests.ray_cluster import ray_cluster
 from tests.serving.harness import IDEMPOTENT, OPEN, PROBE, archive, key, runs, serving, torchkiln
 
+pytestmark = pytest.mark.slow
+
 SECRET = {"KILN_CLUSTER_SECRET": "known to this test alone"}
 EARLY = {"after": "2 ms", "budget": 1}
 NUMBERS = itertools.count()

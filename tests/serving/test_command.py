@@ -19,6 +19,8 @@ import pytest
 from benchmarks.serving import servers
 from tests.serving.harness import HANDLERS, PROBE, archive, key, serving, serving_store, torchkiln
 
+pytestmark = pytest.mark.slow
+
 PING = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Ping"
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 

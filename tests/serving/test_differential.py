@@ -25,6 +25,8 @@ from benchmarks.serving import servers
 from tests.serving.handlers.tiny_models import Classifier, Detector, Segmenter
 from tests.serving.harness import HANDLERS, Client, archive, key, serving
 
+pytestmark = pytest.mark.slow
+
 JSON, TEXT = {"Content-Type": "application/json"}, {"Content-Type": "text/plain"}
 TENSOR = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1.5, 2]}
 # Of the moment or of the process, for features that we do not have, or with other defaults.

@@ -56,6 +56,7 @@ def test_a_chunk_arrives_before_the_handler_goes_on(client, deploy, tmp_path):
         assert b"".join(chunks) == b"bc"
 
 
+@pytest.mark.slow
 def test_workers_follow_the_queue_time(client, deploy):
     deploy(minWorkers=0, maxWorkers=2, kiln={"scaleUpQueueMs": 20, "scaleDownAfter": 0.3})
     assert client.pids() == []
@@ -84,6 +85,7 @@ def test_instances_have_cores_of_their_own_also_after_another_model_comes(client
     assert first["pid"] == alone["pid"] and not set(first["cpus"]) & set(second["cpus"])
 
 
+@pytest.mark.slow
 @needs_two_cores
 @pytest.mark.parametrize("isolation", ["sequential", "interleaved"])
 def test_isolation_keeps_every_thread_of_the_front_end_off_the_computing_cpus(tmp_path, isolation):

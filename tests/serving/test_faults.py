@@ -21,6 +21,8 @@ import pytest
 from tests.serving.harness import IDEMPOTENT, PROBE, archive, runs, serving_store
 from torchkiln.serving.frontend.grpc.descriptors import MESSAGES
 
+pytestmark = pytest.mark.slow
+
 CONVERSE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/StreamPredictions2"
 MANAGE = "/org.pytorch.serve.grpc.management.ManagementAPIsService/"
 STATE = "store/.kiln-state.json"

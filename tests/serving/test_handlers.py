@@ -33,6 +33,8 @@ from torchkiln.serving.instance.bodies import encode
 from torchkiln.serving.metrics import MAX_CUSTOM_SERIES, MetricStore
 from torchkiln.torch_ext import export
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples/serving"
 
 

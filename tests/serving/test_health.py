@@ -8,6 +8,8 @@ import pytest
 
 from tests.serving.harness import archive, serving, serving_store
 
+pytestmark = pytest.mark.slow
+
 # By NVML's index: sound; no ECC; fallen off the bus; memory errors; another job's; exclusive; divided by MIG.
 # A handle is the index, or 9 for the MIG instance. 3 is "not supported", 4 "no permission", 6 "not found", 15 "lost".
 DRIVER = """

@@ -8,6 +8,8 @@ import pytest
 
 from tests.serving.harness import archive, serving_store
 
+pytestmark = pytest.mark.slow
+
 CONFINE = "bwrap --ro-bind / / --dev-bind /dev /dev --die-with-parent --chdir {model_dir}"
 
 

@@ -58,6 +58,7 @@ def infer(server, way, model, arrays, wanted, **options):
         return [result.as_numpy(name) for name in wanted]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_every_datatype_makes_the_round_trip(server, way):
     integers = [np.iinfo(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]

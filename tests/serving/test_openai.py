@@ -24,6 +24,8 @@ from tests.serving.harness import key, serving
 from torchkiln.serving import Context
 from torchkiln.serving.handlers.hf.batching import LengthBatcher, by_length
 
+pytestmark = pytest.mark.slow
+
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT, RERANKER, LISTENER = "./chat", "reranker", "listener"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -188,6 +188,7 @@ def test_keys_follow_their_file_and_a_faulty_one_only_revokes(server, folder):
     assert after("has changed", FIRST) == {FIRST, FIXED}
 
 
+@pytest.mark.slow
 def test_each_router_of_a_cluster_has_its_keys_and_no_child_inherits_them(tmp_path):
     shared = {"KILN_CLUSTER_SECRET": "known to this test alone"}
     own = shared | {"KILN_INFERENCE_KEYS": FIRST, "KILN_MANAGEMENT_KEYS": MANAGER}

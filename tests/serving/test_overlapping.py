@@ -29,6 +29,7 @@ def three_at_once(client, **order):
         return list(pool.map(lambda name: post(client, {"name": name}, **order), "abc"))
 
 
+@pytest.mark.slow
 def test_concurrent_calls_overlap_and_each_has_its_own_context(client, deploy_as, tmp_path):
     deploy_as("threads", kiln={"concurrency": 4}, responseTimeout=1)
     with ThreadPoolExecutor() as pool:
@@ -42,6 +43,7 @@ def test_concurrent_calls_overlap_and_each_has_its_own_context(client, deploy_as
     assert flag.read_text() == "True"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_idempotent", [True, False])
 def test_a_concurrent_worker_that_dies_loses_only_what_may_not_run_again(client, deploy_as, tmp_path, is_idempotent):
     deploy_as("threads", kiln={"concurrency": 2, "idempotent": is_idempotent})

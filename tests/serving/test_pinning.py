@@ -7,6 +7,8 @@ import pytest
 from tests.serving.harness import serving
 from torchkiln.serving.archives.manifest import MANIFEST
 
+pytestmark = pytest.mark.slow
+
 HANDLER = """
 import inspect, os, pathlib, runpy
 import helper

@@ -8,6 +8,8 @@ import pytest
 
 from tests.serving.harness import OPEN, serving, torchkiln
 
+pytestmark = pytest.mark.slow
+
 HANDLER = """
 import helper
 

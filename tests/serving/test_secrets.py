@@ -24,6 +24,8 @@ from torchkiln.serving.transport.framing import encode
 from torchkiln.serving.transport.messages import Register
 from torchkiln.serving.transport.tls import PROTOCOL
 
+pytestmark = pytest.mark.slow
+
 SECRET = {"KILN_CLUSTER_SECRET": "known to this test alone"}
 PRIVATE = dict.fromkeys(
     [".env", "prod.env", ".netrc", "tls/server.PEM", "a.key", "id_ed25519", "hf_token.txt", "aws-credentials.json"], "x"

@@ -25,6 +25,8 @@ from torchkiln.serving.tuner.candidates import PRECISIONS, Bounds, Candidate, co
 from torchkiln.serving.tuner.load import Client, Refused, Run
 from torchkiln.serving.tuner.search import Search
 
+pytestmark = pytest.mark.slow
+
 SCORER = """
 import torch
 from torchkiln.serving import BaseHandler

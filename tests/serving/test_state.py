@@ -127,6 +127,7 @@ def test_models_that_are_registered_beside_a_lone_handler_are_saved(start):
     assert sorted(model.key for model in start().registry) == [("m", "1"), ("m", "2")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fleet", [[], ["--servers", 1]])
 def test_a_change_that_cannot_be_saved_is_refused_and_not_made(tmp_path, fleet):
     urls = [archive(tmp_path, "probe", version=version, file=f"{version}.mar", minWorkers=0) for version in "123"]

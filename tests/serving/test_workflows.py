@@ -21,6 +21,8 @@ from workflow_archiver.workflow_packaging_utils import WorkflowExportUtils
 
 from tests.serving.harness import OPEN, PROBE, archive, key, runs, serving, serving_store
 
+pytestmark = pytest.mark.slow
+
 FUNCTIONS = """
 import json, time
 from pathlib import Path

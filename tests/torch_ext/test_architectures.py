@@ -11,6 +11,8 @@ from benchmarks import accuracy
 
 from .harness import Compiled
 
+pytestmark = pytest.mark.slow
+
 SMALL_VIT = {"img_size": 64, "depth": 2}
 IMAGE_MODELS = {
     "vgg11_bn": {},

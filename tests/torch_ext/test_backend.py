@@ -35,6 +35,7 @@ def small_model():
     return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 3))
 
 
+@pytest.mark.slow
 def test_without_a_compiler_there_is_one_warning_and_the_right_result():
     messages = run_script(CXX="no-such-compiler")
     assert messages.count("RuntimeWarning") == 1
@@ -64,6 +65,7 @@ def test_weights_are_read_afresh_on_each_call():
         assert_close(compiled(x), model(x))
 
 
+@pytest.mark.slow
 def test_gradients():
     Compiled(small_model()).check(torch.randn(4, 8, requires_grad=True))
 
@@ -87,6 +89,7 @@ def test_explain_names_the_passes_the_kernels_and_each_fallback():
     assert "cse" not in str(explain(model, torch.randn(4, 8), options={"disable": ["cse"]}))
 
 
+@pytest.mark.slow
 def test_explain_can_be_repeated_and_leaves_the_model_compilable():
     def model(x, *, scale):
         return x.sin() * scale

@@ -187,6 +187,7 @@ class TestTheBackwardPass:
 
         torch.testing.assert_close(*(gradient_and_result(each, budget) for each in (Compiled(function), function)))
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("dynamic", [False, True])
     def test_an_unused_output_sends_no_gradient(self, dynamic):
         class Heads(nn.Module):
@@ -350,6 +351,7 @@ def test_the_refusal_is_eagers_own_in_training_and_export(tmp_path):
 class TestInterpolation:
     MODES = ("nearest", "nearest-exact", "bilinear", "bicubic")
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("dynamic", [False, True])
     def test_a_scale_that_keeps_or_doubles_a_side(self, dynamic):
         def function(x):
@@ -366,6 +368,7 @@ class TestInterpolation:
         image = torch.randint(256, (1, 3, 23, 9), dtype=torch.uint8)
         Compiled(function).check(image, finite(1, 4, 16, 3).double(), exact=True)
 
+    @pytest.mark.slow
     def test_the_usual_cases_are_generated_and_keep_infinity(self):
         def function(x, last):
             sized = [F.interpolate(each, (9, 14), mode="bilinear", align_corners=True) for each in (x, last)]

@@ -12,6 +12,8 @@ from torchkiln.torch_ext import explain, export, load
 from .harness import Compiled, assert_close, check, trainable
 from .tensors import finite
 
+pytestmark = pytest.mark.slow
+
 
 def branch(x, w):
     return torch.cond(x.sum() > 0, lambda t: (t @ w).relu(), lambda t: t.flip(1).cos() * 2, (x,)) + 1

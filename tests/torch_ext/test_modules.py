@@ -14,6 +14,8 @@ from torchkiln.torch_ext import compile_module
 
 from .harness import assert_close
 
+pytestmark = pytest.mark.slow
+
 PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "aten::matmul", "aten::mkldnn_rnn_layer"}
 
 

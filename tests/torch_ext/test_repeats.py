@@ -9,6 +9,8 @@ from torchkiln.torch_ext import compiler, export, load
 
 from .harness import Compiled, assert_close
 
+pytestmark = pytest.mark.slow
+
 
 class Stack(nn.Module):
     """`between(x, number)` runs after each layer."""

@@ -1,5 +1,6 @@
 """Real models whose sizes change from call to call."""
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -7,6 +8,8 @@ from torch import nn
 from benchmarks import accuracy, workloads
 
 from .harness import Compiled
+
+pytestmark = pytest.mark.slow
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ from torchkiln.torch_ext.system import core_quota
 
 from .harness import Compiled, assert_close
 
+pytestmark = pytest.mark.slow
+
 on_linux = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two Linux cores"
 )

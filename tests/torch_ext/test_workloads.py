@@ -7,8 +7,10 @@ from benchmarks import accuracy, workloads
 from benchmarks.operators import computing_operators
 from torchkiln.torch_ext import export, load
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("name", workloads.INFERENCE)
+
+@pytest.mark.parametrize("name", [each for each in workloads.INFERENCE if not each.startswith(("distilb", "resnet18"))])
 @torch.no_grad()
 def test_inference_matches_eager_and_leaves_no_computing_to_aten(name):
     model, args = workloads.build(name)

@@ -12,6 +12,8 @@ from tests.tuning.trainers import BATCHES, EPOCHS, StopSecond, fit_lightning, fi
 from torchkiln.tuning import Discrete, Study, TrialsFailed, tune
 from torchkiln.tuning.lightning import ReportCallback
 
+pytestmark = pytest.mark.slow
+
 FITS = pytest.mark.parametrize("fit", [fit_lightning, fit_transformers])
 SEARCH = {"name": "s", "policy": "grid", "progress": False}
 

@@ -221,6 +221,7 @@ def test_a_frozen_worker_is_cut_off_and_frees_its_study(postgresql):
     assert frozen.suggest().number == 1
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_is_given_up_and_no_password_is_shown(monkeypatch):
     monkeypatch.setitem(engine._POSTGRESQL_TIMEOUTS, "connect_timeout", 2)
     with socket.create_server(("127.0.0.1", 0)) as mute:

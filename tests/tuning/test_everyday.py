@@ -80,6 +80,7 @@ def test_attributes_and_metrics_are_stored_at_once_and_also_later(storage):
         best.attrs["text"] = "a" * 200_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_callbacks_hear_each_trial_here_and_can_stop_the_study(workers):
     heard = []

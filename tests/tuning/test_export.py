@@ -86,6 +86,7 @@ study = train.optimize(2, name="s", storage="sqlite://", policy="random")
 """
 
 
+@pytest.mark.slow
 def test_progress_in_a_notebook_is_one_live_output(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("k")  # A socket's path must be short.
     monkeypatch.setenv("IPYTHONDIR", str(folder))

@@ -44,6 +44,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_all_ranks_run_each_trial_and_stop_together(monkeypatch):
     Path("script.py").write_text(TORCHRUN)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -88,6 +89,7 @@ json.dump(seen, open(f"rank-{rank}.json", "w"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["deepspeed", "srun", "group"])
 def test_the_ranks_of_other_launchers_take_the_same_trials(launcher, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -12,6 +12,8 @@ import pytest
 
 from tests.ray_cluster import ray_cluster
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import json, os, pathlib, sys, time
 import ray

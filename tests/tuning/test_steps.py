@@ -113,6 +113,7 @@ def test_a_paused_trial_keeps_its_modes_and_random_streams_to_itself():
         assert own == [draws() for _ in own]
 
 
+@pytest.mark.slow
 def test_a_function_that_reports_goes_on_from_its_checkpoint():
     runs = Counter()
 
@@ -157,6 +158,7 @@ def test_a_trial_that_runs_out_of_memory_beside_paused_ones_runs_again_without_t
     assert not states(study)["infeasible"] and any("out of memory beside" in (each.note or "") for each in study.trials)
 
 
+@pytest.mark.slow
 def test_killing_a_worker_loses_no_reported_step():
     @tune(**SPACE)
     def train(x, y):

@@ -118,6 +118,7 @@ def silent_trial(study):
     return trial
 
 
+@pytest.mark.slow
 def test_a_silent_trial_is_lost_and_runs_again_in_its_folder_a_bounded_number_of_times(join):
     study = join(heartbeat=0.05)
     first, second, third = (silent_trial(study) for _ in range(3))
@@ -178,6 +179,7 @@ def test_lost_and_queued_parameters_run_only_if_the_new_space_has_them(join):
     assert join({"x": Int(0, 3), "y": Int(0, 3)}).suggest().params.keys() == {"x", "y"}
 
 
+@pytest.mark.slow
 def test_heartbeats_keep_a_slow_trial(join):
     trial = join(heartbeat=0.25).suggest()
     time.sleep(2)

@@ -81,6 +81,7 @@ subprocess.run([sys.executable, "-c", worker], input=payload)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_local", "change", "inside", "expected"),
     [

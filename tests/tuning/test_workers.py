@@ -18,6 +18,8 @@ from torchkiln.tuning.workers.payload import pack
 from torchkiln.tuning.workers.processes import WorkerError
 from torchkiln.tuning.workers.shares import shares, usable_cores
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import os, signal, sys, time
 from torchkiln.tuning import Float, current_trial, tune

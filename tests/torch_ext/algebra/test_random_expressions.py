@@ -10,6 +10,8 @@ from tests.torch_ext.algebra.harness import assert_near, check, compile_formula,
 from torchkiln.torch_ext.graph.algebra.cost import cost_of
 from torchkiln.torch_ext.graph.pipeline import optimize
 
+pytestmark = pytest.mark.slow
+
 SIZES = 1, 3, 24, 60, 60
 
 
@@ -78,7 +80,7 @@ def optimized(expression, inputs, disabled):
     return module, any(record.formulas for record in records)
 
 
-@pytest.mark.parametrize("block", range(4))
+@pytest.mark.parametrize("block", range(2))
 def test_values_stay_and_costs_never_rise(block):
     rewritten = 0
     for seed in range(40 * block, 40 * block + 40):

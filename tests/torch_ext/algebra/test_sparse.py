@@ -12,6 +12,8 @@ from tests.torch_ext.algebra.harness import assert_near, check, compile_formula,
 from torchkiln.torch_ext import explain, sparse
 from torchkiln.torch_ext.sparsity.tensor import SparseMatrix
 
+pytestmark = pytest.mark.slow
+
 ROWS, COLUMNS, RANK = 310, 290, 5
 # Of the sparse x and w, which differ in their entries, and the factors u and v. None needs a dense ROWS x COLUMNS.
 FORMULAS = {

@@ -11,6 +11,8 @@ from tests.torch_ext.harness import Compiled
 from torchkiln.torch_ext import explain
 from torchkiln.torch_ext.ir.index import hint
 
+pytestmark = pytest.mark.slow
+
 N = 96
 # Each takes the matrices a, b and c, and a vector v. None needs more than a few operations a matrix element.
 QUADRATIC = {

@@ -75,6 +75,7 @@ assert not {"torch._dynamo", "sympy", *(f"torchkiln.torch_ext.{name}" for name i
 """
 
 
+@pytest.mark.slow
 def test_a_matching_cpu_needs_no_compiler_no_cache_and_no_model(exported, tmp_path):
     path, _, expected = exported
     environment = os.environ | {"CXX": "no-such-compiler", "KILN_CACHE_DIR": str(tmp_path / "cache")}

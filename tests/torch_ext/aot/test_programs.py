@@ -31,6 +31,7 @@ def reloaded(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_transformer_at_any_batch_and_length(reloaded):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=90, **sizes)).eval()

@@ -27,6 +27,8 @@ from torchkiln.torch_ext.toolchain import Cache, current_cache
 
 from ..harness import assert_close, trainable
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(monkeypatch):

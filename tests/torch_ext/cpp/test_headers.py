@@ -20,6 +20,8 @@ import pytest
 import torch
 from filelock import FileLock
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 INCLUDE = HERE.parents[2] / "torch_ext" / "cpp" / "include"
 FLAGS = (

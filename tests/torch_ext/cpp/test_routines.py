@@ -20,6 +20,8 @@ from torchkiln.torch_ext.toolchain.flags import INCLUDE_FOLDERS
 from torchkiln.torch_ext.weights.formats import FORMATS
 from torchkiln.torch_ext.weights.winograd import winograd_filters
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 # test_microkernels.py has the other formats of packed weights.
 NAMES = {"matmul", "convolution", "weight_gradient", "gemm_float32", "packed_depthwise", "winograd"}

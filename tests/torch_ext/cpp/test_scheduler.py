@@ -9,6 +9,8 @@ import pytest
 
 from .test_microkernels import COMPILER, FLAGS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="needs setarch")
 def test_on_many_threads(tmp_path):

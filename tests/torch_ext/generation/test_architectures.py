@@ -12,6 +12,8 @@ from torchkiln.torch_ext import Engine, calibrate
 from . import models
 from .models import assert_greedy, make, prompts
 
+pytestmark = pytest.mark.slow
+
 COUNT = 24
 
 

@@ -50,6 +50,7 @@ def test_a_stream_never_splits_a_character(checkpoint):
     assert (stream.ids, stream.finish_reason) == (ids, "stop")
 
 
+@pytest.mark.slow
 def test_a_second_start_only_loads_until_something_changes(checkpoint, tmp_path, monkeypatch):
     reads, read = [], pretrained.Checkpoint.read
     monkeypatch.setattr(pretrained.Checkpoint, "read", lambda *args: reads.append(args) or read(*args))
@@ -79,6 +80,7 @@ def test_the_least_recently_used_engines_are_evicted(tmp_path, monkeypatch):
     assert [each.exists() for each in paths] == [True, False, False, True]
 
 
+@pytest.mark.slow
 def test_loading_needs_no_compiler_and_maps_the_weights(checkpoint):
     """It also leaves with a stream running, and its threads spin at their barriers."""
     program = """

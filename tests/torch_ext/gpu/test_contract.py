@@ -1,9 +1,12 @@
 """The result contract's tests again, on Triton's interpreter."""
 
+import pytest
 import torch
 
 from .. import test_contract as contract
 from ..harness import Compiled
+
+pytestmark = pytest.mark.slow
 
 TestFloats = contract.TestFloats
 TestMemory = contract.TestMemory

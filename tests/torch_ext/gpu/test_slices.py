@@ -11,6 +11,8 @@ import torch
 
 from ..random_programs import campaign
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def operator_database():

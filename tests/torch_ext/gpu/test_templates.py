@@ -21,6 +21,8 @@ from ..algebra.harness import assert_near
 from ..harness import Compiled, assert_close, check
 from ..tensors import floats
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def randn(device):

@@ -11,6 +11,8 @@ from torchkiln.torch_ext.graph.primitives import kiln
 
 from ..harness import Compiled, assert_close, check, trainable
 
+pytestmark = pytest.mark.slow
+
 
 def test_convolution_gradients():
     def convolutions(x, weight, bias, pointwise, depthwise):

@@ -116,6 +116,7 @@ def test_other_operators_run_in_aten_between_generated_code():
     assert compiled.report.graphs[0].native_calls == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 @torch.no_grad()
 def test_torchs_fused_encoder_layer(norm_first):

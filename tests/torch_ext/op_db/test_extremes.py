@@ -8,6 +8,8 @@ from ..harness import Compiled, check
 from ..tensors import NAN, finite
 from .extremes import judge
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["ldexp", "std", "std_mean", "var", "native_layer_norm", "logaddexp", "hypot"]
 NAMES += [f"nn.functional.{name}" for name in ("smooth_l1_loss", "hardswish", "group_norm", "interpolate.linear")]
 

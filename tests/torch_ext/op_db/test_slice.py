@@ -6,6 +6,8 @@ import pytest
 
 from .cases import MODES, OPERATORS, applies, judge
 
+pytestmark = pytest.mark.slow
+
 CASES = [(name, mode) for name in sorted(OPERATORS) for mode in MODES if applies(name, mode)]
 
 

@@ -88,6 +88,7 @@ def test_a_wrong_pass_is_named(monkeypatch, victim, training):
         compiled(torch.randn(4, 6, requires_grad=training))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_with_dropout_masks_and_statistics_passes_and_is_unchanged(dtype):
     def run(options):

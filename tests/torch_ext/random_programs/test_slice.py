@@ -17,6 +17,7 @@ def test_against_eager(seeds):
     assert outcomes and [outcome for outcome in outcomes if outcome.verdict != "right"] == []
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
     monkeypatch.setitem(LOWERINGS, aten.triu.default, LOWERINGS[aten.tril.default])
     seeds = (seed for seed in range(1000) if ".triu(" in str(generate(seed)))

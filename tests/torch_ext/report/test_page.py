@@ -10,6 +10,8 @@ from tests.browser import Document, browse
 from torchkiln.torch_ext import Report, explain
 from torchkiln.torch_ext.report.layout import WIDEST_ROW, place
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</script></pre></svg><img src=x onerror='document.title=1'>&amp;{{ 7 * 7 }}"
 MODEL = f"""
 def model(x):

@@ -51,6 +51,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     function, shape = LAYERS[name]
@@ -144,6 +145,7 @@ def test_threads_write_masks_whose_rows_share_bytes(shape, two_threads):
         assert torch.equal(kiln.unpack_mask(compiled(*arguments), list(shape)), torch.gt(*arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", workloads.TRAINING)
 def test_a_training_workload_matches_eager_and_leaves_only_the_seeds_to_aten(name):
     model, args = workloads.build(name)

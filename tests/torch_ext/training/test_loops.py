@@ -13,6 +13,8 @@ from benchmarks.operators import computing_operators
 from ..harness import Compiled, assert_close, trainable
 from ..tensors import finite
 
+pytestmark = pytest.mark.slow
+
 
 def network():
     return nn.Sequential(

@@ -13,6 +13,8 @@ from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 from ..harness import Compiled
 from .quantization.models import Branching, Language, perceptron
 
+pytestmark = pytest.mark.slow
+
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 MODELS = {
     "perceptron": lambda: (perceptron(), torch.randn(100, 70)),

@@ -11,6 +11,8 @@ from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 from ..harness import Compiled
 
+pytestmark = pytest.mark.slow
+
 # The routine, and the most that the file may take of the floats.
 CONFIGS = {
     "int8 weights": (quantization.Int8WeightOnlyConfig, "gemm_int8_weights", 0.3),

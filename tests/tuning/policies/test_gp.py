@@ -64,6 +64,7 @@ def test_noise_and_diverged_runs_do_not_mislead_it():
     assert np.median([clean(trial.params) for trial in trials[-15:]]) < 0.4  # It is 3 for a random point.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge", [0.38, 0.4], ids=["near", "on"])
 def test_it_keeps_out_of_nan_beside_the_optimum(edge):
     def loss(params):
@@ -100,6 +101,7 @@ def test_it_spreads_along_the_pareto_front():
     assert len(close) >= 10 and np.ptp(close) > 0.6
 
 
+@pytest.mark.slow
 def test_priors_help_when_related_and_do_little_harm_when_not():
     spec, centre = cube(4), np.array([0.2, 0.8, 0.15, 0.7])
     loss = valley(centre)

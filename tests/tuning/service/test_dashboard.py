@@ -14,6 +14,8 @@ from torchkiln.tuning.service.analysis import Analyst
 from torchkiln.tuning.storage import Database
 from torchkiln.tuning.storage.store import Claim, Update
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x>{a|{b}}&amp;/#?"  # As HTML, as ECharts' rich text and as its templates.
 
 

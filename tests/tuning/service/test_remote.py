@@ -15,6 +15,8 @@ from torchkiln.tuning.storage.engine import StorageError
 from torchkiln.tuning.storage.remote import Remote
 from torchkiln.tuning.storage.store import StoreUnreachable
 
+pytestmark = pytest.mark.slow
+
 SPACE = {"x": Float(-5, 5)}
 PLAYGROUND = """
 import sys

@@ -10,6 +10,8 @@ from torchkiln.torch_ext.toolchain.cache import Cache
 
 from ...harness import Compiled
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tuned(monkeypatch, two_threads):

@@ -9,6 +9,8 @@ from torch import nn
 
 from ...harness import Compiled, check
 
+pytestmark = pytest.mark.slow
+
 
 class Using(nn.Module):
     """Calls a function with some layers or weights of its own."""

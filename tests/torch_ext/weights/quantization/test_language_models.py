@@ -13,6 +13,8 @@ from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 from ...harness import Compiled
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 4096, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
 
 

@@ -93,6 +93,7 @@ def test_what_would_be_slower_stays_in_float_and_explain_says_so(tmp_path):
         assert f"{dense.error:.1e}" in text and depthwise.reason in text
 
 
+@pytest.mark.slow
 def test_a_table_is_stored_in_bytes_once_even_if_tied(tmp_path):
     model, ids = Language(), torch.randint(5000, (3, 7))
     assert [layer.kind for layer in layers_of(model, ids, quantize="int8")] == ["int8-rows"] * 3

@@ -15,6 +15,8 @@ from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 from ...harness import Compiled
 from .models import Branching, Language, layers_of, perceptron
 
+pytestmark = pytest.mark.slow
+
 
 def rows(count=4):
     return [torch.randn(60 + number, 70) for number in range(count)]
