@@ -6,7 +6,7 @@ from torchkiln.torch_ext import export, load
 
 from ..harness import Compiled, assert_close, check
 
-pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")]
 
 
 def operands(batch, heads, queries, keys, key_heads=None, dtype=torch.float32):
