@@ -56,6 +56,12 @@ def test_list_and_show_print_text_as_text(study):
     assert "no trial 8" in studies("show", NAME, "--trial", "8", status=2)
 
 
+def test_an_export_to_a_terminal_holds_no_escapes(study, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    app(["studies", "export", NAME], standalone_mode=False)
+    assert r"\x1b[2J" in (output := capsys.readouterr().out) and "\x1b" not in output
+
+
 def test_csv_for_a_spreadsheet(study, tmp_path):
     studies("export", NAME, "-o", "out.csv")
     content = (tmp_path / "out.csv").read_bytes()

@@ -12,6 +12,7 @@ from torchdata.stateful_dataloader.sampler import RandomSampler as StatefulSampl
 
 from tests.data.sources import Numbered, ids, numbered, uses
 from torchkiln.data import EchoLoader
+from torchkiln.data.migration import migrated
 
 
 class Shuffled(list):
@@ -186,6 +187,15 @@ def test_a_stored_state_of_version_1_opens():
     assert steps + ids(again) == stored["rest"]
     loader.load_state_dict(stored["state"])
     assert ids(loader) == stored["rest"]
+
+
+@pytest.mark.parametrize("setting", [{"factor": "auto"}, {"keep_length": True}])
+def test_a_state_of_version_1_learns_where_its_pass_began(setting):
+    """Its 6 batches at factor 2.5 make 15 steps, so after 40 steps the pass began at 25 or later."""
+    state = torch.load(Path(__file__).with_name("state-1.pt"), weights_only=True)["state"]
+    state["settings"].update(setting)
+    state["stream"]["served"] = 40
+    assert 25 <= migrated(state)["stream"]["pass_factors"][0][0] < 40
 
 
 def noisy_loader():

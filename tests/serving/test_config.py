@@ -89,6 +89,7 @@ def test_keys_without_effect_are_named(tmp_path, caplog):
     [
         ("job_queue_size=many", "job_queue_size.*'many'"),
         ("inference_address=localhost:80", "inference_address: An address is"),
+        ("inference_address=ftp://localhost:80", "inference_address: An address is"),
         ("inference_address=https://127.0.0.1:80", "private_key_file"),
         ("models={oops", "models: Expecting"),
         ("allowed_urls=(", "allowed_urls"),

@@ -183,3 +183,8 @@ def test_what_takes_records_takes_trials():
 def test_a_random_trial_does_not_read_the_history(policy, monkeypatch):
     monkeypatch.delattr(history.History, "__init__")
     assert len(tune(**X)(lambda x: x).optimize(5, policy=policy, **QUIET).trials) == 5
+
+
+def test_a_returned_value_counts_only_if_it_is_the_best():
+    train = tune(**X)(lambda x: report(2) or [3, 1][current_trial().number])
+    assert [each.value for each in train.optimize(2, value="best", **QUIET).trials] == [2, 1]

@@ -18,6 +18,7 @@ from torchkiln.tuning.policies.history import History
 from torchkiln.tuning.resumption import loads_checkpoints
 from torchkiln.tuning.space import Space
 from torchkiln.tuning.stopping import FreezeThaw, Hyperband
+from torchkiln.tuning.storage.store import Claim
 from torchkiln.tuning.workers.loop import Task, Worker
 
 EPOCHS = 9
@@ -311,3 +312,10 @@ def test_paused_trials_do_not_hide_failures_at_the_end():
 
 def test_steps_lift_the_default_count_of_trials():
     assert len(tune(**SPACE)(lambda x, y: x).optimize(steps=60, policy="random", **QUIET).trials) == 60
+
+
+def test_a_dead_workers_trial_runs_again_though_no_new_one_may_start():
+    Study("s", SPACE).store.claim("s", Claim(params={"x": 0.9, "y": 0.1}, lease=0.01))
+    time.sleep(0.05)
+    study = tune(**SPACE)(curve).optimize(1, steps=30, timeout=10, **QUIET)
+    assert [(each.state, each.first_attempt) for each in study.trials] == [("lost", None), ("completed", 0)]

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from torchkiln.torch_ext import export, load
-from torchkiln.torch_ext.storage import Contents, write_archive
+from torchkiln.torch_ext.storage import Contents, read_archive, write_archive
 from torchkiln.torch_ext.toolchain import current_isa
 
 from ..harness import assert_close
@@ -40,6 +40,11 @@ def exported(tmp_path_factory):
 def test_a_file_of_format_1_opens():
     model, x = model_and_input()
     assert_close(load(Path(__file__).with_name("program-1.kiln"))(x[1:]), model(x[1:]))
+
+
+def test_weights_of_format_1_are_moved_to_whole_cache_lines():
+    contents, _ = read_archive(Path(__file__).with_name("program-1.kiln"), "torchkiln program", 2)
+    assert {each.data_ptr() % 64 for each in contents.tensors.values() if each.nbytes % 64 == 0} == {0}
 
 
 def branching(x):

@@ -252,3 +252,17 @@ def test_a_cache_too_small_for_one_sequence_is_named(engine, path):
     assert len(small.generate([5] * 20, 13, stop_ids=[])) == 13
     with pytest.raises(ValueError, match=f"cache_bytes={3 * engine._page_bytes} or more"):
         small.generate([5] * 20, 14)
+
+
+def test_guesses_that_find_no_room_in_the_cache_are_dropped(engine, path, monkeypatch):
+    room, step = [], Stepper.step
+
+    def noting_room(self, spans):
+        room.extend(16 * len(each.pages) - each.position - len(each.tokens) for each in spans)
+        return step(self, spans)
+
+    monkeypatch.setattr(Stepper, "step", noting_room)
+    small, settings = Engine.load(path, cache_bytes=4 * engine._page_bytes), {"stop_ids": [], "logit_bias": {7: 100}}
+    given = [[n, 7, 7, 7, 7, 7] for n in range(3, 7)]
+    assert small.generate(given, 40, **settings) == [[7] * 40] * 4 and small.free_cache_tokens == small.cache_tokens
+    assert min(room) >= 0

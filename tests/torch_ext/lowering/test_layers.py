@@ -34,6 +34,18 @@ def test_bags_are_trained(mode, has_end):
     check(pool, trainable(9, 20), trainable(14))
 
 
+def test_bags_scale_their_gradients_by_frequency():
+    indices, offsets = torch.tensor([1, 1, 1, 2, 5, 5]), torch.tensor([0, 2])
+    table, reference = (torch.ones(9, 4, requires_grad=True) for _ in range(2))
+
+    def pool(table):
+        return F.embedding_bag(indices, table, offsets, scale_grad_by_freq=True, mode="sum")
+
+    for function, each in (torch.compile(pool, backend="kiln"), table), (pool, reference):
+        function(each).sum().backward()
+    torch.testing.assert_close(table.grad, reference.grad)
+
+
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize(("units", "rows"), [(7, 3), (100, 1), (72, 30)])
 @torch.no_grad()

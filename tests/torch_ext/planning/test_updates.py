@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from torchkiln.torch_ext.ir.index import Axis
+from torchkiln.torch_ext.planning.nest import stays_in_row
+
 from ..harness import Compiled, check
 from ..tensors import finite
 
@@ -92,3 +95,10 @@ def test_a_write_waits_for_kernels_that_read_under_another_name():
         return bits
 
     check(program, finite(2000, 1000))
+
+
+def test_a_load_stays_in_its_row_only_with_the_stores_stride():
+    row, column = Axis(4), Axis(2)
+    assert stays_in_row(row * 8 + column, row * 8 + column + 2, row)
+    assert not stays_in_row(row * 4 + column, row * 8 + column, row)
+    assert not stays_in_row(row * 9, row * 8 + column, row)

@@ -130,3 +130,10 @@ def test_inputs_and_weights_of_any_finite_scale(kind, mode):
         layer.weight.copy_(weight * of_weight)
         actual, expected = compiled(x * of_input).double(), layer(x * of_input).double()
         assert 1e-5 < (actual - expected).norm() / expected.norm() < 0.03, (of_input, of_weight)
+
+
+def test_groups_of_odd_widths_are_left_in_float32():
+    model, x = nn.Conv2d(66, 128, 3, groups=2), torch.randn(2, 66, 9, 9)
+    compiled = Compiled(nn.Sequential(model), quantize="int8")
+    with pytest.warns(RuntimeWarning, match="not a multiple of four"):
+        assert relative_error(compiled(x), model(x)) < 1e-5
