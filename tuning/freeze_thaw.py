@@ -135,10 +135,11 @@ class _Outlook:
         allowed = np.exp(self._log_allowed)
         self._order = np.lexsort([self.means, -np.minimum(allowed, _LIKELY)])
         self.places = np.argsort(self._order)
-        self.chances = allowed  # Of meeting the constraints, and beating the best that has completed within them.
+        self.chances = allowed  # For open trials: of meeting the constraints, and beating the best that has.
         if done := [row for row in self._order if curves.is_whole[row] and allowed[row]][:1]:
-            doubts = self._model.doubt(curves.points, self._rows, (curves.points[done], np.array(done)))
-            self.chances = allowed * ndtr((self.means[done] - self.means) / doubts)
+            rows = self._rows[[each.state in (State.RUNNING, State.PAUSED) for each in curves.trials]]
+            doubts = self._model.doubt(curves.points[rows], rows, (curves.points[done], np.array(done)))
+            self.chances[rows] *= ndtr((self.means[done] - self.means[rows]) / doubts)
         paces = np.array([each.seconds / max(each.reports, 1) for each in curves.trials]) + 1e-6
         self._paces = paces / np.median(paces) if spec.counts_seconds else np.ones(len(paces))
 

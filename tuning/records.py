@@ -1,7 +1,7 @@
 """A study as policies and stopping rules see it: plain values, and no storage."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Real
@@ -72,6 +72,27 @@ class TrialRecord:
     def is_complete(self) -> bool:
         """A stopped trial's value is not what its parameters give in a whole run."""
         return self.state == State.COMPLETED and self.value is not None
+
+    def _remembered(self, name: str, basis: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """A record never changes, and each decision reads all of them."""
+        held = vars(self).get(name)
+        if held is None or held[0] is not basis:
+            held = vars(self)[name] = basis, compute()
+        return held[1]
+
+
+def positions(space: Space, trials: Sequence[TrialRecord]) -> np.ndarray:
+    """A row of the unit cube for each, with NaN for a parameter that it lacks."""
+
+    def row(trial: TrialRecord) -> np.ndarray:
+        return trial._remembered("_position", space, lambda: np.array(space.to_unit(trial.params), float))
+
+    return np.array(list(map(row, trials))).reshape(-1, len(space))
+
+
+def curve_losses(spec: "StudySpec", trial: TrialRecord) -> np.ndarray:
+    """A row for each step, and a column for each objective."""
+    return trial._remembered("_losses", spec.goal, lambda: np.array(list(map(spec.losses, trial.curve.values()))))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..records import State, StudySpec, TrialRecord
+from ..records import State, StudySpec, TrialRecord, curve_losses, positions
 
 if TYPE_CHECKING:
     from .gp.curves import CurveModel
@@ -26,7 +26,7 @@ class Curves:
         self.trials = [each for each in trials if each.state in _WITH_CURVES and longest[each.origin].curve]
         shown = (each if each.state is State.COMPLETED and each.curve else longest[each.origin] for each in self.trials)
         self.losses = [_losses(spec, each, objective) for each in shown]
-        self.points = np.array([spec.space.to_unit(each.params) for each in self.trials], float)
+        self.points = positions(spec.space, self.trials)
         self.lengths = np.array(list(map(len, self.losses)), int)
         self.is_whole = np.array([each.state is State.COMPLETED for each in self.trials], bool)
         whole = self.lengths[self.is_whole]
@@ -41,5 +41,5 @@ class Curves:
 
 
 def _losses(spec: StudySpec, trial: TrialRecord, objective: int) -> np.ndarray:
-    losses = np.array([spec.losses(each)[objective] for each in trial.curve.values()])
+    losses = curve_losses(spec, trial)[:, objective]
     return np.minimum.accumulate(losses) if spec.value == "best" else losses

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ..parameters import Choice, Int, Parameter
-from ..records import State, StudySpec, TrialRecord
+from ..records import State, StudySpec, TrialRecord, positions
 from ..space import Params, Space
 from .curves import Curves
 from .failures import telling_failures
@@ -23,7 +23,7 @@ class History:
 
     def __init__(self, spec: StudySpec, trials: Sequence[TrialRecord], space: Space | None = None) -> None:
         space = space or spec.space
-        self.points = np.array([space.to_unit(trial.params) for trial in trials], float).reshape(-1, len(space))
+        self.points = positions(space, trials)
         blank = [np.nan] * len(spec.objectives)
         losses = [spec.losses(trial.value) if trial.has_result else blank for trial in trials]
         self.losses = np.array(losses, float).reshape(-1, len(blank))

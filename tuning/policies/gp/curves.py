@@ -4,6 +4,7 @@ A curve is a shape that all share, plus a part that is smooth in the parameters,
 drift slowly with the logarithm of the step, so an early lead tends to last, and the data say how far.
 """
 
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -50,10 +51,17 @@ class CurveModel:
         self._condition()
 
     def _condition(self) -> None:
-        smooth, own = self._parts(self._settings, self._columns, self._times, self._owners, slice(None))[:2]
-        noise = self._noise(self._settings, self._times)
-        self._whitener = whiten(smooth + own + _shared(self._times, self._times), noise)
-        self._white_scores = self._whitener @ self._scores
+        """The data have few curves and few different times, so the kernels are taken on those."""
+        self._curves, self._firsts, self._curve_of = np.unique(self._owners, return_index=True, return_inverse=True)
+        times, time_of = np.unique(np.append(self._times, 1), return_inverse=True)
+        apart = np.sqrt(3) * np.exp(-self._settings[3]) * abs(times[:, None] - times)
+        sizes = _amplitude(self._settings, times)
+        by_time = (1 + apart) * np.exp(-apart) * sizes[:, None] * sizes, _shared(times, times)
+        soon, shared = (each[:, time_of[:-1]][time_of] for each in by_time)
+        self._to_end = soon[-1], shared[-1]
+        near = self._nearness(_Query(self._columns[self._firsts], self._curves))[self._curve_of]
+        self._whitener = whiten(near * soon[:-1] + shared[:-1], self._noise(self._settings, self._times))
+        self._weights = (self._whitener @ self._scores) @ self._whitener
 
     def score(self, losses: np.ndarray) -> np.ndarray:
         logs = np.log(np.maximum(losses / 2 - self._best / 2, 0) + self._onset)
@@ -64,13 +72,14 @@ class CurveModel:
 
     def finals(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """The mean score at the end. An owner is a curve's position, or -1 for a new trial."""
-        return self._white(self._query(points, owners)) @ self._white_scores
+        return self._covariance(self._query(points, owners)) @ self._weights
 
     def doubt(self, points: np.ndarray, owners: np.ndarray, rival: Rival) -> np.ndarray:
         """The deviation of each one's final lead over the rival."""
         own, other = self._query(points, owners), self._query(*rival)
         variance = self._prior_variance(own, other)
-        return np.sqrt(np.maximum(variance - ((self._white(own) - self._white(other)) ** 2).sum(axis=1), 1e-12))
+        white = (self._covariance(own) - self._covariance(other)) @ self._whitener.T
+        return np.sqrt(np.maximum(variance - np.einsum("ij,ij->i", white, white), 1e-12))
 
     def expect(self, point: np.ndarray) -> None:
         """Takes a new trial to end as predicted."""
@@ -78,14 +87,13 @@ class CurveModel:
 
     def expect_ends(self) -> None:
         """Takes each curve to end as predicted. A new trial is then worth little beside one that is paused."""
-        owners, rows = np.unique(self._owners, return_index=True)
-        is_short = ~np.isin(owners, self._owners[self._times >= 1])
-        query = _Query(self._columns[rows[is_short]], owners[is_short])
+        is_short = ~np.isin(self._curves, self._owners[self._times >= 1])
+        query = _Query(self._columns[self._firsts[is_short]], self._curves[is_short])
         if is_short.any():
             self._add(query)
 
     def _add(self, query: _Query) -> None:
-        self._scores = np.append(self._scores, self._white(query) @ self._white_scores)
+        self._scores = np.append(self._scores, self._covariance(query) @ self._weights)
         self._columns = np.vstack([self._columns, query.columns])
         self._owners = np.append(self._owners, query.owners)
         self._times = np.append(self._times, np.ones(len(query.owners)))
@@ -94,11 +102,17 @@ class CurveModel:
     def _query(self, points: np.ndarray, owners: np.ndarray) -> _Query:
         return _Query(self._encoder.columns(points), owners)
 
-    def _white(self, query: _Query) -> np.ndarray:
-        """The covariance with the data, whitened."""
-        ends = np.ones(len(query.owners))
-        smooth, own = self._parts(self._settings, query.columns, ends, query.owners, slice(None))[:2]
-        return (smooth + own + _shared(np.ones(1), self._times)) @ self._whitener.T
+    def _covariance(self, query: _Query) -> np.ndarray:
+        """With the data."""
+        soon, shared = self._to_end
+        return self._nearness(query) * soon + shared
+
+    def _nearness(self, query: _Query) -> np.ndarray:
+        """To the data, in space alone."""
+        stretch = np.exp(-self._settings[len(_BELIEF) :])[self._encoder.owners]
+        near = np.exp(self._settings[0]) * matern(query.columns * stretch, self._columns[self._firsts] * stretch)[0]
+        near += np.exp(self._settings[1]) * (query.owners[:, None] == self._curves)
+        return near[:, self._curve_of]
 
     def _prior_variance(self, left: _Query, right: _Query) -> np.ndarray:
         """Of their difference, row by row."""
@@ -121,28 +135,27 @@ class CurveModel:
         logs = np.minimum(logs, self._ceiling)
         self._centre, self._spread = logs.mean(), logs.std() or 1.0
 
-    def _parts(
-        self, settings: np.ndarray, columns: np.ndarray, times: np.ndarray, owners: np.ndarray, rows: slice
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The two covariances with `rows` of the data, and their slopes by the lengths in space and in time."""
+    def _parts(self, settings: np.ndarray, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The two covariances among `rows` of the data, and their slopes by the lengths in space and in time."""
         stretch, pace = np.exp(-settings[len(_BELIEF) :])[self._encoder.owners], np.exp(-settings[3])
-        near, near_slope = matern(columns * stretch, self._columns[rows] * stretch)
-        apart = np.sqrt(3) * pace * abs(times[:, None] - self._times[rows])
-        decay = np.exp(-apart) * _amplitude(settings, times)[:, None] * _amplitude(settings, self._times[rows])
-        soon, same = (1 + apart) * decay, np.exp(settings[1]) * (owners[:, None] == self._owners[rows])
+        scaled, times, owners = self._columns[rows] * stretch, self._times[rows], self._owners[rows]
+        near, near_slope = matern(scaled, scaled)
+        apart = np.sqrt(3) * pace * abs(times[:, None] - times)
+        decay = np.exp(-apart) * _amplitude(settings, times)[:, None] * _amplitude(settings, times)
+        soon, same = (1 + apart) * decay, np.exp(settings[1]) * (owners[:, None] == owners)
         near *= np.exp(settings[0])
         return near * soon, same * soon, np.exp(settings[0]) * near_slope * soon, (near + same) * apart**2 * decay
 
     def _fit(self, scores: np.ndarray, parameters: int) -> np.ndarray:
         """The settings' posterior mode. The best curves come first among the data."""
         rows = slice(_MOST_FITTED)
-        columns, times, owners, scores = self._columns[rows], self._times[rows], self._owners[rows], scores[rows]
+        columns, times, scores = self._columns[rows], self._times[rows], scores[rows]
         centre, width = np.vstack([_BELIEF, [(np.log(_LENGTH * np.sqrt(parameters)), 0.8)] * parameters]).T
         shared = _shared(times, times)
 
         def evidence(surprise: np.ndarray) -> tuple[float, np.ndarray]:
             settings = centre + width * surprise
-            smooth, own, by_space, by_time = self._parts(settings, columns, times, owners, rows)
+            smooth, own, by_space, by_time = self._parts(settings, rows)
             whitener = whiten(smooth + own + shared, noise := self._noise(settings, times))
             weights = (white := whitener @ scores) @ whitener
             pull = (whitener.T @ whitener - weights[:, None] * weights) / 2
@@ -174,7 +187,7 @@ def _checkpoints(length: int) -> list[int]:
 
 def _level(curve: np.ndarray, steps: int) -> float:
     """With the reports just before it, against noise."""
-    return float(np.median(curve[steps - 1 - steps // 8 : steps]))
+    return statistics.median(curve[steps - 1 - steps // 8 : steps].tolist())
 
 
 def _representatives(curves: Sequence[np.ndarray]) -> list[int]:
