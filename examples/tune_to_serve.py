@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
@@ -20,7 +19,7 @@ from torchkiln.tuning import Discrete, Float, current_trial, tune
 from .fashion_mnist import FOLDER, accuracy, read_split
 
 Batch = tuple[Tensor, Tensor]
-PASSES, REPORTS, IMAGES, HELD_OUT = 8, 10, 19_200, 5000  # The budget is in passes, and each reports 10 times.
+TRIALS, IMAGES, HELD_OUT = 8, 19_200, 5000
 
 
 def make_model(dropout: float) -> nn.Module:
@@ -37,23 +36,19 @@ def make_model(dropout: float) -> nn.Module:
     weight_decay=Float(1e-4, 1e-1, log=True),
     echo=Discrete(1, 2, 4, 8),
 )
-def train(
-    lr: float, dropout: float, weight_decay: float, echo: int, loader: DataLoader, held_out: Batch
-) -> Iterator[float]:
+def train(lr: float, dropout: float, weight_decay: float, echo: int, loader: DataLoader, held_out: Batch) -> float:
     model, batches = make_model(dropout), EchoLoader(loader, factor=echo, buffer=16_384)
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
     loss = torch.compile(lambda images, labels: F.cross_entropy(model(images), labels), backend="kiln")
-    for step, (images, labels) in enumerate(batches, 1):  # Each image is loaded once, and used `echo` times.
+    for images, labels in batches:  # Each image is loaded once, and used `echo` times.
         optimizer.zero_grad()
         loss(images, labels).backward()
         optimizer.step()
         schedule.step()
-        if step * REPORTS % len(batches) < REPORTS:
-            yield accuracy(model, *held_out)  # The tuner may pause the trial here.
-            model.train()
     if trial := current_trial():
         torch.save(model.state_dict(), trial.directory / "weights.pt")
+    return accuracy(model, *held_out)
 
 
 def served_accuracy(file: str, images: Tensor, labels: Tensor) -> float:
@@ -69,12 +64,11 @@ def served_accuracy(file: str, images: Tensor, labels: Tensor) -> float:
     return (torch.tensor(answers).argmax(1) == labels).float().mean().item()
 
 
-def main(data: Path = FOLDER, passes: int = PASSES, images: int = IMAGES) -> None:
+def main(data: Path = FOLDER, trials: int = TRIALS, images: int = IMAGES) -> None:
     x, y = read_split(data, "train")
     training, held_out = (x[:-HELD_OUT][:images], y[:-HELD_OUT][:images]), (x[-HELD_OUT:], y[-HELD_OUT:])
     loader = DataLoader(TensorDataset(*training), 64, shuffle=True, drop_last=True)
-    fixed = {"loader": loader, "held_out": held_out}
-    best = train.optimize(goal="maximize", steps=passes * REPORTS, fixed=fixed).best
+    best = train.optimize(trials, "maximize", fixed={"loader": loader, "held_out": held_out}).best
 
     model = make_model(best.params["dropout"]).eval()
     model.load_state_dict(torch.load(best.directory / "weights.pt"))

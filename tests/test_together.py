@@ -68,7 +68,7 @@ def test_the_example_tunes_and_serves_right_answers(tmp_path):
     if not FOLDER.is_dir():
         is_needed = os.environ.get("KILN_TEST_NEEDS_FASHION_MNIST")
         (pytest.fail if is_needed else pytest.skip)("Debian's dataset-fashion-mnist is not installed.")
-    arguments = "-m", "examples.tune_to_serve", "--passes", 2, "--images", 1920
+    arguments = "-m", "examples.tune_to_serve", "--trials", 2, "--images", 1920
     done = run_python(*arguments, folder=tmp_path, PYTHONPATH=str(ROOT))
     eager, served = map(float, re.search(r"([\d.]+)% in eager, ([\d.]+)% served", done.stdout).groups())
     assert eager > 70 and served == pytest.approx(eager, abs=1)

@@ -73,26 +73,27 @@ class TrialRecord:
         """A stopped trial's value is not what its parameters give in a whole run."""
         return self.state == State.COMPLETED and self.value is not None
 
-    def _remembered(self, name: str, basis: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """A record never changes, and each decision reads all of them."""
-        held = vars(self).get(name)
-        if held is None or held[0] is not basis:
-            held = vars(self)[name] = basis, compute()
-        return held[1]
+
+def _remembered(trial: TrialRecord, name: str, basis: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """A record never changes, and each decision reads all of them. A `Trial` may stand for its record."""
+    memory = vars(getattr(trial, "record", trial))
+    if name not in memory or memory[name][0] is not basis:
+        memory[name] = basis, compute()
+    return memory[name][1]
 
 
 def positions(space: Space, trials: Sequence[TrialRecord]) -> np.ndarray:
     """A row of the unit cube for each, with NaN for a parameter that it lacks."""
 
     def row(trial: TrialRecord) -> np.ndarray:
-        return trial._remembered("_position", space, lambda: np.array(space.to_unit(trial.params), float))
+        return _remembered(trial, "_position", space, lambda: np.array(space.to_unit(trial.params), float))
 
     return np.array(list(map(row, trials))).reshape(-1, len(space))
 
 
 def curve_losses(spec: "StudySpec", trial: TrialRecord) -> np.ndarray:
     """A row for each step, and a column for each objective."""
-    return trial._remembered("_losses", spec.goal, lambda: np.array(list(map(spec.losses, trial.curve.values()))))
+    return _remembered(trial, "_losses", spec.goal, lambda: np.array(list(map(spec.losses, trial.curve.values()))))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from examples import tune_to_serve as example
 from examples.fashion_mnist import accuracy, read_split
-from torchkiln.tuning import Discrete, Float, State, Study, Trial
+from torchkiln.tuning import Discrete, Float, Tunable
 
 from ..echoing.experiments import SLOWNESS
 from ..echoing.task import BATCH, Batch, Storage
@@ -57,21 +57,15 @@ def sweep(
 
     with contextlib.suppress(_Reached):
         SWEEPS[contestant](loader, held_out, trials, seed, record)
+        if len(finishes) != trials:
+            raise RuntimeError(f"Only {len(finishes)} of {contestant}'s {trials} trials finished.")
     return finishes
 
 
 def _with_kiln(loader: DataLoader[Batch], held_out: Batch, trials: int, seed: int, record: Record) -> None:
-    """It has the steps of that many whole trials. As for the peers, only a trial that has run to its end counts."""
-
-    def note(study: Study, trial: Trial) -> None:
-        if trial.state is State.FAILED:
-            raise RuntimeError(trial.note)
-        if trial.is_complete:
-            record(cast(float, trial.value))
-
-    fixed, steps = {"loader": loader, "held_out": held_out}, trials * example.REPORTS
-    example.train.optimize(
-        None, "maximize", name="race", seed=seed, steps=steps, fixed=fixed, callbacks=[note], progress=False
+    train = Tunable(lambda **params: record(example.train(**params)), example.train.space)
+    train.optimize(
+        trials, "maximize", name="race", seed=seed, fixed={"loader": loader, "held_out": held_out}, progress=False
     )
 
 

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep.race", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=("slow", "fast"), default=("slow", "fast"), help="this storage")
     parser.add_argument("--seeds", type=int, default=3, help="sweeps of each contestant (default: %(default)s)")
-    parser.add_argument("--trials", type=int, default=example.PASSES, help="in a sweep (default: %(default)s)")
+    parser.add_argument("--trials", type=int, default=example.TRIALS, help="in a sweep (default: %(default)s)")
     parser.add_argument("--peers", nargs="+", choices=_PEERS, default=_PEERS)
     fashion_mnist.add_option(parser)
     options = parser.parse_args(arguments)
