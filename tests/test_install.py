@@ -11,7 +11,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import transformers
 
 from torchkiln.serving.handlers.hf.handler import HuggingFace
 from torchkiln.tuning import Float, Study, tune
@@ -117,7 +116,7 @@ def test_the_compilers_group_is_part_of_the_dependencies():
 
 
 def serve_from_hugging_face(folder):
-    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}')
     settings = {"handler": {"model": str(folder)}}
     properties = {"gpu_id": None, "model_dir": folder}
     HuggingFace().initialize(SimpleNamespace(model_name="m", model_yaml_config=settings, system_properties=properties))
