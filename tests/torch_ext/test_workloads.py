@@ -10,7 +10,9 @@ from torchkiln.torch_ext import export, load
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", [each for each in workloads.INFERENCE if not each.startswith(("distilb", "resnet18"))])
+@pytest.mark.parametrize(
+    "name", ["mlp-b1", "ranker-b1", "minilm-b8-s128", "distilgpt2-b1-s64", "resnet50-b1", "mobilenetv3-b1"]
+)
 @torch.no_grad()
 def test_inference_matches_eager_and_leaves_no_computing_to_aten(name):
     model, args = workloads.build(name)
