@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from ..graph.nodes import is_aten, is_pure, is_view, leaves_in, source_line
 from ..graph.values import is_plain
+from ..lowering.attention import GPU_ATTENTION
 from ..lowering.table import LOWERINGS
 from ..torch_compat import decomposition_of, hint_of, outside_compilation
 from .eager import NeedsEager
@@ -34,11 +35,11 @@ def require_accepted(graph: Graph) -> None:
 
 
 def _may_be_generated(node: Node) -> bool:
-    """What stays in ATen raises by itself. Kernels of the backward pass trust their operands, and cannot be probed."""
+    """What stays in ATen raises by itself. Backward and GPU attention kernels trust their operands: a probe crashes."""
     if not is_aten(node) or not is_pure(node) or is_view(node) or node.meta.get("partitioner_tag") == "is_backward":
         return False
     target: Any = node.target
-    if any(word in str(target) for word in ("backward", "unsafe", "as_strided")):
+    if target in GPU_ATTENTION or any(word in str(target) for word in ("backward", "unsafe", "as_strided")):
         return False
     return (target in LOWERINGS or decomposition_of(target) is not None) and all(map(_is_known, node.all_input_nodes))
 

@@ -17,6 +17,11 @@ from .views import permute, reshape
 
 lowers = Table()
 _FUSED = "PyTorch's fused attention"
+GPU_ATTENTION = [
+    getattr(aten, f"_scaled_dot_product_{kind}_attention{way}").default
+    for kind in ("flash", "efficient", "cudnn")
+    for way in ("", "_backward")
+]
 
 
 def by_head(tensor: Tensor, batch: Index, heads: Index) -> Tensor:
@@ -104,8 +109,6 @@ def attention_backward(
     return [reshape(result.read(), query.shape), gathered(problem.key_gradient), gathered(problem.value_gradient)]
 
 
-@lowers(aten._scaled_dot_product_flash_attention.default, aten._scaled_dot_product_flash_attention_backward)
-@lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_efficient_attention_backward)
-@lowers(aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_cudnn_attention_backward)
+@lowers(*GPU_ATTENTION)
 def cuda_attention(on: Target, **_: object) -> None:
     leave_to_library(on, _FUSED)

@@ -9,20 +9,16 @@ from ..graph.nodes import argument, is_elementwise, is_view, written_nodes
 from ..graph.primitives import kiln
 from ..graph.values import devices_of, is_plain, value_of
 from ..ir.program import Call, Program
+from ..lowering.attention import GPU_ATTENTION
 from ..runtime.plan import Capturing
 
 aten = torch.ops.aten
 
-_ATTENTION = ("flash", "efficient", "cudnn")
 # Any other may wait for the device, which a capture does not survive.
 _QUEUED = frozenset(
     {
         *(aten.convolution, aten.convolution_backward, kiln.upload),
-        *(
-            getattr(aten, f"_scaled_dot_product_{kind}_attention{way}")
-            for kind in _ATTENTION
-            for way in ("", "_backward")
-        ),
+        *(each.overloadpacket for each in GPU_ATTENTION),
         *(aten.randint, aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.native_dropout),
         *(aten.topk, aten.sort, aten.cumsum, aten.empty_strided, aten._int_mm, aten._scaled_mm),
     }

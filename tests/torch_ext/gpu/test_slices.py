@@ -34,7 +34,7 @@ def test_an_operator_at_extreme_values(name, operator_database):
 def test_an_operator_against_eager(number, device, operator_database):
     from ..op_db.cases import MODES, OPERATORS, applies, judge
 
-    cases = [(name, mode) for name in sorted(OPERATORS) for mode in MODES if applies(name, mode)]
+    cases = [(name, mode) for name in sorted(OPERATORS) for mode in MODES if applies(name, mode, device.type)]
     name, mode = random.Random(1).sample(cases, 30)[number]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         outcome = judge(name, mode, max_samples=3, device=device.type)

@@ -34,9 +34,9 @@ ANY_VALUES = (
 )
 
 
-def applies(name, mode):
+def applies(name, mode, device="cpu"):
     op, (dtype, backward) = OPERATORS[name], MODES[mode]
-    return dtype in op.supported_dtypes("cpu") and (not backward or dtype in op.supported_backward_dtypes("cpu"))
+    return dtype in op.supported_dtypes(device) and (not backward or dtype in op.supported_backward_dtypes(device))
 
 
 def judge(name, mode, max_samples=None, device="cpu"):
