@@ -15,6 +15,7 @@ from .graph.history import History, run_passes
 from .graph.mutable_calls import write_in_place
 from .graph.pipeline import Pass
 from .graph.repeats import Repeats, find_repeats
+from .graph.values import devices_of
 from .ir.program import Call, Program
 from .ir.tensor import Buffer
 from .linking import build_code, replaying
@@ -33,7 +34,7 @@ from .runtime.native import NativeCode
 from .runtime.plan import Capturing, LaunchPlan
 from .runtime.queueing import GpuCode
 from .runtime.runner import Runner, make_runner
-from .scheduling.capturing import inspect_for_capture
+from .scheduling.capturing import RESULTS, inspect_for_capture
 from .scheduling.repeating import repeat_blocks
 from .scheduling.schedule import Source, plan_launches
 from .targets import Target
@@ -87,13 +88,16 @@ def compile_graph(
     is_backward, wants_replay = role == "backward", options.mode == "reduce-overhead" and not is_body
     plan: LaunchPlan | None = None
     capturing = None
-    # Reports and checks look at each block's own kernels.
-    if repeats := None if options.keep_graphs or is_backward or is_body else find_repeats(module, weights):
+    # Reports and checks look at each block's own kernels. Only a native call can repeat a block.
+    is_native = options.target != "triton" and all(x.type == "cpu" for n in module.graph.nodes for x in devices_of(n))
+    may_repeat = is_native and not (options.keep_graphs or is_backward or is_body)
+    if repeats := find_repeats(module, weights) if may_repeat else None:
         program, steps, sources = _make_kernels(repeats.module, devices, weights, role, repeats.copies)
         plan = repeat_blocks(plan_launches(program, steps, sources, False), repeats, program, sources)
     if plan is None:
         repeats, (program, steps, sources) = None, _make_kernels(module, devices, weights, role)
-        capturing = inspect_for_capture(module.graph, program, is_backward) if wants_replay and devices.triton else None
+        if wants_replay and devices.triton:
+            capturing = inspect_for_capture(module.graph, program, is_backward, module.meta.get(RESULTS))
         is_replayed = bool(capturing and not capturing.obstacle)
         plan = plan_launches(program, steps, sources, is_backward, is_replayed, is_body)
     progress.report("building kernels")
@@ -140,7 +144,7 @@ def _plan_kernels(program: Program, copies: Mapping[str, int]) -> tuple[list[Ker
 def _emit(kernel: Kernel, private: set[Buffer], target: Target, toolchain: Toolchain | None) -> Source:
     verify_kernel(kernel)
     if target.language == "triton":
-        source = emit_triton(kernel, private, target)
+        source = emit_triton(kernel, private)
         kernel.locals = {buffer: 0 for buffer in kernel.writes if buffer not in source.parameters}  # In registers.
         return source
     assert toolchain is not None

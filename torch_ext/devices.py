@@ -32,7 +32,7 @@ class Devices:
             _warn_once(f"torchkiln leaves the operators on {device} to ATen: {reason}.")
             return reason
         self.triton[device] = device_for(device)
-        return gpu_target(self.triton[device].processors, fuses_products=self.options.mode == "max-autotune")
+        return gpu_target(self.triton[device].processors)
 
 
 def places_of(inputs: Iterable[Any]) -> list[torch.device]:

@@ -27,6 +27,7 @@ from .probes.check import with_checks
 from .probes.precision import summarize_weights
 from .runtime.autograd import Unused
 from .runtime.runner import Runner
+from .scheduling.capturing import RESULTS
 from .sparsity.gradients import with_sparse_gradients
 from .targets import Target
 from .torch_compat import input_names, real_inputs, weight_positions
@@ -100,7 +101,9 @@ class GraphBuilder:
         packs_masks = (
             not self.on_gpu and "shrink_saved" not in options.disable
         )  # A GPU's threads would share the bytes.
-        return partition(joint, inputs, packs_masks=packs_masks, **settings)
+        forward, backward = partition(joint, inputs, packs_masks=packs_masks, **settings)
+        forward.meta[RESULTS] = settings["num_fwd_outputs"]
+        return forward, backward
 
     def build(
         self,

@@ -51,8 +51,7 @@ def link(executable: Executable, options: Options) -> Runner:
 def build_code(plan: LaunchPlan, devices: Devices) -> tuple[NativeCode | None, GpuCode | None]:
     toolchain = find_toolchain() if plan.kernels else None
     native = libraries.build(toolchain, plan.kernels, plan.routines) if toolchain else None
-    tunes = devices.options.mode == "max-autotune"
-    return native, build_gpu_code(plan, devices.triton, tunes) if plan.gpu_kernels else None
+    return native, build_gpu_code(plan, devices.triton, devices.options.mode) if plan.gpu_kernels else None
 
 
 def replaying(run: Runner, capturing: Capturing | None, weights: list[int], devices: Devices) -> Runner:

@@ -26,9 +26,8 @@ class Target:
     workers: int  # Threads, or Triton programs that run at once.
     launch: int  # What one more kernel costs, as work of one worker.
     worth_sharing: int  # Less work than this is left to one worker.
-    fuses_products: bool  # Matrix products are our own, and so can have an epilogue.
     runs_blocks: bool = False  # A kernel works on blocks of points in no order, and not in loops over vectors.
-    has_libraries: bool = False  # cuBLAS, cuDNN and torch's fused attention take the contractions.
+    has_libraries: bool = False  # cuBLAS, cuDNN and torch's fused attention compete for the contractions.
     has_streams: bool = False  # Kernels are queued, and the host does not wait for them.
     packs_weights: bool = False  # It has microkernels for the panels of weights/formats.py.
     widens_halves: bool = False  # It computes in float32, so rounding an intermediate to 16 bits only costs time.
@@ -37,15 +36,13 @@ class Target:
 
 def cpu_target(threads: int) -> Target:
     halves = frozenset(name for name, needed in _HALF_PRODUCTS.items() if needed & cpu_features())
-    return Target(
-        "cpp", threads, LAUNCH, WORTH_THREADS, True, packs_weights=True, widens_halves=True, half_products=halves
-    )
+    return Target("cpp", threads, LAUNCH, WORTH_THREADS, packs_weights=True, widens_halves=True, half_products=halves)
 
 
-def gpu_target(processors: int, fuses_products: bool) -> Target:
+def gpu_target(processors: int) -> Target:
     """A launch takes a few microseconds, in which one program moves some 25 KB."""
     workers = processors * _PROGRAMS_TO_A_PROCESSOR
-    return Target("triton", workers, 25_000, 0, fuses_products, runs_blocks=True, has_libraries=True, has_streams=True)
+    return Target("triton", workers, 25_000, 0, runs_blocks=True, has_libraries=True, has_streams=True)
 
 
 class Extensions(enum.IntFlag):

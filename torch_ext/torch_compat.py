@@ -60,6 +60,8 @@ with _private_api():
     # `torch.cuda.device` and `torch.cuda.current_stream` do the same, at several times the cost of a launch.
     enter_cuda_device: Callable[[int], int] = torch.cuda._exchange_device
     leave_cuda_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
+    spin_cuda: Callable[[int], None] = torch.cuda._sleep
+    storage_users: Callable[[int], int] = torch._C._storage_Use_Count
     copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
     make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass  # A tensor with no memory of its own.
     forget_view: Callable[..., torch.Tensor] = torch.ops.aten._unsafe_view.default
@@ -93,6 +95,7 @@ _RESULT_KINDS = {"non_alias": "own", "unsafe_view_alias": "view", "is_input": "i
 raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 clear_cublas_workspaces: Any = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
 stop_allocating_to_pool: Any = getattr(torch._C, "_cuda_endAllocateToPool", None)
+storage_key: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 GraphCompiler: TypeAlias = Callable[[GraphModule], Boxed]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..graph import paging
-from ..graph.sampling import REQUEST
+from ..graph.sampling import REQUEST, sample_tokens
 from ..runtime.arena import lasting_tensors
 from .programs import Programs
 from .sequences import Sequence, Span
@@ -39,7 +39,8 @@ class Stepper:
         self._cache_shape, self._vocabulary = shape, description.vocabulary
         # Making a tensor takes as long as much of a step's Python, so ids, positions and rows keep theirs.
         self._numbers = memoryview(array("q", [0]) * (3 * description.max_rows))
-        numbers = torch.frombuffer(self._numbers, dtype=torch.int64)
+        self._host_numbers = torch.frombuffer(self._numbers, dtype=torch.int64)
+        numbers = self._device_numbers = self._host_numbers.to(programs.device)
         self._inputs = functools.lru_cache(1024)(
             lambda rows, sampled: numbers[: 2 * rows + sampled].split([rows, rows, sampled])
         )
@@ -51,20 +52,23 @@ class Stepper:
     def _grow_table(self, words: int) -> None:
         self._words = memoryview(array("i", bytes(4 * words)))
         self._table = torch.frombuffer(self._words, dtype=torch.int32)
+        self._device_table = self._table.to(self.programs.device)
 
     def _arguments(self, sizes: abc.Sequence[int], inputs: abc.Sequence[Tensor], table: "array[int]") -> list[Any]:
         if len(table) > len(self._words):
             self._grow_table(2 * len(table))
         self._words[: len(table)] = table
-        inputs = inputs if self._on_host else [each.to(self.programs.device) for each in inputs]
-        return [*sizes, len(self._words), *self._cache_shape, *inputs, self._table, self._cache]
+        if not self._on_host:  # The copies keep their addresses, which a CUDA graph reads in place.
+            self._device_table.copy_(self._table, non_blocking=True)
+            self._device_numbers.copy_(self._host_numbers, non_blocking=True)
+        return [*sizes, len(self._words), *self._cache_shape, *inputs, self._device_table, self._cache]
 
     def encode(self, sequence: Sequence, pages: "array[int]") -> None:
         """Fills the source's pages."""
         assert self.programs.encoder is not None and sequence.source is not None
         table = array("i", [1, 0, sequence.source_length, 0, paging.HEADER_WORDS + _SPAN_WORDS, 0, 0]) + pages
         sizes = [] if sequence.source.is_floating_point() else [sequence.source_length]
-        self.programs.encoder(self._arguments(sizes, [sequence.source], table))
+        self.programs.encoder(self._arguments(sizes, [sequence.source.to(self.programs.device)], table))
 
     def step(self, spans: abc.Sequence[Span]) -> list[Tensor]:
         """The sampler's results and the logits, of the sampled rows in order."""
@@ -89,7 +93,8 @@ class Stepper:
                 request_at += _REQUEST_WORDS * sampled
         rows = rows or [0]  # No size may be zero. A request of zeros is greedy.
         self._numbers[: 2 * len(ids) + len(rows)] = array("q", ids + positions + rows)
-        return self.programs.step(self._arguments((len(ids), len(rows)), self._inputs(len(ids), len(rows)), table))
+        results = self.programs.step(self._arguments((len(ids), len(rows)), self._inputs(len(ids), len(rows)), table))
+        return results if self._on_host else [sample_tokens(results[0], self._table), *results]
 
     def _write_requests(self, table: "array[int]", at: int, span: Span) -> None:
         sequence, settings, end = span.sequence, span.sequence.settings, span.position + len(span.tokens)

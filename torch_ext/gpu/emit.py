@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..ir.contraction import FlexAttention, Matmul
+from ..ir.contraction import FlexAttention, Matmul, PagedAttention
 from ..ir.index import Index, SizeText, Symbol
 from ..ir.scalar import Literal
 from ..ir.tensor import Buffer, dense_strides
 from ..loops.expansion import as_plain_loops
 from ..loops.ir import Kernel, Store, flatten
-from ..loops.library import Strided, library_form, strided
-from ..runtime.gpu.records import Dimension, Function, GpuKernel, Matrices, Product
-from ..targets import Target
-from .attention import AttentionWriter, shapes_for
+from ..loops.library import Strided, library_call
+from ..runtime.gpu.records import Dimension, Function, GpuKernel, Product, View
+from .attention import AttentionWriter
 from .code import Code, Parameter, Parameters
 from .indices import Indices, size_over
 from .levels import arrange
-from .matmul import write_matmul
+from .matmul import MatmulWriter, PackWriter, packed_buffer
+from .paging import PagingWriter
 from .statements import Statements
 
 _PLACEHOLDER = "KERNEL"
@@ -33,77 +33,78 @@ class TritonSource:
     kernel: GpuKernel
 
 
-def emit_kernel(kernel: Kernel, private: Container[Buffer], target: Target) -> TritonSource:
-    return _Emitter(kernel, private).emit(target)
+def emit_kernel(kernel: Kernel, private: Container[Buffer]) -> TritonSource:
+    return _Emitter(kernel, private).emit()
 
 
 class _Emitter:
-    """A matrix product may have two functions. They take the same arguments."""
+    """A matrix product has several functions. But for memory that only they see, they take the same arguments."""
 
     def __init__(self, kernel: Kernel, private: Container[Buffer]) -> None:
         self.kernel, self.private, self.parameters = kernel, private, Parameters()
         self.used: set[str] = set()
+        self.scratch: list[Buffer] = []
 
-    def emit(self, target: Target) -> TritonSource:
-        routine = self.kernel.routine
-        if routine and isinstance(problem := routine.contraction, FlexAttention):
-            draft = self.draft(AttentionWriter(self.kernel, self.parameters, self.private).write(), "attention")
-            function = self.complete(replace(draft, batches=self.size(problem.batches), shapes=shapes_for(problem)))
-            return TritonSource(function.name, function.source, self.arguments, function)
-        if routine is None or not isinstance(routine.contraction, Matmul):
-            function = self.complete(self.draft(self.plain_loops(), self.kernel.routine_name or "loops"))
-            return TritonSource(function.name, function.source, self.arguments, function)
+    def emit(self) -> TritonSource:
+        problem = self.kernel.routine and self.kernel.routine.contraction
+        if isinstance(problem, Matmul):
+            return self.product(problem)
+        if isinstance(problem, FlexAttention | PagedAttention):
+            kind = AttentionWriter if isinstance(problem, FlexAttention) else PagingWriter
+            writer = kind(self.kernel, self.parameters, self.private)
+            draft = self.draft(writer.write(), problem.routine)
+            draft = replace(draft, batches=self.size(writer.batches), shapes=writer.shapes)
+        else:
+            draft = self.draft(self.plain_loops(), self.kernel.routine_name or "loops")
+        function = self.complete(draft)
+        return TritonSource(function.name, function.source, self.arguments, function)
 
-        views = self.library_views()
-        self.used.update(self.parameters.name(view.buffer) for view in views if view)
-        drafts = [self.draft(self.plain_loops(), "finish") if routine.staging else None, None]
-        if target.fuses_products and routine.contraction.dtype != torch.float64:
-            tiled = self.draft(write_matmul(self.kernel, self.parameters, self.private), "matmul")
-            drafts[1] = replace(tiled, batches=self.size(routine.contraction.batches))
-        batches, rows, columns = routine.contraction.batches, routine.contraction.rows, routine.contraction.columns
-        depth = routine.contraction.depth
-        shapes = (batches, rows, depth), (batches, depth, columns), (batches, rows, columns), (columns,)
-        left, right, result, bias = (view and self.matrices(view, shape) for view, shape in zip(views, shapes))
-        assert left and right and result
-        finish, fused = (draft and self.complete(draft) for draft in drafts)
-        product = Product([each.dtype for each in self.buffers], left, right, result, bias, finish, fused)
-        name = _named("matmul", repr(product))
-        texts = [_library_text(product), *(each.source for each in (product.finish, product.fused) if each)]
-        return TritonSource(name, "\n\n".join(texts), self.arguments, product)
+    def product(self, problem: Matmul) -> TritonSource:
+        call, shape = library_call(self.kernel), (problem.batches, problem.rows, problem.columns)
+        self.used.update(self.parameters.name(view.buffer) for view in (*call.operands, call.result) if view)
+        unfinished = None if call.result else Buffer(shape, problem.dtype, strides=dense_strides(shape))
+        has_tiles = problem.dtype != torch.float64
+        packed = packed_buffer(self.kernel) if has_tiles else None
+        self.scratch = list(filter(None, (unfinished, packed)))
+        finish = unfinished and self.draft(self.plain_loops(unfinished), "finish")
+        pack = packed and self.draft(PackWriter(self.kernel, self.parameters, packed).write(), "pack")
+        fused = None
+        if has_tiles:
+            fused = self.draft(
+                MatmulWriter(self.kernel, self.parameters, self.private, packed).write(), problem.routine
+            )
+            fused = replace(fused, batches=self.size(problem.batches), is_split=problem.dtype == torch.float32)
+        operands, result = list(map(self.view, call.operands)), call.result and self.view(call.result)
+        settings = [list(map(self.size, each)) for each in call.settings]
+        elements = self.size(packed.elements if packed else 0)
+        product = Product(
+            [each.dtype for each in self.buffers],
+            *(call.routine, operands, settings, result, finish and self.complete(finish, unfinished)),
+            *(pack and self.complete(pack, packed), elements, fused and self.complete(fused, packed)),
+        )
+        texts = [
+            _library_text(product),
+            *(each.source for each in (product.finish, product.pack, product.fused) if each),
+        ]
+        return TritonSource(_named(problem.routine, repr(product)), "\n\n".join(texts), self.arguments, product)
 
-    def plain_loops(self) -> Statements:
-        items, blocks = arrange(as_plain_loops(self.kernel))
+    def plain_loops(self, product: Buffer | None = None) -> Statements:
+        items, blocks = arrange(as_plain_loops(self.kernel, product))
         statements = Statements(Indices(Code(), self.parameters, blocks), self.private)
         statements.write(items)
         return statements
 
-    def library_views(self) -> list[Strided | None]:
-        """The left and right operands, the result and the bias."""
-        routine = self.kernel.routine
-        assert routine is not None
-        views: list[Strided | None] = []
-        for operand in routine.operands.values():
-            batches = strided(operand.buffer, operand.start, (operand.batch,))
-            assert batches is not None
-            views.append(batches._replace(strides=(*batches.strides, *operand.strides)))
-        if routine.staging and routine.staging.strides:
-            return [*views, Strided(routine.staging, 0, routine.staging.strides), None]
-        return [*views, *(library_form(self.kernel) or ())]
-
-    def matrices(self, view: Strided, shape: Sequence[Index]) -> Matrices:
-        # cuBLAS looks at the strides of dimensions of size 1, too.
-        steps = zip(shape, view.strides[-len(shape) :], dense_strides(shape))
-        strides = [dense if size == 1 else stride for size, stride, dense in steps]
-        kept = slice(len(shape) == 3 and shape[0] == 1, None)
-        shape_texts, stride_texts = (list(map(self.size, sizes[kept])) for sizes in (shape, strides))
-        return Matrices(self.buffers.index(view.buffer), self.size(view.start), shape_texts, stride_texts)
+    def view(self, view: Strided) -> View:
+        shape, strides = (list(map(self.size, sizes)) for sizes in (view.shape, view.strides))
+        return View(self.buffers.index(view.buffer), self.size(view.start), shape, strides)
 
     def size(self, size: Index) -> SizeText:
         return size_over(size, self.parameters)
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [each for each, name in self.parameters.names.items() if isinstance(each, Buffer) and name in self.used]
+        named = (each for each, name in self.parameters.names.items() if name in self.used)
+        return [each for each in named if isinstance(each, Buffer) and each not in self.scratch]
 
     @property
     def arguments(self) -> list[Parameter]:
@@ -122,15 +123,15 @@ class _Emitter:
         ]
         return Function(kind, "\n".join(lines), [], [], 0, dimensions, statements.indices.reach, self.is_repeatable)
 
-    def complete(self, draft: Function) -> Function:
-        arguments = self.arguments
+    def complete(self, draft: Function, scratch: Buffer | None = None) -> Function:
+        arguments = [*filter(None, [scratch]), *self.arguments]
         settings = [*(f"B{number}" for number in range(len(draft.dimensions))), "INDEX"]
-        settings += ["PRECISION"] * (draft.batches is not None)
+        settings += ["PRECISION"] * bool(draft.shapes)
         names = [*map(self.parameters.name, arguments), *(f"{setting}: tl.constexpr" for setting in settings)]
         function = replace(
             draft,
-            source=f"def {_PLACEHOLDER}({', '.join(names)}):\n{draft.source}\n",
-            pointers=[each.dtype for each in self.buffers],
+            source=f"def {_PLACEHOLDER}({', '.join(names)}):\n    begin_kernel()\n{draft.source}\n",
+            pointers=[each.dtype for each in arguments if isinstance(each, Buffer)],
             hints=[each.hint for each in arguments if isinstance(each, Symbol)],
             floats=sum(isinstance(each, Literal) for each in arguments),
         )
@@ -149,8 +150,9 @@ def _named(kind: str, identity: str) -> str:
 
 
 def _library_text(product: Product) -> str:
-    def view(matrices: Matrices) -> str:
-        return f"view({matrices.pointer}, {matrices.shape}, {matrices.strides}, {matrices.start})"
+    def text(view: View) -> str:
+        return f"view({view.pointer}, {view.shape}, {view.strides}, {view.start})"
 
-    operands = ", ".join(view(each) for each in (product.bias, product.left, product.right) if each)
-    return f"# By cuBLAS: torch.{product.routine}({operands}, out={view(product.result)})\n"
+    arguments = [*map(text, product.operands), *(["None", *map(str, product.settings)] if product.settings else ())]
+    arguments += [f"out={text(product.result)}"] if product.result else []
+    return f"# By {'cuDNN' if product.settings else 'cuBLAS'}: torch.{product.routine}({', '.join(arguments)})\n"

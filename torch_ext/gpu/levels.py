@@ -18,6 +18,7 @@ from ..runtime.gpu.shapes import COALESCED, power_of_two
 
 _WHOLE_ROW, _WHOLE_OTHER = 4096, 16  # The longest that one block holds: along memory, and across it.
 _WHOLE_ELEMENTS = 8192  # Of nested ones together.
+_STEPS = 4  # Over which a stride is measured, since an index may be divided.
 _SHORTEST_SIDE = 8  # Of a tile that turns an operand.
 
 
@@ -83,7 +84,7 @@ def _traffic(body: Sequence[Statement]) -> Counter[Axis]:
         axes = axes_of(access.offset)
         points = product(max(hint(upper_extent(axis)), 1) for axis in axes)
         for axis in axes:
-            if typical_stride(access.offset, axis) in (1, 2):
+            if 0 < typical_stride(access.offset, axis, _STEPS) <= 2 * _STEPS:
                 traffic[axis] = max(traffic[axis], hint(points))
     return traffic
 

@@ -1,48 +1,130 @@
-"""Our own matrix product, which finishes each tile with the kernel's epilogue while that is in registers."""
+"""Our own matrix product and implicit-GEMM convolution, which finish each tile while it is in registers.
+
+Tensor cores take no float32. So each such operand is split into three bfloat16 pieces: see `prelude.multiply_pieces`.
+"""
 
 from collections.abc import Container
 
-from ..ir.index import Axis, dot
-from ..ir.tensor import Buffer
-from ..loops.ir import Kernel, Loop, flatten
-from .code import Code, Parameters, Term
-from .indices import Indices
+import torch
+
+from ..ir.contraction import ImplicitGemm, Matmul
+from ..ir.index import Axis, Index, ceil_divide, hint
+from ..ir.tensor import Buffer, dense_strides, unflatten
+from ..loops.ir import Kernel
+from .code import Parameters
 from .levels import Block
+from .routines import RoutineWriter
 from .statements import Statements
 
+_ROWS_TO_PACK_FOR = 512  # With fewer, few tiles would split the same elements.
+_MOST_PACKED = 1 << 25  # Elements of an operand, since each call takes memory for its pieces.
+_DEPTH_STEP = 16  # Packed columns start at whole vectors.
 
-def write_matmul(kernel: Kernel, parameters: Parameters, private: Container[Buffer]) -> Statements:
+
+def packed_buffer(kernel: Kernel) -> Buffer | None:
+    """[piece, column, depth], if the right operand is worth a pass that splits it or puts its depth in order."""
     assert kernel.routine is not None
-    problem, code = kernel.routine.contraction, Code()
-    rows = Block("grid", Axis(problem.rows), problem.rows, None)
-    columns = Block("grid", Axis(problem.columns), problem.columns, rows)
-    indices = Indices(code, parameters, [rows, columns])
-    indices.blocks.append(Block("loop", Axis(problem.depth), problem.depth, columns))
-    height, width, depth = (indices.index(block.position.extent).text for block in indices.blocks)
+    problem, operands = kernel.routine.contraction, kernel.routine.operands
+    is_split = problem.dtype == torch.float32
+    gains = is_split and problem.batches == 1 and hint(problem.rows) >= _ROWS_TO_PACK_FOR
+    if isinstance(problem, ImplicitGemm):
+        gains |= operands["right"].strides[3] not in (0, 1)
+    if not gains or hint(problem.columns * problem.depth) > _MOST_PACKED:
+        return None
+    shape = 3 if is_split else 1, problem.columns, ceil_divide(problem.depth, _DEPTH_STEP) * _DEPTH_STEP
+    return Buffer(shape, torch.bfloat16 if is_split else problem.dtype, strides=dense_strides(shape))
 
-    code.add(f"batch, top, left = tile_of(tl.program_id(0).to(INDEX), {height}, {width}, B0, B1)")
-    indices.open(rows, f"top + {indices.lanes(rows)}")
-    indices.open(columns, f"left + {indices.lanes(columns)}")
-    code.add("tile = tl.full([B0, B1], 0, tl.float32)")
-    with code.loop(f"for start in range(0, {depth}, B2):"):
-        code.add("k = start + tl.arange(0, B2).to(INDEX)")
-        factors = []
-        for name, side, along in ("left", rows, "k[None, :]"), ("right", columns, "k[:, None]"):
-            operand, k = kernel.routine.operands[name], Axis(problem.depth)
-            indices.terms[k] = Term(along)
-            if isinstance(operand.batch, Axis):
-                indices.terms[operand.batch] = Term("batch")
-            at = (side.position, k) if side is rows else (k, side.position)
-            offset = indices.index(operand.start + dot(at, operand.strides)).text
-            shape = "[B0, B2]" if side is rows else "[B2, B1]"
-            address = f"{parameters.name(operand.buffer)} + ({offset}) + tl.full({shape}, 0, INDEX)"
-            mask = f"{indices.masks[side][0].text} & ({along} < {depth})"
-            factors.append(code.assign(f"tl.load({address}, {mask}, other=0.0)", frozenset()).text)
-        code.add(f"tile = multiply_add({', '.join(factors)}, tile, PRECISION)")
 
-    statements = Statements(indices, private)
-    statements.open, statements.tile = [rows, columns], Term("tile", frozenset([rows, columns]))
-    places = Term("batch"), indices.terms[rows.position], indices.terms[columns.position]
-    indices.terms |= {axis: place for axis, place in zip(kernel.routine.tile, places) if isinstance(axis, Axis)}
-    statements.write([each for each in flatten(kernel.body) if not isinstance(each, Loop)])
-    return statements
+class _ProductWriter(RoutineWriter):
+    problem: Matmul
+
+    def right(self, k: Axis, column: Axis, shape: str) -> str:
+        """A tile of the right operand as it lies."""
+        at: list[Index] = [k, column]
+        if isinstance(problem := self.problem, ImplicitGemm):
+            at = [column, *unflatten(k, problem.patch)]
+        inside = f"({self.text(column)} < {self.text(problem.columns)}) & ({self.text(k)} < {self.text(problem.depth)})"
+        return f"tl.load({self.address('right', *at)} + tl.full({shape}, 0, INDEX), {inside}, other=0.0)"
+
+    def packed_at(self, packed: Buffer, k: Axis, column: Axis) -> tuple[list[str], str]:
+        """The addresses of a tile of each piece, and their mask."""
+        pieces, columns, depth = packed.shape
+        offsets = ((piece * columns + column) * depth + k for piece in range(hint(pieces)))
+        inside = f"({self.text(column)} < {self.text(columns)}) & ({self.text(k)} < {self.text(depth)})"
+        return [f"{self.parameters.name(packed)} + ({self.text(offset)})" for offset in offsets], inside
+
+
+class PackWriter(_ProductWriter):
+    def __init__(self, kernel: Kernel, parameters: Parameters, packed: Buffer) -> None:
+        assert kernel.routine and isinstance(kernel.routine.contraction, Matmul)
+        self.problem, self.packed = kernel.routine.contraction, packed
+        _, columns, depth = packed.shape
+        is_filter = isinstance(self.problem, ImplicitGemm)  # One program reads all its taps, which share cache lines.
+        is_turned = not is_filter and kernel.routine.operands["right"].strides[1] == 1
+        self.columns = Block("grid", Axis(columns), columns, None, is_turned)
+        self.depth = Block("loop" if is_filter else "grid", Axis(depth), depth, self.columns, is_contiguous=True)
+        super().__init__(kernel, parameters, (), [self.columns, self.depth])
+
+    def write(self) -> Statements:
+        statements, at = Statements(self.indices, ()), (self.depth.position, self.columns.position)
+        with statements.entered(self.columns), statements.entered(self.depth):
+            addresses, inside = self.packed_at(self.packed, *at)
+            tile = self.right(*at, "[B0, B1]")
+            self.code.add(f"pieces = split({tile})" if len(addresses) > 1 else f"pieces = ({tile},)")
+            for number, address in enumerate(addresses):
+                self.code.add(f"tl.store({address}, pieces[{number}], {inside})")
+        return statements
+
+
+class MatmulWriter(_ProductWriter):
+    def __init__(
+        self, kernel: Kernel, parameters: Parameters, private: Container[Buffer], packed: Buffer | None
+    ) -> None:
+        assert kernel.routine and isinstance(kernel.routine.contraction, Matmul)
+        self.problem, self.packed = kernel.routine.contraction, packed
+        self.rows = Block("grid", Axis(self.problem.rows), self.problem.rows, None)
+        self.columns = Block("grid", Axis(self.problem.columns), self.problem.columns, self.rows)
+        super().__init__(kernel, parameters, private, [self.rows, self.columns])
+        self.indices.blocks.append(Block("loop", Axis(self.problem.depth), self.problem.depth, self.columns))
+
+    def write(self) -> Statements:
+        problem, code, indices = self.problem, self.code, self.indices
+        height, width, depth = map(self.text, (problem.rows, problem.columns, problem.depth))
+        code.add(f"batch, top, left = tile_of(tl.program_id(0).to(INDEX), {height}, {width}, B0, B1)")
+        indices.open(self.rows, f"top + {indices.lanes(self.rows)}")
+        indices.open(self.columns, f"left + {indices.lanes(self.columns)}")
+        code.add("tile = tl.full([B0, B1], 0, tl.float32)")
+        with code.loop(f"for start in range(0, {depth}, B2):"):
+            code.add("k = start + tl.arange(0, B2).to(INDEX)")
+            across, down = (self.axis(along, problem.depth) for along in ("k[None, :]", "k[:, None]"))
+            code.add(f"factor = {self.left(across)}")
+            is_split = problem.dtype == torch.float32
+            if self.packed:
+                addresses, inside = self.packed_at(self.packed, down, self.columns.position)
+                code.add(f"pieces = ({''.join(f'tl.load({each}, {inside}, other=0.0), ' for each in addresses)})")
+            else:
+                tile = self.right(down, self.columns.position, "[B2, B1]")
+                code.add(f"pieces = split({tile})" if is_split else f"pieces = ({tile},)")
+            step = (
+                "multiply_pieces(split(factor), pieces, tile)" if is_split else "multiply_add(factor, pieces[0], tile)"
+            )
+            code.add(f"tile = {step}")
+        return self.statements(self.kernel, "tile", (self.rows, self.columns))
+
+    def left(self, k: Axis) -> str:
+        problem, row = self.problem, self.rows.position
+        at: list[Index] = [row, k]
+        masks = [self.indices.masks[self.rows][0].text, f"({self.text(k)} < {self.text(problem.depth)})"]
+        if isinstance(problem, ImplicitGemm):
+            windows = problem.height, problem.width
+            image, *pixel = unflatten(row, (problem.images, *(each.output for each in windows)))
+            *taps, channel = unflatten(k, problem.patch)
+            places = [
+                y * each.stride - each.padding + tap * each.dilation for each, y, tap in zip(windows, pixel, taps)
+            ]
+            at = [image, *places, channel]
+            for window, place in zip(windows, places):
+                if window.padding != 0:
+                    masks.append(f"({self.text(place)} >= 0) & ({self.text(place)} < {self.text(window.input)})")
+        address = f"{self.address('left', *at)} + tl.full([B0, B2], 0, INDEX)"
+        return f"tl.load({address}, {' & '.join(masks)}, other=0.0)"

@@ -149,6 +149,8 @@ class Statements:
         match value:
             case Apply(operator="cast"):
                 return self.code.define(conversion(texts[0], value.operands[0].dtype, value.dtype), blocks)
+            case Apply(operator="div", operands=(Constant(value=1), Apply(operator="sqrt") as root)):
+                return self.code.define(f"libdevice.rsqrt({self.term(root.operands[0]).text})", blocks)
             case Apply():
                 return self.code.define(operation(value.operator, texts, value.operands[-1].dtype), blocks)
             case Load():

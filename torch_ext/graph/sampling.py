@@ -1,6 +1,7 @@
 """The operator that chooses each row's next token. The function defines it, and runs it where no routine does."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,16 +45,30 @@ def sample_tokens(logits: Tensor, table: Tensor) -> Tensor:
 
     Log-probabilities are the model's, before any setting.
     """
-    result, words = logits.new_zeros(len(logits), RESULT_COLUMNS), table.numpy()
-    for row, (raw, out) in enumerate(zip(logits, result)):
-        request = Request(*REQUEST.unpack_from(words.data, 4 * int(words[1]) + row * REQUEST.size))
-        scores = _adjusted(raw, request, table)
-        out[0] = token = _chosen(scores, request) if scores.max().isfinite() else NO_TOKEN
-        if request.logprobs >= 0 and token != NO_TOKEN:
-            logprobs = raw.log_softmax(0)
+    words = table.numpy()
+    places = (4 * int(words[1]) + row * REQUEST.size for row in range(len(logits)))
+    requests = [Request(*REQUEST.unpack_from(words.data, place)) for place in places]
+    scores = logits
+    if any(map(_is_adjusted, requests)):
+        scores = torch.stack(
+            [_adjusted(x, each, table) if _is_adjusted(each) else x for x, each in zip(logits, requests)]
+        )
+    best, tokens = scores.max(1)
+    if any(each.temperature for each in requests):
+        tokens = _drawn(scores - best[:, None], requests, tokens)
+    result, is_valid = logits.new_zeros(len(logits), RESULT_COLUMNS), best.abs() < torch.inf
+    result[:, 0] = tokens.where(is_valid, NO_TOKEN)
+    for row, request in enumerate(requests):
+        if request.logprobs >= 0:
+            logprobs = logits[row].log_softmax(0)
             values, ids = (each[: request.logprobs] for each in logprobs.sort(descending=True, stable=True))
-            out[1], out[2 : 2 + 2 * len(ids)] = logprobs[token], torch.stack([ids.float(), values], 1).flatten()
+            listed = torch.cat([logprobs[tokens[row, None]], torch.stack([ids.float(), values], 1).flatten()])
+            result[row, 1 : 1 + len(listed)] = listed.where(is_valid[row], 0)
     return result
+
+
+def _is_adjusted(request: Request) -> bool:
+    return bool(request.history_length or request.bias_count or request.mask_at)
 
 
 def _adjusted(logits: Tensor, request: Request, table: Tensor) -> Tensor:
@@ -73,14 +88,15 @@ def _adjusted(logits: Tensor, request: Request, table: Tensor) -> Tensor:
     return scores
 
 
-def _chosen(scores: Tensor, request: Request) -> int:
+def _drawn(scores: Tensor, requests: Sequence[Request], greedy: Tensor) -> Tensor:
     """Top-k, top-p and min-p apply in that order, as in transformers. Each keeps the tokens that tie with its last."""
-    if request.temperature == 0:
-        return int(scores.argmax())
-    weights = ((scores - scores.max()) / request.temperature).exp().double()
-    ranked = weights.sort(descending=True).values
-    if 0 < request.top_k < len(ranked):
-        ranked = ranked[ranked >= ranked[request.top_k - 1]]
-    last = ranked[-1] if request.top_p == 1 else ranked[(ranked.cumsum(0) < request.top_p * ranked.sum()).sum()]
-    sums = weights.where(weights >= last.clamp(min=request.min_p), 0).cumsum(0)
-    return int((sums <= request.draw * sums[-1]).sum())
+    count = scores.shape[1]
+    settings = [(x.temperature, min(x.top_k or count, count), x.top_p, x.min_p, x.draw) for x in requests]
+    temperature, top_k, top_p, min_p, draw = torch.tensor(settings, dtype=torch.float64).to(scores.device).split(1, 1)
+    weights = (scores / temperature.float()).exp()
+    ranked = weights.sort(descending=True).values.double()
+    least = ranked.gather(1, top_k.long() - 1)
+    sums = ranked.where(ranked >= least, 0).cumsum(1)
+    last = ranked.gather(1, (sums < top_p * sums[:, -1:]).sum(1, keepdim=True).clamp(max=count - 1))
+    sums = weights.double().where(weights >= least.where(top_p == 1, last).maximum(min_p), 0).cumsum(1)
+    return (sums <= draw * sums[:, -1:]).sum(1).clamp(max=count - 1).where(temperature[:, 0] > 0, greedy)

@@ -158,6 +158,24 @@ class Convolution(Contraction):
 
 
 @dataclass(eq=False)
+class ImplicitGemm(Matmul):
+    """A convolution on a GPU. Operands `left` [image, y, x, channel] and `right` [filter, y, x, channel].
+
+    The result has a row for each pixel of all images, and a column for each filter.
+    """
+
+    routine = "convolution"
+    images: Index = field(kw_only=True)
+    channels: Index = field(kw_only=True)
+    height: Window = field(kw_only=True)
+    width: Window = field(kw_only=True)
+
+    @property
+    def patch(self) -> tuple[Index, ...]:
+        return self.height.kernel, self.width.kernel, self.channels
+
+
+@dataclass(eq=False)
 class PackedGemm(Contraction):
     """Operands `input` [image, y, x, channel] and `weight`, in panels of the routine's format (weights/formats.py).
 
@@ -221,6 +239,7 @@ class Attention(Contraction):
 @dataclass(eq=False)
 class FlexAttention(Attention):
     """With a `score_mod`. Its operand `blocks` [head, block of queries, block of keys] is zero where all is masked.
+    Without that operand, every block counts.
 
     Each gradient has the same form with no softmax: `score_mod` gives the weights of the values, and may also read the
     product of `second_query` and `second_key`. Only Triton has that form, since torch refuses it on the CPU.
@@ -264,7 +283,10 @@ class Lstm(Contraction):
 
 @dataclass(eq=False)
 class PagedAttention(Contraction):
-    """The operands of graph/paging.py, each as a batch of matrices. A batch of the result is a query head."""
+    """The operands of graph/paging.py, each as a batch of matrices. A batch of the result is a query head.
+
+    On a GPU, one routine stores the keys and values, and a second attends. Its operand `stored` is the first's result.
+    """
 
     routine = "paged_attention"
     key_heads: Index

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from ..ir.contraction import Matmul
 from ..ir.index import Axis, Index, axes_of, product, substitute
 from ..ir.scalar import Checked
 from ..ir.tensor import Buffer, Mode
@@ -14,7 +13,6 @@ from ..planning.nest import Footprint, Nest, refine, spread
 from ..targets import Target
 from .cleanup import localize, remove_dead_statements
 from .ir import Accumulator, Kernel, Loop, Routine, Span, Store, flatten
-from .library import library_form
 from .numbering import Writer
 from .vectorize import choose_lanes
 
@@ -37,8 +35,6 @@ def build_kernel(group: Group, private: Container[Buffer], target: Target) -> Ke
     if not target.runs_blocks:
         choose_lanes(kernel)
         localize(kernel, private)
-    elif kernel.routine and isinstance(kernel.routine.contraction, Matmul) and not library_form(kernel):
-        kernel.routine.staging = group.nests[0].buffer
     return kernel
 
 

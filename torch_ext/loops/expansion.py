@@ -11,16 +11,16 @@ from .ir import Kernel, Let, Routine, Span, Statement, Store, flatten
 from .numbering import Writer
 
 
-def as_plain_loops(kernel: Kernel) -> list[Statement]:
-    """For a matrix product, what is left to do once a library has filled the staging buffer."""
+def as_plain_loops(kernel: Kernel, product: Buffer | None = None) -> list[Statement]:
+    """For a matrix product, what is left to do once a library has made `product`."""
     if kernel.routine is None:
         return kernel.body
     writer, problem = Writer(), kernel.routine.contraction
     axes, at = domain((problem.batches, problem.rows, problem.columns))
     match problem:
-        case Matmul() if (staging := kernel.routine.staging) and staging.strides:
+        case Matmul() if product and product.strides:
             with writer.loops(axes, Span.PARALLEL):
-                _finish(writer, kernel, at, Load(staging, (dot(at, staging.strides),)), skipped=staging)
+                _finish(writer, kernel, at, Load(product, (dot(at, product.strides),)))
         case Sddmm():
             with writer.loops(axes, Span.PARALLEL):
                 _sample(writer, kernel, at[2])
@@ -78,7 +78,7 @@ def _multiply_row(writer: Writer, kernel: Kernel, problem: Spmm, at: Indices) ->
         _finish(writer, kernel, at, total)
 
 
-def _finish(writer: Writer, kernel: Kernel, at: Indices, result: Scalar, skipped: Buffer | None = None) -> None:
+def _finish(writer: Writer, kernel: Kernel, at: Indices, result: Scalar) -> None:
     """Writes the kernel's epilogue for one element of the result."""
     assert kernel.routine is not None
     places = {axis: index for axis, index in zip(kernel.routine.tile, at) if isinstance(axis, Axis)}
@@ -86,6 +86,6 @@ def _finish(writer: Writer, kernel: Kernel, at: Indices, result: Scalar, skipped
     for statement in flatten(kernel.body):
         if isinstance(statement, Let) and isinstance(statement.value, Checked):
             rewriter.scalar(statement.value)
-        elif isinstance(statement, Store) and statement.buffer is not skipped:
+        elif isinstance(statement, Store):
             offset, value = rewriter.index(statement.offset), rewriter.scalar(statement.value)
             writer.store(replace(statement, offset=offset, value=value))

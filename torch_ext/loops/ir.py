@@ -76,7 +76,6 @@ class Routine:
     contraction: Contraction
     operands: Operands
     tile: tuple[Index, ...]  # The body's batch, row and column.
-    staging: Buffer | None = None  # Where a library leaves the product, if another kernel has to finish it.
     scores: Buffer | None = None  # It stands for the tile itself, where the body writes to that.
 
 
@@ -126,8 +125,6 @@ class Kernel:
     def writes(self) -> list[Buffer]:
         stores = [statement.buffer for statement in flatten(self.body) if isinstance(statement, Store)]
         sides = self.routine.contraction.side_results if self.routine else []
-        if self.routine and self.routine.staging:
-            sides = [*sides, self.routine.staging]
         first = self.prologue.writes if self.prologue else []
         return [buffer for buffer in dict.fromkeys(first + stores + sides) if buffer not in self.locals]
 

@@ -1,22 +1,25 @@
 """Scaled dot-product attention and its gradients."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
-from ..ir.contraction import Attention, AttentionGradient
-from ..ir.index import Index
-from ..ir.scalar import Scalar
-from ..ir.tensor import Buffer, Shape, Stage, Tensor, dense_strides
+from ..ir.contraction import Attention, AttentionGradient, FlexAttention, TileElement
+from ..ir.dtypes import HALVES
+from ..ir.index import Index, hint
+from ..ir.scalar import Position, Scalar, select
+from ..ir.tensor import Buffer, Shape, Stage, Tensor, dense_strides, domain, stage_of
 from ..targets import Target
 from .arithmetic import rsqrt
 from .building import broadcast, number, reduce
-from .contractions import leave_to_library, operands_of, require_floats, result_of
+from .contractions import leave_to_library, library_reason, operands_of, require_floats, result_of
 from .registry import Result, Table, Unsupported, aten
 from .views import permute, reshape
 
 lowers = Table()
 _FUSED = "PyTorch's fused attention"
+_FEW_KEYS, _WIDEST_HEAD, _TILE = 512, 128, 64
 GPU_ATTENTION = [
     getattr(aten, f"_scaled_dot_product_{kind}_attention{way}").default
     for kind in ("flash", "efficient", "cudnn")
@@ -44,6 +47,14 @@ def _factor(scale: float | None, features: Index) -> Scalar:
     return rsqrt(number(features, torch.float32)) if scale is None else number(scale, torch.float32)
 
 
+def _result_by_position(problem: Attention, batch: Index, heads: Index) -> Buffer:
+    """[batch, position, head, feature], which the projection that follows attention reads in place."""
+    axes, (matrix, row, column) = domain((problem.batches, problem.rows, problem.columns))
+    stage = Stage(axes, (matrix // heads, row, matrix % heads, column), TileElement(matrix, row, column))
+    shape = batch, problem.rows, heads, problem.columns
+    return Buffer(shape, problem.dtype, [stage], problem, strides=dense_strides(shape))
+
+
 def side_result(result: Buffer, shape: Shape) -> Buffer:
     assert result.contraction is not None
     side = Buffer(shape, torch.float32, beside=result, strides=dense_strides(shape))
@@ -62,11 +73,13 @@ def attention(
     out: Sequence[Result | None],
     on: Target,
 ) -> list[Tensor]:
-    leave_to_library(on, _FUSED)
+    if on.has_libraries:
+        return attention_on_gpu(query, key, value, is_causal, scale, out, attn_bias=attn_mask)
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
     operands, factor = _operands(on, query, key, attn_mask, value=value), _factor(scale, features)
-    result = result_of(Attention(batch * heads, queries, value.shape[3], operands, keys, features, is_causal, factor))
-    results = [reshape(result.read(), (batch, heads, queries, value.shape[3]))]
+    problem = Attention(batch * heads, queries, value.shape[3], operands, keys, features, is_causal, factor)
+    result = _result_by_position(problem, batch, heads)
+    results = [permute(result.read(), (0, 2, 1, 3))]
     if out[1] is not None:
         logsumexp = side_result(result, (batch, heads, queries))
         results.append(Tensor(logsumexp.shape, torch.float32, logsumexp.read().at))
@@ -109,6 +122,40 @@ def attention_backward(
     return [reshape(result.read(), query.shape), gathered(problem.key_gradient), gathered(problem.value_gradient)]
 
 
-@lowers(*GPU_ATTENTION)
-def cuda_attention(on: Target, **_: object) -> None:
+@lowers(*GPU_ATTENTION[::2])
+def attention_on_gpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    out: Sequence[Result | None],
+    dropout_p: float = 0,
+    attn_bias: Tensor | None = None,
+    **_: object,
+) -> list[Tensor]:
+    """Over a few keys, the libraries take longer to start than to run. They keep long sequences, and training."""
+    (batch, heads, queries, features), (_, _, keys, columns) = query.shape, value.shape
+    is_small = hint(keys) <= _FEW_KEYS and all(isinstance(x, int) and x <= _WIDEST_HEAD for x in (features, columns))
+    # For other lengths, flash attention aligns the triangle with the last key, and the others with the first.
+    is_plain = not dropout_p and (queries == keys or not is_causal) and query.dtype in (torch.float32, *HALVES)
+    if not (is_small and is_plain) or any(out[1:]):
+        raise Unsupported(library_reason(_FUSED))
+    axes, at = domain((batch * heads, keys, queries))
+    score = TileElement(at[0], at[1], at[2]) * _factor(scale, features)
+    if attn_bias is not None:
+        bias = by_head(broadcast(attn_bias, (batch, heads, queries, keys)), batch, heads)
+        score += bias.at([at[0], at[2], at[1]])
+    if is_causal:
+        score = select(Position(at[1], torch.int32) <= Position(at[2], torch.int32), score, -math.inf)
+    tensors = {"query": query, "key": key, "value": value}
+    operands = {name: stage_of(by_head(each, batch, heads)) for name, each in tensors.items()}
+    sizes = batch * heads, queries, columns, operands, keys, features
+    problem = FlexAttention(*sizes, is_causal, number(1, torch.float32), _TILE, _TILE, dtype=query.dtype)
+    problem.score_mod = Stage(axes, at, score)
+    return [permute(_result_by_position(problem, batch, heads).read(), (0, 2, 1, 3))]
+
+
+@lowers(*GPU_ATTENTION[1::2])
+def attention_backward_on_gpu(on: Target, **_: object) -> None:
     leave_to_library(on, _FUSED)

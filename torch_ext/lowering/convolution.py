@@ -3,22 +3,23 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..ir.contraction import Convolution, WeightGradient, Window
+from ..ir.contraction import Convolution, ImplicitGemm, WeightGradient, Window
 from ..ir.dtypes import HALVES, name_of
 from ..ir.index import Index, ceil_divide, hint, product
 from ..ir.scalar import Scalar
-from ..ir.tensor import Buffer, Indices, Tensor, dense_strides, stage_of
+from ..ir.tensor import CHANNELS_LAST, Buffer, Indices, Tensor, dense_strides, stage_of
 from ..targets import Target
-from .building import elementwise, filled, reduce
-from .contractions import leave_to_library, operands_of, require_floats, result_of
+from .building import elementwise, filled, fold, read_padded, reduce
+from .contractions import leave_to_library, library_reason, operands_of, require_floats, result_of
 from .registry import Result, Table, Unsupported, aten
 from .views import narrow, permute, reshape
 
 lowers = Table()
+_UNROLLED_TAPS = 25
 _MAX_PHASES = 16  # Each is a kernel to build.
 _MAX_PARTS = 16  # Of all groups together.
 _PART_PIXELS = 512  # Fewer would not pay for adding the part's sums to the others.
@@ -50,6 +51,34 @@ def convolve(x: Tensor, weight: Tensor, height: Window, width: Window, groups: I
     ):  # The kernel for depthwise layers takes only float32.
         problem.routine, problem.operand_types = f"convolution_{name_of(weight.dtype)}", {"weight": weight.dtype}
     return reshape(result_of(problem).read(), (x.shape[0], weight.shape[0], height.output, width.output))
+
+
+def convolve_on_gpu(x: Tensor, weight: Tensor, height: Window, width: Window, groups: Index) -> Tensor:
+    """As an implicit GEMM, or for a depthwise layer as a sum at each element."""
+    (images, channels, *_), filters, taps = x.shape, weight.shape[0], height.kernel * width.kernel
+    if x.dtype == weight.dtype and x.dtype in (torch.float32, *HALVES):
+        pixels, patches = (permute(each, CHANNELS_LAST) for each in (x, weight))
+        shape = images, height.output, width.output, filters
+        if groups == 1:
+            operands = {"left": stage_of(pixels), "right": stage_of(patches)}
+            sizes: dict[str, Any] = {"images": images, "channels": channels, "height": height, "width": width}
+            problem = ImplicitGemm(1, product(shape[:3]), filters, operands, taps * channels, dtype=x.dtype, **sizes)
+            return permute(reshape(result_of(problem).read(), shape), (0, 3, 1, 2))
+        if groups == channels == filters and isinstance(taps, int) and taps <= _UNROLLED_TAPS:
+            return permute(_depthwise(pixels, weight, shape, (height, width)), (0, 3, 1, 2))
+    raise Unsupported(library_reason("cuDNN"))
+
+
+def _depthwise(pixels: Tensor, weight: Tensor, shape: Indices, sides: Sequence[Window]) -> Tensor:
+    """The taps are copied with their channels last, so that a thread loads them in vectors as it does the pixels."""
+    turned = permute(weight, (1, 2, 3, 0))
+    taps = Buffer(turned.shape, weight.dtype, [stage_of(turned)], strides=dense_strides(turned.shape), must_store=True)
+
+    def term(at: Indices, tap: Indices) -> Scalar:
+        places = (y * side.stride - side.padding + k * side.dilation for side, y, k in zip(sides, at[1:], tap))
+        return read_padded(pixels, [at[0], *places, at[3]], 0, (1, 2)) * taps.read().at([0, *tap, at[3]])
+
+    return fold("add", shape, lambda _: [side.kernel for side in sides], term, _UNROLLED_TAPS)
 
 
 class Phases(NamedTuple):
@@ -160,6 +189,11 @@ def convolution(
     out: Result,
     on: Target,
 ) -> Tensor:
+    if on.has_libraries and not transposed:
+        height, width = windows(x.shape, out.shape, weight.shape, stride, padding, dilation)
+        return with_bias(
+            reshape(convolve_on_gpu(as_planes(x), as_planes(weight), height, width, groups), out.shape), bias
+        )
     leave_to_library(on, "cuDNN")
     wide, narrowed = (out.shape, x.shape) if transposed else (x.shape, out.shape)
     require_floats(on, product((*narrowed, *weight.shape[1:])), x, weight, bias)

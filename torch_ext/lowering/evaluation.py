@@ -26,6 +26,9 @@ _SKIPS_UNUSED = (
     aten.max_pool2d_with_indices,
     aten.max_pool3d_with_indices,
     aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
     aten._embedding_bag,
     aten._embedding_bag_forward_only,
 )

@@ -13,6 +13,7 @@ from .registry import Table, Unsupported
 from .views import reshape
 
 lowers = Table()
+_WIDEST_ON_GPU = 256
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -20,9 +21,9 @@ def _matrix(tensor: Tensor) -> Tensor:
 
 
 def _paging_operands(on: Target, cache: Tensor, table: Tensor, place: Tensor, *depths: Index) -> dict[str, Stage]:
-    leave_to_library(on, "ATen's products")
-    if not all(isinstance(depth, int) and depth <= paging.MAX_FEATURES for depth in depths):
-        raise Unsupported(f"its heads have more than {paging.MAX_FEATURES} features")
+    widest = _WIDEST_ON_GPU if on.runs_blocks else paging.MAX_FEATURES
+    if not all(isinstance(depth, int) and depth <= widest for depth in depths):
+        raise Unsupported(f"its heads have more than {widest} features")
     return {name: stage_of(_matrix(each)) for name, each in (("cache", cache), ("table", table), ("place", place))}
 
 
@@ -51,6 +52,9 @@ def paged_attention(
         "bias": bias and _matrix(bias),
     }
     operands = _paging_operands(on, cache, table, place, depth, value_depth)
+    if on.runs_blocks and key and value:  # No program may read before all have written.
+        del floats["key"], floats["value"]
+        operands["stored"] = stage_of(_matrix(store_pages(key, value, cache, table, place, on)))
     operands |= operands_of(**{name: each for name, each in floats.items() if each})
     problem = PagedAttention(heads, rows, value_depth, operands, key_heads, depth, value_depth, scale, softcap)
     problem.distances, problem.operand_types = bias.shape[1] if bias else 0, {"cache": cache.dtype}

@@ -1,5 +1,6 @@
 """Walks an ATen graph: each node becomes a function of indices, or a call left to ATen."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -171,7 +172,7 @@ class _GraphLowering:
         elif tactic_of(node).routine == "library":
             raise Unsupported("auto-tuning found ATen faster")
         elif node.target is aten.convolution.default and target.has_libraries:
-            self.convolve_in_library(node)
+            self.convolve_on_gpu(node, target)
         elif isinstance(node.target, HigherOrderOperator) and node.target.name() in FLEX_OPERATORS:
             self.attend(node, FLEX_OPERATORS[node.target.name()], target)
         elif isinstance(node.target, OpOverload):
@@ -230,6 +231,13 @@ class _GraphLowering:
         for source in functions:  # They are part of the kernel now, so nothing has to be stored for them.
             if all(user in self.values and user not in self.named for user in source.users):
                 del constants[source.name]
+
+    def convolve_on_gpu(self, node: Node, on: Target) -> None:
+        """Our own kernels keep the channels last, and a backward pass in cuDNN expects eager's layouts."""
+        if self.is_inference:
+            with contextlib.suppress(Unsupported):
+                return self.compute(node, aten.convolution.default, on)
+        return self.convolve_in_library(node)
 
     def convolve_in_library(self, node: Node) -> None:
         """cuDNN gets the layout that its tensor cores take, and the bias joins whatever follows."""

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from .views import narrow, permute, reshape, transpose
 lowers = Table()
 _PLAIN_WORK = 1 << 15  # Multiply-adds up to which plain loops beat a call to ATen.
 _SMALL_RESULT = 64 * 64
-_PART_DEPTH = 1024
+_PART_DEPTH, _GPU_PART_DEPTH = 1024, 128
 
 
 @lowers(aten.bmm.default)
@@ -32,13 +33,18 @@ def bmm(x: Tensor, mat2: Tensor, on: Target) -> Tensor:
         return elementwise(lambda left, right: left * right + 0, widened(x, x.dtype), widened(mat2, x.dtype))
     work = batches * rows * columns * depth
     if on.has_libraries and x.dtype.is_floating_point:
-        operands = {"left": stage_of(x), "right": stage_of(mat2)}
-        return result_of(Matmul(batches, rows, columns, operands, depth, dtype=x.dtype)).read()
+        parts = _gpu_depth_parts(rows * columns, depth, on) if batches == 1 and x.dtype == torch.float32 else 1
+        return _multiply_on_gpu(x, mat2) if parts == 1 else _multiply_in_parts(x, mat2, parts, _multiply_on_gpu)
     if computed_as(x.dtype) != torch.float32 and hint(work) <= _PLAIN_WORK:
         return _multiply_plainly(x, mat2)
     require_floats(on, work, x)
     parts = _depth_parts(batches * rows * columns, depth)
-    return _multiply(x, mat2) if parts == 1 else _multiply_in_parts(x, mat2, parts)
+    return _multiply(x, mat2) if parts == 1 else _multiply_in_parts(x, mat2, parts, _multiply)
+
+
+def _multiply_on_gpu(left: Tensor, right: Tensor) -> Tensor:
+    (batches, rows, depth), operands = left.shape, {"left": stage_of(left), "right": stage_of(right)}
+    return result_of(Matmul(batches, rows, right.shape[2], operands, depth, dtype=left.dtype)).read()
 
 
 def _multiply(left: Tensor, right: Tensor, ends: Tensor | None = None) -> Tensor:
@@ -64,14 +70,23 @@ def _depth_parts(results: Index, depth: Index) -> int:
     return 1
 
 
-def _multiply_in_parts(left: Tensor, right: Tensor, parts: int) -> Tensor:
+def _gpu_depth_parts(results: Index, depth: Index, on: Target) -> int:
+    """Split-K: a deep product with a small result, such as a weight's gradient, has too few tiles for a GPU."""
+    for parts in (64, 32, 16, 8, 4) if isinstance(results, int) and isinstance(depth, int) else ():
+        fits = parts * max(hint(results), _SMALL_RESULT) <= on.workers * _SMALL_RESULT
+        if fits and hint(depth) >= max(parts * _GPU_PART_DEPTH, 2 * _PART_DEPTH) and hint(depth) % (parts * 16) == 0:
+            return parts
+    return 1
+
+
+def _multiply_in_parts(left: Tensor, right: Tensor, parts: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     (batches, rows, depth), columns = left.shape, right.shape[2]
     size = depth // parts
 
     def cut(matrices: Tensor) -> Tensor:
         return reshape(narrow(matrices, 1, 0, parts * size), (batches * parts, size, matrices.shape[2]))
 
-    sums = _multiply(transpose(cut(transpose(left, 1, 2)), 1, 2), cut(right))
+    sums = multiply(transpose(cut(transpose(left, 1, 2)), 1, 2), cut(right))
     total = reshape(reduce("add", reshape(sums, (batches, parts, rows, columns)), [1]), (batches, rows, columns))
     if (rest := depth - parts * size) == 0:
         return total

@@ -8,7 +8,6 @@ from ..ir.index import hint
 from ..ir.program import Call
 from ..ir.scalar import Load, summands
 from ..ir.tensor import Buffer
-from ..targets import Target
 from .groups import Group, RoutineGroup, RowGroup
 from .inlining import Schedule
 from .nest import Nest
@@ -156,11 +155,7 @@ class _Fuser:
             if nest.writes_input and step in self.may_raise:
                 continue
             target = self.schedule.targets[step.device]
-            if (
-                target.has_libraries
-                and isinstance(step, RoutineGroup)
-                and not self.suits_gpu_epilogue(nest, step, target)
-            ):
+            if target.has_libraries and isinstance(step, RoutineGroup) and not self.suits_gpu_epilogue(nest, step):
                 continue
             if step.admit(nest, target):
                 if must_move:
@@ -168,12 +163,12 @@ class _Fuser:
                 return step
         return None
 
-    def suits_gpu_epilogue(self, nest: Nest, group: RoutineGroup, target: Target) -> bool:
-        """cuBLAS only adds a bias. Nor does our own product take what the kernel of a later reduction gets for free."""
-        if not isinstance(group.contraction, Matmul):
+    def suits_gpu_epilogue(self, nest: Nest, group: RoutineGroup) -> bool:
+        """A later reduction's kernel gets elementwise work for free, and cuBLAS would add only a bias."""
+        if type(group.contraction) is not Matmul:
             return True
         if len(group.nests) == 1 and all(isinstance(term, Load) for term in summands(nest.value, nest.buffer.dtype)):
             others = [load.buffer for load in nest.loads if load.buffer is not group.nests[0].buffer]
             if not others or [each.elements for each in others] == [group.contraction.columns]:
                 return True
-        return target.fuses_products and nest.buffer not in self.reduced
+        return nest.buffer not in self.reduced

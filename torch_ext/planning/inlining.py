@@ -21,6 +21,7 @@ from .splitting import split_reduction
 
 # Inlining recurses, and a stored link in a long chain is forwarded in registers anyway.
 MAX_DEPTH = 24
+_LONGEST_VECTOR, _CHEAP = 8192, 40
 MAX_INDEX_SIZE = 150  # Indices with divisions or clamps multiply in size as one is put into another.
 
 
@@ -117,10 +118,15 @@ class _Inliner:
             worthwhile = demand.reads == 1 and demand.evaluations <= elements
         else:
             stored = elements * (summary.cost + size) + demand.evaluations * size
-            worthwhile = demand.evaluations * summary.cost <= stored
+            worthwhile = demand.evaluations * summary.cost <= stored or self.is_not_worth_a_launch(buffer, summary)
         if worthwhile and summary.depth <= MAX_DEPTH and summary.index_size <= MAX_INDEX_SIZE:
             self.inlined[buffer] = summary
         return buffer in self.inlined
+
+    def is_not_worth_a_launch(self, buffer: Buffer, summary: Inlined) -> bool:
+        """Such as a batch norm's factors. A GPU computes them again while it waits for memory."""
+        is_vector = buffer.origin.weights_only and hint(buffer.elements) <= _LONGEST_VECTOR
+        return is_vector and summary.cost <= _CHEAP and self.schedule.targets[buffer.device].has_streams
 
     def summarize(self, stage: Stage) -> Inlined:
         nodes, points = stage.nodes(), _points(stage)
@@ -190,7 +196,7 @@ class _Inliner:
             if operand is None:
                 shape = tuple(index.extent if isinstance(index, Axis) else 1 for index in stage.indices)
                 # A matrix product takes any layout, so that copy follows its source.
-                strides = None if isinstance(contraction, Matmul) else dense_strides(shape)
+                strides = None if type(contraction) is Matmul else dense_strides(shape)
                 dtype = contraction.stored_as(name, stage.value.dtype)
                 copy = Buffer(shape, dtype, strides=strides, device=result.device, origin=result.origin)
                 self.add_nest(copy, stage, result.origin)

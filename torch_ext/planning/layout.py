@@ -7,8 +7,8 @@ from ..ir.scalar import Load, Scalar, walk
 from ..ir.tensor import Buffer, Shape, Stage, dense_strides
 
 
-def typical_stride(offset: Index, axis: Axis) -> int:
-    return abs(hint(substitute(offset, {axis: 1})) - hint(offset)) if axis in axes_of(offset) else 0
+def typical_stride(offset: Index, axis: Axis, steps: int = 1) -> int:
+    return abs(hint(substitute(offset, {axis: steps})) - hint(offset)) if axis in axes_of(offset) else 0
 
 
 def heaviest_first(value: Scalar, store: tuple[Buffer, Index] | None = None) -> list[Index]:

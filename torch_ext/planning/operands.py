@@ -7,6 +7,7 @@ from ..ir.contraction import (
     Attention,
     Contraction,
     Convolution,
+    ImplicitGemm,
     Lstm,
     Matmul,
     PackedGemm,
@@ -60,7 +61,8 @@ def in_place(
         is_dense = not isinstance(indices[0], Axis) or stride_of(value.offset, indices[0]) == 1
         return StridedOperand(value.buffer, value.offset - indices[0], 0, (1,)) if is_dense else None
     has_planes = isinstance(contraction, Convolution | WeightGradient)
-    batch, walked = (0, indices) if has_planes or isinstance(contraction, PackedGemm) else (indices[0], indices[1:])
+    has_pixels = isinstance(contraction, PackedGemm | ImplicitGemm)
+    batch, walked = (0, indices) if has_planes or has_pixels else (indices[0], indices[1:])
     if (found := start_and_strides(value.offset, walked)) is None:
         return None
     start, strides = found
@@ -81,6 +83,9 @@ def in_place(
             channels_last = name == "weight" and follows(dense_strides(shape, CHANNELS_LAST))
             if not channels_last:
                 return None
+    elif isinstance(contraction, ImplicitGemm):
+        if name == "left" and not follows(dense_strides(shape)):
+            return None
     elif isinstance(contraction, PackedGemm):
         if not follows(dense_strides(shape), first=0 if name == "weight" else 3):
             return None

@@ -141,3 +141,4 @@ class Capturing:
     numbers: list[int]
     variable: list[int]  # Tensors whose sizes or strides may differ from call to call.
     seeds: list[int]  # Those of attention's dropout, which ATen reads on the host, except in a capture.
+    results: int | None  # Of a forward graph. Its further outputs are saved for the backward pass.

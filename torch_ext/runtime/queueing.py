@@ -8,7 +8,8 @@ import torch
 
 from .faults import FAULT_BITS
 from .gpu.device import Device
-from .gpu.launchers import launcher_for
+from .gpu.launchers import FunctionLauncher
+from .gpu.products import ProductLauncher
 from .gpu.records import Product
 from .plan import ARENA, Address, Launch, LaunchPlan, Segment, Size, Value
 
@@ -21,13 +22,16 @@ class GpuCode:
     launchers: Mapping[tuple[torch.device, str], Callable[..., None]]  # By the kernel's name.
 
 
-def build_gpu_code(plan: LaunchPlan, devices: Mapping[torch.device, Device], tunes: bool = False) -> GpuCode:
+def build_gpu_code(plan: LaunchPlan, devices: Mapping[torch.device, Device], mode: str = "default") -> GpuCode:
     """The kernels start compiling now, and each is waited for when it is first launched."""
+
+    def launcher(at: torch.device, name: str) -> Callable[..., None]:
+        if isinstance(kernel := plan.gpu_kernels[name], Product):
+            return ProductLauncher(kernel, devices[at], mode)
+        return FunctionLauncher(kernel, devices[at], mode)
+
     used = dict.fromkeys((each.device, launch.kernel) for each in plan.segments for launch in each.launches)
-    return GpuCode(
-        devices,
-        {(at, name): launcher_for(plan.gpu_kernels[name], devices[at], tunes) for at, name in used if at is not None},
-    )
+    return GpuCode(devices, {(at, name): launcher(at, name) for at, name in used if at is not None})
 
 
 def queued_lines(segment: Segment, plan: LaunchPlan, gpu: GpuCode, text: Text) -> Iterator[str]:
@@ -73,18 +77,16 @@ def _launches(segment: Segment, plan: LaunchPlan, gpu: GpuCode, text: Text) -> I
 def _arguments(launch: Launch, plan: LaunchPlan, text: Text) -> str:
     addresses = [each for each in launch.arguments if isinstance(each, Address)]
     tensors = [text(Value(str(address.tensor))) for address in addresses]
-    groups: list[list[str]] = [[]]
+    pointers = [
+        f"{x}_address + {at.offset}" if _is_in_arena(at) else f"{x}.data_ptr()" for x, at in zip(tensors, addresses)
+    ]
+    groups = [
+        pointers,
+        *([text(each) for each in launch.arguments if isinstance(each, kind)] for kind in (Size, float)),
+    ]
     if isinstance(product := plan.gpu_kernels[launch.kernel], Product):
-        groups.append([])
-        for tensor, address, dtype in zip(tensors, addresses, product.pointers):
-            groups[0].append(_typed(tensor, dtype) if _is_in_arena(address) else tensor)
-            groups[1].append(f"{address.offset} // {dtype.itemsize}")
-    else:
-        for tensor, address in zip(tensors, addresses):
-            groups[0].append(
-                f"{tensor}_address + {address.offset}" if _is_in_arena(address) else f"{tensor}.data_ptr()"
-            )
-    groups += [[text(each) for each in launch.arguments if isinstance(each, kind)] for kind in (Size, float)]
+        typed = zip(tensors, addresses, product.pointers)
+        groups.append([_typed(x, dtype) if _is_in_arena(at) else x for x, at, dtype in typed])
     return ", ".join(f"({''.join(f'{item}, ' for item in group)})" for group in groups)
 
 

@@ -1,24 +1,23 @@
 """`mode="reduce-overhead"`: runs a plan by replaying a CUDA graph of it.
 
 A graph holds addresses. An input that stays where it is, as a weight does, is read in place, and any other is copied to
-a place of the graph's own. Outputs are copied out, so they outlive the next call.
+a place of the graph's own. Outputs are copied out, so they outlive the next call. What a forward graph saves is only
+lent to the backward pass, as long as each call finds the last loan returned.
 """
 
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from ..torch_compat import copy_each, reinterpret
-from .arena import span_of
 from .gpu.device import Device
 from .gpu.launchers import allows_tf32
+from .graph_outputs import Outputs, copy_all, memory_of
 from .plan import Capturing
 from .runner import Runner
 
@@ -27,15 +26,13 @@ logger = logging.getLogger("torchkiln.replay")
 _MAX_GRAPHS = 32  # For one plan. Further sizes run without one.
 _MAX_KEYS = 4096
 _MAX_CAPTURES = 4  # For one set of sizes. After that, every input but the weights is copied.
-# `_foreach_copy_` has no kernel for these on a GPU, and flash attention saves its seeds in one.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @runtime_checkable
 class Graphs(Protocol):
     replaying: AbstractContextManager[Any]
 
-    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]: ...
+    def capture(self, run: Callable[[], Any], shares_memory: bool) -> tuple[Callable[[], None], Any]: ...
     def follow_last_replay(self) -> None: ...
     def is_capturing(self) -> bool: ...
 
@@ -55,12 +52,13 @@ def with_replay(
 class _Entry:
     """What is known of the calls with one set of sizes and weights."""
 
-    addresses: dict[int, int]  # Of the inputs that have stayed where they were, by position.
+    addresses: dict[int, int]  # Of the other inputs that have stayed where they were, by position.
     threads: set[int]  # Those that have run it. cuDNN sets itself up for each, and cannot do so during a capture.
+    lends: bool
     captures: int = 0
     replay: Callable[[], None] | None = None
-    copies: dict[int, Tensor] = field(default_factory=dict)  # Of the other inputs.
-    outputs: "_Outputs | None" = None
+    copies: dict[int, Tensor] = field(default_factory=dict)  # Of those that have moved.
+    outputs: Outputs | None = None
 
 
 class Replayer:
@@ -94,12 +92,13 @@ class Replayer:
         entry = self.entries.get(key)
         if entry is None:
             if len(self.entries) < _MAX_KEYS:
-                places = {
-                    n: x.data_ptr() for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.device == self.device
-                }
-                self.entries[key] = _Entry(places, {threading.get_ident()})
+                others = ((n, x) for n, x in enumerate(inputs) if isinstance(x, Tensor) and n not in self.weights)
+                places = {n: x.data_ptr() for n, x in others if x.device == self.device}
+                self.entries[key] = _Entry(places, {threading.get_ident()}, self.facts.results is not None)
             return None
         moved = [position for position, address in entry.addresses.items() if inputs[position].data_ptr() != address]
+        if entry.outputs and entry.outputs.are_on_loan():
+            entry.lends, entry.replay, entry.outputs = False, None, None
         if entry.replay and not moved:
             return entry
         if threading.get_ident() not in entry.threads:
@@ -110,8 +109,7 @@ class Replayer:
                 return None
             self.graph_count += 1
         for position in list(entry.addresses) if entry.captures >= _MAX_CAPTURES else moved:
-            if position not in self.weights:
-                del entry.addresses[position]
+            del entry.addresses[position]
         try:
             self.capture(entry, inputs)
         except RuntimeError as error:  # Nothing has run. If capturing was not the cause, the plain run raises it again.
@@ -123,7 +121,7 @@ class Replayer:
 
     def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Instances of one class share a plan, and each gets graphs of its own."""
-        weights = (inputs[position].data_ptr() for position in self.weights)
+        weights = map(Tensor.data_ptr, map(inputs.__getitem__, self.weights))
         numbers = (repr(inputs[position]) for position in self.facts.numbers)
         layouts = ((inputs[position].shape, inputs[position].stride()) for position in self.facts.variable)
         return (*weights, *numbers, *layouts, allows_tf32(), torch.is_inference_mode_enabled())
@@ -134,11 +132,14 @@ class Replayer:
         entry.copies = {
             position: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=self.device)
             for position, x in enumerate(inputs)
-            if isinstance(x, Tensor) and position not in entry.addresses
+            if isinstance(x, Tensor) and position not in entry.addresses and not self.is_fixed(position, x)
         }
         placed = [entry.copies.get(position, x) for position, x in enumerate(inputs)]
-        replay, outputs = self.graphs.capture(lambda: self.run(placed[:]))
-        entry.replay, entry.outputs = replay, _Outputs(outputs, placed)
+        replay, outputs = self.graphs.capture(lambda: self.run(placed[:]), not entry.lends)
+        entry.replay, entry.outputs = replay, Outputs(outputs, placed, self.facts.results if entry.lends else None)
+
+    def is_fixed(self, position: int, tensor: Tensor) -> bool:
+        return position in self.weights and tensor.device == self.device
 
     def replay(self, entry: _Entry, inputs: list[Any]) -> list[Any]:
         assert entry.replay and entry.outputs
@@ -146,71 +147,14 @@ class Replayer:
         pairs = []
         for position, copy in entry.copies.items():
             if inputs[position].device == self.device:
-                pairs.append((_memory_of(copy), _memory_of(inputs[position])))
+                pairs.append((memory_of(copy), memory_of(inputs[position])))
             else:
                 copy.fill_(inputs[position].item())
-        _copy_all(pairs)
+        copy_all(pairs)
         entry.replay()
         for position in self.facts.written:
             if position in entry.copies:
                 inputs[position].copy_(entry.copies[position])
-        outputs = entry.outputs.copied(inputs)
+        outputs = entry.outputs.handed_over(inputs)
         inputs.clear()
         return outputs
-
-
-class _View(NamedTuple):
-    source: int  # Among the inputs, and after those the copied memories.
-    shape: Sequence[int] | None = None  # None for the source itself.
-    strides: Sequence[int] = ()
-    offset: int = 0
-
-
-class _Outputs:
-    """Copies a graph's outputs to memory of their own. The copies alias each other and the inputs as they do."""
-
-    def __init__(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self.memories: list[Tensor] = []  # The graph's, each to be copied whole.
-        tensors = {id(x): x for x in outputs if isinstance(x, Tensor)}
-        self.views = [self.view(x, inputs) for x in tensors.values()]
-        numbers = {key: number for number, key in enumerate(tensors)}
-        self.outputs = [(numbers[id(x)], None) if isinstance(x, Tensor) else (None, x) for x in outputs]
-
-    def view(self, output: Tensor, inputs: Sequence[Any]) -> _View:
-        sources = [*inputs, *self.memories]
-        for position, source in enumerate(sources):
-            if source is output:
-                return _View(position)
-        for position, source in enumerate(sources):
-            if isinstance(source, Tensor) and source.dtype == output.dtype and source.device == output.device:
-                offset = (output.data_ptr() - source.data_ptr()) // output.itemsize
-                if offset >= 0 and 0 < offset + span_of(output) <= span_of(source):
-                    return _View(position, tuple(output.shape), output.stride(), offset)
-        elements = output.untyped_storage().nbytes() // output.itemsize
-        self.memories.append(reinterpret(output, (elements,), (1,), -output.storage_offset()))
-        return _View(len(sources), tuple(output.shape), output.stride(), int(output.storage_offset()))
-
-    def copied(self, inputs: Sequence[Any]) -> list[Any]:
-        memories = list(map(torch.empty_like, self.memories))
-        _copy_all(list(zip(memories, self.memories)))
-        sources = [*inputs, *memories]
-        made = [
-            sources[n] if shape is None else reinterpret(sources[n], shape, *rest) for n, shape, *rest in self.views
-        ]
-        return [value if number is None else made[number] for number, value in self.outputs]
-
-
-def _memory_of(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be written to, but the memory under it can."""
-    return reinterpret(tensor, (span_of(tensor),), (1,), 0) if 0 in tensor.stride() else tensor
-
-
-def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """In one launch for each type."""
-    by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for target, source in pairs:
-        if signed := _SIGNED.get(target.dtype):
-            target, source = target.view(signed), source.view(signed)
-        by_type[target.dtype].append((target, source))
-    for alike in by_type.values():
-        copy_each([target for target, _ in alike], [source for _, source in alike])

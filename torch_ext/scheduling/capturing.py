@@ -13,6 +13,7 @@ from ..lowering.attention import GPU_ATTENTION
 from ..runtime.plan import Capturing
 
 aten = torch.ops.aten
+RESULTS = "kiln_results"  # In a forward module's meta: how many of its outputs the caller sees.
 
 # Any other may wait for the device, which a capture does not survive.
 _QUEUED = frozenset(
@@ -26,7 +27,7 @@ _QUEUED = frozenset(
 _ADDRESSES_MEMORY = (aten.as_strided.default, aten.view.dtype)  # They would not see a copy as they see the original.
 
 
-def inspect_for_capture(graph: Graph, program: Program, is_backward: bool) -> Capturing:
+def inspect_for_capture(graph: Graph, program: Program, is_backward: bool, results: int | None) -> Capturing:
     inputs = graph.find_nodes(op="placeholder")
     written = written_nodes(graph.nodes)
     seeds = {
@@ -41,7 +42,7 @@ def inspect_for_capture(graph: Graph, program: Program, is_backward: bool) -> Ca
     variable = {node for node in inputs if is_plain(node) and (_is_symbolic(node) or is_backward)}
     kinds = written, numbers, variable, seeds
     positions = ([number for number, node in enumerate(inputs) if node in kind] for kind in kinds)
-    return Capturing(_obstacle(graph, program, written, seeds), *positions)
+    return Capturing(_obstacle(graph, program, written, seeds), *positions, results=results)  # type: ignore[misc]
 
 
 def _is_symbolic(node: Node) -> bool:

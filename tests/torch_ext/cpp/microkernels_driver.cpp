@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <initializer_list>
 
@@ -41,6 +43,9 @@ void store_tile(const Team&, const int64_t*, const Tile& tile) {
 // It takes the CPU's extensions. With a second argument, it only lists the microkernels and their verdicts.
 int main(int count, char** arguments) {
   const Routine<PackedGemm> routines[] = {ROUTINES};
+#if defined(__linux__) && defined(__x86_64__)
+  syscall(SYS_arch_prctl, 0x1023, 18);  // The permission for AMX tiles does not pass on to a new program.
+#endif
   kiln_use_dot_products(atoi(arguments[1]));
   for (const auto judge : {JUDGES}) {
     for (int index = 0, verdict; const char* name = count > 2 ? judge(index, &verdict) : nullptr; ++index) {

@@ -30,45 +30,48 @@ def table_of(spans):
     return torch.tensor(words + lists, dtype=torch.int32)
 
 
-@pytest.mark.parametrize(
-    ("heads", "key_heads", "depth", "value_depth", "dtype", "window", "extras"),
-    [
-        (6, 2, 64, 64, torch.float16, 1 << 30, ()),
-        (3, 3, 20, 37, torch.float32, 150, ("sinks", "softcap", "bias")),
-        (56, 1, 8, 80, torch.float32, 1, ()),
-        (4, 2, 16, 16, torch.float16, 1 << 30, ("source",)),
-    ],
-)
-def test_paged_attention(heads, key_heads, depth, value_depth, dtype, window, extras, threads):
-    shapes = [(1, 1100), (37, 250), (1, 0), (4, 126), (20, 0)]
+LAYERS = [
+    (6, 2, 64, 64, torch.float16, 1 << 30, ()),
+    (3, 3, 20, 37, torch.float32, 150, ("sinks", "softcap", "bias")),
+    (56, 1, 8, 80, torch.float32, 1, ()),
+    (4, 2, 16, 16, torch.float16, 1 << 30, ("source",)),
+]
+
+
+def attention_case(shapes, heads, key_heads, depth, value_depth, dtype, window, extras, device="cpu"):
+    """A function and its arguments. Each of five shapes has a span's rows and position, which is 0 in two."""
     pages = iter(random.sample(range(120), 120))
     spans = [(rows, start, [next(pages) for _ in range(-(-(rows + start) // PAGE))]) for rows, start in shapes]
     cache = torch.randn(120, 48 + key_heads * head_elements(depth, value_depth)).to(dtype)
     cache[list(pages)] = torch.nan
     if "source" not in extras:
         cache[spans[2][2] + spans[4][2]] = torch.nan  # What an earlier sequence left there.
-    given = [
-        torch.randn(count, 63, size) for count, size in [(heads, depth), (key_heads, depth), (key_heads, value_depth)]
-    ]
-    sinks, bias = (
-        torch.randn(shape) if name in extras else None for name, shape in [("sinks", heads), ("bias", (heads, 9))]
-    )
-    place = torch.tensor([48, window], dtype=torch.int32)
+    rows, sizes = sum(rows for rows, _ in shapes), [(heads, depth), (key_heads, depth), (key_heads, value_depth)]
+    given = [torch.randn(count, rows, size) for count, size in sizes]
+    optional = ("sinks", heads), ("bias", (heads, 9))
+    sinks, bias = (torch.randn(shape, device=device) if name in extras else None for name, shape in optional)
+    place = torch.tensor([48, window], dtype=torch.int32, device=device)
 
     def attend(query, key, value, cache, table):
         new = (None, None) if "source" in extras else (key, value)
         settings = key_heads, value_depth, 0.3, 2.0 * ("softcap" in extras)
         return kiln.paged_attention(query, *new, cache, table, place, sinks, bias, *settings)
 
+    return attend, [each.to(device) for each in (*given, cache, table_of(spans))]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_paged_attention(layer, threads):
+    attend, (*given, cache, table) = attention_case([(1, 1100), (37, 250), (1, 0), (4, 126), (20, 0)], *layer)
     compiled, stored = Compiled(attend), cache.clone()
-    expected, results = attend(*given, stored, table_of(spans)), []
+    expected, results = attend(*given, stored, table), []
     threads(2)
-    compiled(*given, cache.clone(), table_of(spans))
+    compiled(*given, cache.clone(), table)
     run = compiled.compilations[0].run.__globals__
     for count in 1, 2, 3, 7:
         run["threads"] = lambda count=count: count
-        results.append(compiled(*given, own := cache.clone(), table_of(spans)))
-        assert value_depth % 16 or torch.equal(own.nan_to_num(), stored.nan_to_num())  # Padding may differ.
+        results.append(compiled(*given, own := cache.clone(), table))
+        assert layer[3] % 16 or torch.equal(own.nan_to_num(), stored.nan_to_num())  # Padding may differ.
     assert not compiled.report.fallbacks
     torch.testing.assert_close(results[0], expected, atol=1e-5, rtol=1e-4)
     assert all(torch.equal(each, results[0]) for each in results)

@@ -1,7 +1,6 @@
 """Kernels compiled for real GPUs, which takes none."""
 
 import ast
-import functools
 import gc
 import re
 import time
@@ -36,7 +35,7 @@ def _plan_for_an_h100_and_run_nothing(monkeypatch):
 def functions_of(compiled):
     found = {}
     for kernel in (each for compilation in compiled.compilations for each in compilation.plan.gpu_kernels.values()):
-        functions = (kernel.finish, kernel.fused) if isinstance(kernel, Product) else (kernel,)
+        functions = (kernel.finish, kernel.pack, kernel.fused) if isinstance(kernel, Product) else (kernel,)
         found |= {function.name: function for function in functions if function}
     return list(found.values())
 
@@ -109,12 +108,13 @@ def test_symbolic_sizes_that_are_multiples_of_16_get_vectors_too():
     assert "ld.global.v4" in ptx_of(lambda x, y: x * y + 1, torch.empty(4096, 768), torch.empty(768), dynamic=True)
 
 
-@pytest.mark.parametrize(("precision", "has_tf32"), [("highest", False), ("high", True)])
-def test_tf32_follows_torchs_setting(precision, has_tf32, request):
-    request.addfinalizer(functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
-    torch.set_float32_matmul_precision(precision)
-    x = torch.empty(512, 512)
-    assert (".tf32" in ptx_of(lambda x, w: F.linear(x, w).relu(), x, x.clone(), mode="max-autotune")) == has_tf32
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_convolution_feeds_tensor_cores_by_copies_of_whole_vectors(dtype):
+    x = torch.empty(8, 64, 28, 28, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    ptx = ptx_of(lambda x, w: F.conv2d(x, w, padding=1).relu(), x, torch.empty(128, 64, 3, 3, dtype=dtype))
+    assert "wgmma.mma_async" in ptx and ".tf32" not in ptx
+    assert "cp.async.cg" in ptx and "cp.async.ca" not in ptx and "ld.global" not in ptx
 
 
 def test_every_candidate_of_auto_tuning_builds():

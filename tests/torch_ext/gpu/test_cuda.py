@@ -3,13 +3,16 @@
 import copy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from torchkiln.torch_ext import Engine
 from torchkiln.torch_ext.runtime.gpu.discovery import device_for
 
+from ..generation.models import assert_greedy, make, prompts
 from ..harness import DEFAULTS, Compiled, assert_close
 
 pytestmark = pytest.mark.cuda
@@ -129,3 +132,20 @@ torch.compile(lambda x, i: x[i] + 1, backend=backend)(torch.ones(5).cuda(), torc
 def test_an_index_out_of_range_stops_the_device_as_in_eager():
     done = subprocess.run([sys.executable, "-c", BAD_INDEX], capture_output=True, text=True)
     assert "device-side assert" in done.stderr and "index out of range" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_the_engine_generates_what_the_model_does(mode):
+    model, given = make("llama").cuda(), prompts(3, 18, 40)
+    engine = Engine(model, {"mode": mode})
+    for prompt, result in zip(given, engine.generate(given, 20, stop_ids=[])):
+        assert_greedy(model.cpu(), prompt, result, 20)
+    settings = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 1, "stop_ids": []}
+    assert engine.generate(given[1], 8, **settings) == Engine(model).generate(given[1], 8, **settings)
+
+
+def test_a_thread_that_has_not_used_the_gpu_can_call():
+    compiled, x = Compiled(lambda x: x.softmax(0)), torch.randn(9).cuda()
+    compiled(x)
+    with ThreadPoolExecutor(1) as other:
+        assert_close(other.submit(compiled, x).result(), x.softmax(0))

@@ -10,7 +10,6 @@ from torchkiln.torch_ext import devices
 from torchkiln.torch_ext.compiler import compile_graph
 from torchkiln.torch_ext.graph.decompositions import DECOMPOSITIONS
 from torchkiln.torch_ext.options import parse_options
-from torchkiln.torch_ext.runtime.gpu.discovery import launcher_obstacle
 from torchkiln.torch_ext.runtime.gpu.interpreter import Interpreter
 from torchkiln.torch_ext.runtime.plan import PythonCall
 from torchkiln.torch_ext.torch_compat import FakeTensorMode
@@ -76,12 +75,13 @@ def test_a_gpu_that_triton_cannot_serve_gets_a_warning_or_if_asked_for_an_error(
         plan_of(lambda x: [x.exp()], ((5,), FIRST), target="triton")
 
 
-def test_what_triton_needs_to_launch_is_named(tmp_path, monkeypatch):
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert "C compiler" in launcher_obstacle()
-    monkeypatch.setenv("CC", "cc")
-    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
-    assert "Python.h" in launcher_obstacle()
-    (tmp_path / "Python.h").touch()
-    assert launcher_obstacle() is None
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+@pytest.mark.parametrize(("keys", "is_ours"), [(100, True), (2000, False)])
+def test_attention_over_a_few_keys_is_generated(kind, keys, is_ours, plan_of):
+    name = f"_scaled_dot_product_{kind}_attention"
+
+    def function(x):
+        return [getattr(aten, name)(*[x.bfloat16()] * 3, *([] if kind == "flash" else [None, False]))[0]]
+
+    plan = plan_of(function, ((2, 3, keys, 64), FIRST))
+    assert any(getattr(step, "target", None) is getattr(aten, name).default for step in plan.steps) != is_ours

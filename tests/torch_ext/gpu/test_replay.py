@@ -1,6 +1,7 @@
 """`mode="reduce-overhead"`. Without a GPU, a stand-in records launches with their addresses, as a CUDA graph does."""
 
 import copy
+import ctypes
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map_only
 
 from torchkiln.torch_ext import devices
-from torchkiln.torch_ext.runtime import replay
+from torchkiln.torch_ext.runtime import graph_outputs
+from torchkiln.torch_ext.runtime.arena import span_of
 from torchkiln.torch_ext.runtime.gpu.interpreter import Interpreter
 from torchkiln.torch_ext.torch_compat import TorchDispatchMode
 
 from ..harness import Compiled, assert_close
+
+
+def by_address(tensor):
+    """A graph keeps none of its operands alive."""
+    memory = (ctypes.c_char * (span_of(tensor) * tensor.itemsize)).from_address(tensor.data_ptr())
+    with no_dispatch():
+        return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 
 class Recorder(Interpreter):
@@ -41,15 +52,18 @@ class Recorder(Interpreter):
     def follow_last_replay(self):
         pass
 
-    def capture(self, run):
-        work = self.work = []
+    def capture(self, run, shares_memory):
+        work, memory = [], self.memory
+        self.work = work
 
         class Library(TorchDispatchMode):
             def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
                 if operator.is_view:
                     return operator(*args, **kwargs)
                 result = kwargs["out"] if "out" in kwargs else operator(*args, **kwargs)
-                work.append(lambda: result.detach().copy_(operator(*args, **kwargs)))
+                memory.append(result.untyped_storage())
+                target, args, kwargs = tree_map_only(torch.Tensor, by_address, (result, args, kwargs))
+                work.append(lambda: target.copy_(operator(*args, **kwargs)))
                 return result
 
         with Library():
@@ -158,6 +172,25 @@ def test_training_with_several_forward_passes_pending(device, captures):
     assert len(captures) >= 2
 
 
+def test_saved_tensors_are_lent_until_a_call_finds_them_in_use(device, captures):
+    model, addresses = network(device), []
+    compiled, batches = replayed(model), [torch.randn(5, 12, device=device) for _ in range(7)]
+
+    def gradients(result):
+        return torch.autograd.grad(result.square().sum(), list(model.parameters()))
+
+    for x in batches[:5]:
+        result = compiled(x)
+        addresses.append({each.data_ptr() for each in result.grad_fn.saved_tensors} - {x.data_ptr()})
+        torch.testing.assert_close(gradients(result), gradients(model(x)), rtol=1e-4, atol=1e-5)
+    assert addresses[2] == addresses[3] == addresses[4]
+    before = len(captures)
+    pending = [compiled(x) for x in batches[5:]]
+    assert len(captures) == before + 1
+    for result, x in zip(pending, batches[5:]):
+        torch.testing.assert_close(gradients(result), gradients(model(x)), rtol=1e-4, atol=1e-5)
+
+
 def test_what_may_wait_for_the_device_runs_without_a_graph(device, captures, caplog):
     compiled, x = replayed(lambda x: torch.linalg.inv(x + 1) * 2), torch.eye(3, device=device)
     for _ in range(3):
@@ -177,7 +210,7 @@ def test_a_capture_that_fails_leaves_the_plain_run(device, monkeypatch, caplog):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     capture = graphs.capture
-    monkeypatch.setattr(graphs, "capture", lambda run: capture(refused) if device.type == "cuda" else refused())
+    monkeypatch.setattr(graphs, "capture", lambda *_: capture(refused, True) if device.type == "cuda" else refused())
     compiled, x = replayed(lambda x: x.softmax(0)), torch.randn(9, device=device)
     for _ in range(4):
         assert_close(compiled(x), x.softmax(0))
@@ -186,8 +219,8 @@ def test_a_capture_that_fails_leaves_the_plain_run(device, monkeypatch, caplog):
 
 
 def test_unsigned_words_are_copied_as_signed_ones(monkeypatch):
-    seen, copy_each = [], replay.copy_each
-    monkeypatch.setattr(replay, "copy_each", lambda to, of: seen.append(to[0].dtype) or copy_each(to, of))
+    seen, copy_each = [], graph_outputs.copy_each
+    monkeypatch.setattr(graph_outputs, "copy_each", lambda to, of: seen.append(to[0].dtype) or copy_each(to, of))
     seeds = torch.tensor([2**64 - 1, 5], dtype=torch.uint64)
-    replay._copy_all([(copied := torch.empty_like(seeds), seeds)])
+    graph_outputs.copy_all([(copied := torch.empty_like(seeds), seeds)])
     assert copied.tolist() == seeds.tolist() and seen == [torch.int64]

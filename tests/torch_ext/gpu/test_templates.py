@@ -79,7 +79,7 @@ def test_operands_that_lie_across_each_other_are_tiled(randn):
 
 @pytest.mark.parametrize(("width", "kind"), [(96, "whole"), (5001, "loop")])
 def test_a_row_is_reduced_in_one_block_or_in_a_loop(width, kind, randn):
-    compiled = check(lambda x: F.layer_norm(x, [width]).softmax(1), randn(600, width))
+    compiled = check(lambda x: F.layer_norm(x, [width]).softmax(1), randn(1100 if randn(1).is_cuda else 600, width))
     [kernel] = kernels(compiled)
     assert set(kinds(kernel)) == {"grid", kind}
 
@@ -152,33 +152,6 @@ def test_operands_at_any_address(randn):
     for start in 0, 1, 0, 3:
         x = memory[start : start + 64 * 64].view(64, 64)
         assert_close(compiled(x), x.exp().sum(1))
-
-
-def test_products_convolutions_and_attention_go_to_the_libraries(randn):
-    def function(images, filters, bias, w):
-        tokens = F.conv2d(images, filters, bias, padding=1).relu().flatten(2).transpose(1, 2)
-        heads = F.linear(tokens, w, bias).view(2, -1, 2, 8).transpose(1, 2)
-        return F.scaled_dot_product_attention(heads, heads, heads)
-
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        compiled = check(function, randn(2, 3, 6, 6), randn(16, 3, 3, 3) / 5, randn(16), randn(16, 16) / 4)
-    assert len(compiled.left_to_gpu_libraries) == 2 and "convolution" in compiled.left_to_gpu_libraries
-    [product] = [each for each in kernels(compiled) if isinstance(each, Product)]
-    assert product.fused is None
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_under_max_autotune_a_product_may_take_its_epilogue(dtype, randn):
-    def function(x, w, bias, residual):
-        return F.gelu(F.linear(x, w, bias)) + residual
-
-    arguments = (randn(*shape, dtype=dtype) / 3 for shape in ((70, 50), (90, 50), (90,), (70, 90)))
-    [product] = kernels(check(function, *arguments, mode="max-autotune"))
-    assert "normal_cdf" in product.fused.source and "normal_cdf" in product.finish.source
-
-
-def test_a_batched_product_under_max_autotune(randn):
-    check(lambda a, b: (a @ b.mT).relu(), randn(3, 20, 37), randn(3, 45, 37), mode="max-autotune", dynamic=True)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")

@@ -1,4 +1,4 @@
-"""`mode="max-autotune"`, with a clock that the test sets."""
+"""Choices by timing, with a clock that the test sets."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ class Timed(Interpreter):
     def can_time(self):
         return True
 
-    def seconds(self, run):
+    def seconds(self, run, mode):
         run()
         self.timed += 1
         return 1.0 if self.timed - 1 == self.fastest else 2.0
@@ -34,10 +34,10 @@ class Timed(Interpreter):
 def tuned(monkeypatch, tmp_path):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
 
-    def run(device, function, *args):
+    def run(device, function, *args, mode="max-autotune"):
         torch._dynamo.reset()
         monkeypatch.setattr(devices, "device_for", lambda _: device)
-        check(function, *args, mode="max-autotune")
+        check(function, *args, mode=mode)
         return device
 
     return run
@@ -56,8 +56,8 @@ def test_the_winner_runs_and_is_remembered_for_its_device(tuned):
 @pytest.mark.parametrize("winner", ["finish", "matmul"])
 def test_the_fused_product_competes_with_the_library(winner, tuned):
     device = Timed("one", None)
-    device.seconds = lambda run: run() or (1.0 if device.started[-1][0].startswith(winner) else 2.0)
-    tuned(device, lambda x, w: (x @ w).relu(), torch.randn(40, 30), torch.randn(30, 50))
+    device.seconds = lambda run, mode: run() or (1.0 if device.started[-1][0].startswith(winner) else 2.0)
+    tuned(device, lambda x, w: (x @ w).relu(), torch.randn(40, 30), torch.randn(30, 50), mode="default")
     assert {name.split("_")[0] for name, _ in device.started} == {"finish", "matmul"}
     assert device.started[-1][0].startswith(winner)
 
@@ -65,3 +65,10 @@ def test_the_fused_product_competes_with_the_library(winner, tuned):
 def test_a_kernel_that_changes_its_input_runs_once(tuned):
     device = tuned(Timed("one", 0), lambda x: x.mul_(2), torch.randn(64, 100))
     assert (device.timed, len(device.started)) == (0, 1)
+
+
+def test_deterministic_algorithms_leave_products_to_the_library(tuned, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    device = tuned(Timed("one", 1), lambda x: (x @ x).relu(), torch.randn(40, 40), mode="default")
+    assert device.timed == 0 and [name[:6] for name, _ in device.started] == ["finish"]

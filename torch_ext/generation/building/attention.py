@@ -90,14 +90,14 @@ class Pass:
         if str(key.shape[1]) == str(self.source_length):  # Comparing symbols would add a guard.
             if bias is not None and getattr(module, "has_relative_attention_bias", True):
                 raise Unservable("its cross-attention has a position bias")
-            place = torch.tensor([self.source_elements, _NO_WINDOW], dtype=torch.int32, device="cpu")
+            place = torch.tensor([self.source_elements, _NO_WINDOW], dtype=torch.int32, device=query.device)
             self.source_elements += elements
             if self.stores_source:
                 self.stores.append(kiln.store_pages(key, value, self.cache, self.table, place))
             return kiln.paged_attention(query, None, None, self.cache, self.table, place, sinks, None, *sizes)
         if not mask.is_causal or not str(key.shape[1]) == str(query.shape[1]) == str(self.rows):
             raise Unservable("its decoder's attention is not causal attention to its own tokens")
-        place = torch.tensor([self.own_elements, mask.window], dtype=torch.int32, device="cpu")
+        place = torch.tensor([self.own_elements, mask.window], dtype=torch.int32, device=query.device)
         self.own_elements += elements
         bias = None if bias is None else self.by_distance(module, bias)
         return kiln.paged_attention(query, key, value, self.cache, self.table, place, sinks, bias, *sizes)

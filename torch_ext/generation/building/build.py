@@ -14,6 +14,7 @@ import torch
 from ...aot.bundling import Standalone
 from ...cpp import libraries
 from ...devices import Devices
+from ...linking import replaying
 from ...options import Options
 from ...runtime.sizes import evaluate_size
 from ...storage import Contents
@@ -96,7 +97,13 @@ def _compile(model: Any, options: Options, cache_dtype: torch.dtype) -> Programs
         for name, each in compiled.items():
             contents.add_section(name, each.contents(toolchain))
         return Programs.from_contents(contents)
-    runners = {name: each.runner() for name, each in compiled.items()}
+    devices = Devices(options)
+    devices.target(model.device)
+    # The cache is the last input. It counts as a weight, so that a CUDA graph never writes to a copy of it.
+    runners = {
+        name: replaying(each.runner(), each.compilation.capturing, [len(each.plan.inputs) - 1], devices)
+        for name, each in compiled.items()
+    }
     return Programs(description, runners["step"], runners.get("encoder"), model.device)
 
 
@@ -120,7 +127,7 @@ def _trace(model: Any, cache_dtype: torch.dtype) -> tuple[Description, dict[str,
     context = models.context_of(model)
     if (rows := _longest(step, MAX_ROWS)) < min(_MIN_ROWS, context):
         raise Unservable(f"its code takes another path for {rows + 1} tokens ({', '.join(step.conditions)})")
-    vocabulary = step.module.graph.output_node().args[0][1].meta["val"].shape[1]  # type: ignore[index,union-attr]
+    vocabulary = step.module.graph.output_node().args[0][-1].meta["val"].shape[1]  # type: ignore[index,union-attr]
     fields |= {"page_elements": max(step.run.own_elements, step.run.source_elements), "max_rows": rows}
     return Description(type(model).__name__, vocabulary, context, cache_dtype=str(cache_dtype), **fields), graphs
 

@@ -69,7 +69,10 @@ def _decode(model: Any, ids: Tensor, positions: Tensor, encoded: Tensor | None) 
 
 
 def trace_step(model: Any, cache_dtype: torch.dtype, source_width: int | None) -> Traced:
-    """From ids, positions and the rows to sample, to what the sampler gives and those rows' logits."""
+    """From ids, positions and the rows to sample, to what the sampler gives and those rows' logits.
+
+    The sampler reads its requests on the host, so on a GPU it is left out.
+    """
 
     def step(run: Pass, ids: Tensor, positions: Tensor, rows: Tensor) -> list[Tensor]:
         encoded = None
@@ -81,7 +84,7 @@ def trace_step(model: Any, cache_dtype: torch.dtype, source_width: int | None) -
             logits = _decode(model, ids, positions, encoded).float()
         if str(logits.shape[0]) != str(rows.shape[0]):
             raise Unservable("its logits do not come from its output embeddings")
-        return [kiln.sample_tokens(logits, run.table), logits]
+        return [kiln.sample_tokens(logits, run.table), logits] if logits.is_cpu else [logits]
 
     def inputs(tokens: Any, sampled: Any) -> list[Tensor]:
         return [torch.empty(size, dtype=torch.int64, device=model.device) for size in (tokens, tokens, sampled)]
@@ -126,7 +129,7 @@ def _trace(
     # Only tracing finds out how large a page is, so that is a symbol too.
     mode, sizes = fake_mode_with_symbols(*hints, _TABLE, _PAGES, _PAGE_ELEMENTS)
     with mode:
-        table = torch.empty(sizes[-3], dtype=torch.int32, device="cpu")
+        table = torch.empty(sizes[-3], dtype=torch.int32, device=model.device)
         given = [*make_inputs(*sizes[:-3]), table, torch.empty(sizes[-2:], dtype=cache_dtype, device=model.device)]
     count = len(sizes) + len(given)
 

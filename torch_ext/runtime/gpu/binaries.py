@@ -46,13 +46,19 @@ def argument_types(function: Function, variant: Variant) -> list[str]:
 
 def settings_of(function: Function, variant: Variant) -> Sequence[Any]:
     """The arguments that are fixed when it is compiled."""
-    precision = [] if function.batches is None else ["tf32" if variant.allows_tf32 else "ieee"]
+    precision = ["tf32" if variant.allows_tf32 else "tf32x3"] if function.shapes else []
     return (*variant.shape.blocks, tl.int64 if variant.is_wide else tl.int32, *precision)
+
+
+def starts_early(capability: int) -> bool:
+    """From Hopper on, a kernel can be set up while the one before it runs: programmatic dependent launch."""
+    return capability >= 90
 
 
 def build(function: Function, variant: Variant, capability: int) -> CompiledKernel:
     """`capability` is 80 for sm_80."""
-    jitted = prelude.jit(python_function(function, vars(prelude)))
+    begin = prelude.await_predecessor if starts_early(capability) else prelude.follow_in_order
+    jitted = prelude.jit(python_function(function, vars(prelude) | {"begin_kernel": begin}))
     types, settings = argument_types(function, variant), settings_of(function, variant)
     source = ASTSource(
         jitted,

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import math
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 import triton
-import triton.testing
 
 from ...system import without_collection
 from ...torch_compat import (
@@ -19,14 +19,17 @@ from ...torch_compat import (
     enter_cuda_device,
     leave_cuda_device,
     raw_cuda_stream,
+    spin_cuda,
     stop_allocating_to_pool,
 )
-from .binaries import Builder, settings_of
-from .device import Start
+from . import driver
+from .binaries import Builder, starts_early
+from .device import NoRoom, Start
 from .records import Function, Variant
 from .streams import PrivateStream
 
-_WARM_UP_MS, _TIMED_MS = 1, 5
+_LAP_SECONDS, _MOST_CALLS, _LAPS = 3e-4, 8, 3
+_HEAD_START = 200_000  # The cycles for which the device spins for each call of a lap, so that the host stays ahead.
 
 
 class _Queue:
@@ -39,7 +42,8 @@ class _Queue:
 
     def __enter__(self) -> Self:
         self._previous = enter_cuda_device(self._device.index)
-        self.handle = raw_cuda_stream(self._device.index)
+        self.handle = self._device.handle()
+        self.handle.stream = raw_cuda_stream(self._device.index)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -58,7 +62,7 @@ class _Queue:
             self._streams[stream] = self._device.side_stream(stream)
         self._now = stream
         torch.cuda.set_stream(self._stream())  # For cuBLAS.
-        self.handle = self._stream().cuda_stream
+        self.handle.stream = self._stream().cuda_stream
 
     def record(self) -> torch.cuda.Event:
         event: torch.cuda.Event = self._stream().record_event()
@@ -77,7 +81,8 @@ class Cuda:
         self.index, self.processors = index, properties.multi_processor_count
         self.capability = 10 * properties.major + properties.minor
         self.identity = f"{properties.name}, {self.processors} processors, Triton {triton.__version__}"
-        self._builder = Builder(self.capability)  # Its kernels are loaded on this device alone.
+        self._builder, self._shared_bytes = Builder(self.capability), properties.shared_memory_per_block_optin
+        self._loaded: dict[tuple[str, Variant], Any] = {}
         self._of_thread = threading.local()  # A stream that one thread captures must get no work from another.
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._last_replay: torch.cuda.Stream | None = None
@@ -85,6 +90,14 @@ class Cuda:
 
     def queue(self) -> _Queue:
         return _Queue(self)
+
+    def handle(self) -> driver.Handle:
+        """The calling thread's. The device is current, but a thread that has run nothing yet has no context."""
+        handle: driver.Handle | None = getattr(self._of_thread, "handle", None)
+        if handle is None:
+            driver.call("cuCtxSetCurrent", driver.primary_context(self.index))
+            handle = self._of_thread.handle = driver.Handle()
+        return handle
 
     def side_stream(self, number: int) -> torch.cuda.Stream:
         streams: dict[int, PrivateStream] = vars(self._of_thread).setdefault("streams", {})
@@ -96,15 +109,11 @@ class Cuda:
         self._builder.start(function, variant)
 
     def load(self, function: Function, variant: Variant, programs: int) -> Start:
-        """Triton's launcher is called directly: its usual way in costs more than most of our kernels take."""
-        kernel = self._builder.start(function, variant)()
-        launch, settings = kernel.run, settings_of(function, variant)  # `run` loads it on the current device.
-        entry, metadata = kernel.function, kernel.packed_metadata
-
-        def start(stream: int, *arguments: float) -> None:
-            launch(programs, 1, 1, stream, entry, metadata, None, None, None, *arguments, *settings)
-
-        return start
+        kernel, key = self._builder.start(function, variant)(), (function.name, variant)
+        if key not in self._loaded:
+            self._loaded[key] = driver.load_kernel(kernel, self._shared_bytes)
+        arguments = len(function.pointers) + len(function.hints), function.floats
+        return driver.starter(self._loaded[key], kernel.metadata, programs, *arguments, starts_early(self.capability))
 
     def can_time(self) -> bool:
         return not self.is_capturing()
@@ -112,34 +121,40 @@ class Cuda:
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
-    def seconds(self, run: Callable[[], None]) -> float:
-        try:
-            run()
-        except triton.OutOfResources:
-            return math.inf
-        return float(triton.testing.do_bench(run, _WARM_UP_MS, _TIMED_MS, return_mode="median")) / 1000
+    def seconds(self, run: Callable[[], None], mode: str) -> float:
+        """Host and device work side by side, so the slower of them counts most. In a replay the host does nothing."""
+        with self.replaying:  # Waiting for the device would end another thread's capture.
+            try:
+                run()
+            except NoRoom:
+                return math.inf
+            self.synchronize()
+            calls = min(math.ceil(_LAP_SECONDS / _lap(run, 1)[0]), _MOST_CALLS)
+            device, host = map(min, zip(*(_lap(run, calls) for _ in range(_LAPS))))
+        return device if mode == "reduce-overhead" else math.hypot(device, host)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.index)
 
-    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    def capture(self, run: Callable[[], Any], shares_memory: bool) -> tuple[Callable[[], None], Any]:
         """What replays the work of `run`, and what `run` returned. Nothing runs yet.
 
-        All graphs of a device share their memory, so a replay and the copying of its results go under `replaying`.
+        Where graphs share memory, each overwrites the others' results. So those are copied out under `replaying`.
         """
         with torch.cuda.device(self.index):
             self._start_cublas()
             self.synchronize()
             torch.cuda.empty_cache()  # A graph's pool cannot borrow from the cache, and a capture cannot free it.
             neighbour = next(iter(self._graphs), None)  # Held, since the memory goes with its last graph.
-            pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
+            pool = neighbour.pool() if neighbour and shares_memory else torch.cuda.graph_pool_handle()
             with without_collection(), _own_cublas_workspaces():  # A capture does not survive another graph's end.
                 try:
                     graph, results = self._record(run, pool)
                 except RuntimeError:
                     self._recover(pool)
                     raise
-        self._graphs.add(graph)
+        if shares_memory:
+            self._graphs.add(graph)
         return graph.replay, results
 
     @functools.cached_property
@@ -173,6 +188,20 @@ class Cuda:
         """It cannot make its handles during a capture."""
         square = torch.zeros(16, 16, device=torch.device("cuda", self.index))
         torch.addmm(square[0], square, square @ square)
+
+
+def _lap(run: Callable[[], None], calls: int) -> tuple[float, float]:
+    """The seconds of one call on the device, and on the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    spin_cuda(calls * _HEAD_START)
+    start.record()
+    started = time.perf_counter()
+    for _ in range(calls):
+        run()
+    on_host = time.perf_counter() - started
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / calls, on_host / calls
 
 
 @contextlib.contextmanager

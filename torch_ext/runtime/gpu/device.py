@@ -11,6 +11,10 @@ from .records import Function, Variant
 Start: TypeAlias = Callable[..., None]  # Takes a queue's handle, and then a function's pointers, sizes and floats.
 
 
+class NoRoom(RuntimeError):
+    """A kernel needs more shared memory than the device has."""
+
+
 class Queue(Protocol):
     """A context in which the device is current. Stream 0 is the caller's."""
 
@@ -39,8 +43,8 @@ class Device(Protocol):
 
     def can_time(self) -> bool: ...
 
-    def seconds(self, run: Callable[[], None]) -> float:
-        """Infinite for a kernel that the device has no room for."""
+    def seconds(self, run: Callable[[], None], mode: str) -> float:
+        """What `run` costs a plan in that mode. Infinite for a kernel that the device has no room for."""
 
     def synchronize(self) -> None: ...
 

@@ -1,10 +1,6 @@
 """Finds the device that runs Triton for a tensor's device."""
 
 import importlib.util
-import os
-import shutil
-import sysconfig
-from pathlib import Path
 
 import torch
 
@@ -21,16 +17,6 @@ def obstacle(device: torch.device) -> str | None:
         return "kernels are generated for NVIDIA's GPUs only"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
         return "kernels are generated for GPUs from Ampere (sm_80) on"
-    return launcher_obstacle() if device.type == "cuda" else None
-
-
-def launcher_obstacle() -> str | None:
-    """Triton builds a module of its own with these before it launches anything."""
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler. Install gcc, or set CC"
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # The first is Debian's own.
-    if not (header := Path(sysconfig.get_path("include", scheme), "Python.h")).exists():
-        return f"Triton needs {header}. Install Python's headers, as with `apt install python3-dev`"
     return None
 
 

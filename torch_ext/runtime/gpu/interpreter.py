@@ -56,7 +56,7 @@ class Interpreter:
     def can_time(self) -> bool:
         return False
 
-    def seconds(self, run: Callable[[], None]) -> float:
+    def seconds(self, run: Callable[[], None], mode: str) -> float:
         raise NotImplementedError("the interpreter's times say nothing about a GPU's")
 
     def load(self, function: Function, variant: Variant, programs: int) -> Start:
@@ -132,7 +132,7 @@ def _to_bfloat16(x: tl.tensor) -> tl.tensor:
     return _tensor(rounded.numpy(), tl.bfloat16, x.type.is_block())
 
 
-def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, precision: str) -> tl.tensor:
+def _multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, precision: str = "ieee") -> tl.tensor:
     left, right = (_from_bfloat16(x) if x.dtype == tl.bfloat16 else x.to(tl.float32) for x in (left, right))
     return tl.dot(left, right, total, input_precision=precision)
 
@@ -156,6 +156,7 @@ def _prelude_names() -> dict[str, Any]:
             names[name] = types.FunctionType(value.fn.__code__, names, name)
     stand_ins = _range, _reduce, _associative_scan, _largest, _require, _from_bfloat16, _to_bfloat16, _multiply_add
     names.update({function.__name__[1:]: function for function in stand_ins}, require_on_cpu=_require)
+    names["begin_kernel"] = names["follow_in_order"]
     return names
 
 

@@ -2,29 +2,21 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from ...toolchain.choices import choose
-from ...torch_compat import reinterpret
 from ..sizes import SizeText
 from .device import Device, Start
-from .records import Function, GpuKernel, Matrices, Product, Variant
+from .records import Function, Variant
 from .shapes import coarsened, loop_shapes, power_of_two, programs, tile_shapes
 
 Numbers: TypeAlias = tuple[int, ...]
-Multiply: TypeAlias = Callable[[Any, Sequence[torch.Tensor], Numbers, tuple[float, ...]], None]
 
+MAX_BINDINGS = 1024
 _NARROW_REACH = 2**31 - 2**20  # The spare lanes of a last block count on past the extent.
-_MAX_BINDINGS = 1024
-
-
-def launcher_for(kernel: GpuKernel, device: Device, tunes: bool) -> Callable[..., None]:
-    if isinstance(kernel, Product):
-        return ProductLauncher(kernel, device, tunes)
-    return FunctionLauncher(kernel, device, tunes)
 
 
 @functools.cache
@@ -38,6 +30,11 @@ def evaluate(text: SizeText, sizes: Sequence[int]) -> int:
 
 def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def key_of(pointers: Numbers, sizes: Numbers) -> object:
+    """Calls with one key are started alike."""
+    return (sizes, tuple(each & 15 for each in pointers)) if functools.reduce(operator.or_, pointers, 0) & 15 else sizes
 
 
 class Binding:
@@ -60,12 +57,12 @@ class Binding:
         if function.shapes:
             shapes = function.shapes
         elif function.batches is not None:
-            shapes = tile_shapes(self.extents, max(dtype.itemsize for dtype in function.pointers[:2]))
+            shapes = tile_shapes(self.batches, self.extents, self.device.processors, function.is_split)
         else:
             shapes = loop_shapes(function.dimensions, self.extents, self.device.processors, every)
         if (most := self.device.max_programs) and not function.shapes:
             shapes = [coarsened(function.dimensions, self.extents, shape, most) for shape in shapes[:1]]
-        is_tf32 = function.batches is not None and allows_tf32()
+        is_tf32 = bool(function.shapes) and allows_tf32()
         return [Variant(shape, self.is_wide, self.multiples, is_tf32) for shape in shapes[: None if every else 1]]
 
     def prepare(self, variants: Sequence[Variant]) -> None:
@@ -78,98 +75,28 @@ class Binding:
 
 
 class FunctionLauncher:
-    def __init__(self, function: Function, device: Device, tunes: bool) -> None:
-        self.function, self.device, self.tunes = function, device, tunes and function.is_repeatable
-        self.starts: dict[tuple[Numbers, Numbers], Start] = {}
+    def __init__(self, function: Function, device: Device, mode: str) -> None:
+        self.function, self.device, self.mode = function, device, mode
+        self.starts: dict[object, Start] = {}
         traced = Binding(function, device, function.hints)
         traced.prepare(traced.variants(every=False))
 
-    def __call__(self, stream: Any, pointers: Numbers, sizes: Numbers, floats: tuple[float, ...]) -> None:
-        key = sizes, tuple(each & 15 for each in pointers) if functools.reduce(operator.or_, pointers, 0) & 15 else ()
-        start = self.starts.get(key)
+    def __call__(self, handle: Any, pointers: Numbers, sizes: Numbers, floats: tuple[float, ...]) -> None:
+        start = self.starts.get(key := key_of(pointers, sizes))
         if start is None:
-            if len(self.starts) >= _MAX_BINDINGS:
+            if len(self.starts) >= MAX_BINDINGS:
                 self.starts.clear()
-            start = self.starts[key] = self.bind(stream, pointers, sizes, floats)
-        start(stream, *pointers, *sizes, *floats)
+            start = self.starts[key] = self.bind(handle, pointers, sizes, floats)
+        start(handle, *pointers, *sizes, *floats)
 
-    def bind(self, stream: Any, pointers: Numbers, sizes: Numbers, floats: tuple[float, ...]) -> Start:
+    def bind(self, handle: Any, pointers: Numbers, sizes: Numbers, floats: tuple[float, ...]) -> Start:
         binding = Binding(self.function, self.device, sizes, pointers)
-        variants = binding.variants(every=self.tunes and self.device.can_time())
+        tunes = self.mode == "max-autotune" and self.function.is_repeatable
+        variants = binding.variants(every=tunes and self.device.can_time())
 
         def seconds(variant: Variant) -> float:
             binding.prepare(variants)
             start = functools.cache(lambda: binding.load(variant))
-            return self.device.seconds(lambda: start()(stream, *pointers, *sizes, *floats))
+            return self.device.seconds(lambda: start()(handle, *pointers, *sizes, *floats), self.mode)
 
         return binding.load(choose(binding.identity, {str(each.shape): each for each in variants}, seconds))
-
-
-class ProductLauncher:
-    """It takes tensors and offsets in their elements, since cuBLAS is reached through ATen."""
-
-    def __init__(self, product: Product, device: Device, tunes: bool) -> None:
-        self.product, self.device = product, device
-        self.finish = product.finish and FunctionLauncher(product.finish, device, tunes)
-        self.ways: dict[object, Multiply] = {}
-
-    def __call__(
-        self, stream: Any, tensors: Sequence[torch.Tensor], offsets: Numbers, sizes: Numbers, floats: tuple[float, ...]
-    ) -> None:
-        key: object = sizes
-        if self.product.fused:
-            key = sizes, allows_tf32(), *(pointer & 15 for pointer in _pointers(tensors, offsets))
-        multiply = self.ways.get(key)
-        if multiply is None:
-            if len(self.ways) >= _MAX_BINDINGS:
-                self.ways.clear()
-            multiply = self.ways[key] = self.bind(stream, tensors, offsets, sizes, floats)
-        multiply(stream, tensors, offsets, floats)
-
-    def bind(
-        self, stream: Any, tensors: Sequence[torch.Tensor], offsets: Numbers, sizes: Numbers, floats: tuple[float, ...]
-    ) -> Multiply:
-        if self.product.fused is None:
-            return self.by_library(sizes)
-        binding = Binding(self.product.fused, self.device, sizes, _pointers(tensors, offsets))
-        variants = binding.variants(every=True)
-
-        @functools.cache
-        def way(variant: Variant | None) -> Multiply:
-            if variant is None:
-                return self.by_library(sizes)
-            start = binding.load(variant)
-            return lambda stream, tensors, offsets, floats: start(stream, *_pointers(tensors, offsets), *sizes, *floats)
-
-        def seconds(variant: Variant | None) -> float:
-            binding.prepare(variants)
-            return self.device.seconds(lambda: way(variant)(stream, tensors, offsets, floats))
-
-        if not (self.device.can_time() and binding.function.is_repeatable):
-            return way(variants[0])
-        candidates = {"cuBLAS": None, **{str(each.shape): each for each in variants}}
-        return way(choose(f"{binding.identity} {allows_tf32()}", candidates, seconds))
-
-    def by_library(self, sizes: Numbers) -> Multiply:
-        product, finish = self.product, self.finish
-        routine = getattr(torch, product.routine)
-
-        def placed(view: Matrices) -> tuple[int, Numbers, Numbers, int]:
-            shape, strides = (tuple(evaluate(size, sizes) for size in each) for each in (view.shape, view.strides))
-            return view.pointer, shape, strides, evaluate(view.start, sizes)
-
-        views = [placed(view) for view in (product.result, product.bias, product.left, product.right) if view]
-
-        def multiply(stream: Any, tensors: Sequence[torch.Tensor], offsets: Numbers, floats: tuple[float, ...]) -> None:
-            result, *operands = (
-                reinterpret(tensors[n], shape, steps, offsets[n] + at) for n, shape, steps, at in views
-            )
-            routine(*operands, out=result)
-            if finish:
-                finish(stream, _pointers(tensors, offsets), sizes, floats)
-
-        return multiply
-
-
-def _pointers(tensors: Sequence[torch.Tensor], offsets: Numbers) -> Numbers:
-    return tuple(tensor.data_ptr() + offset * tensor.itemsize for tensor, offset in zip(tensors, offsets))

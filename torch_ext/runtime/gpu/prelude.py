@@ -6,8 +6,22 @@ They use only Triton's built-in operations, so that interpreter.py can run them 
 import triton.language as tl
 from triton.language import associative_scan as associative_scan
 from triton.language import reduce as reduce
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 from triton.runtime import JITFunction as jit  # Unlike `triton.jit`, it does not look at TRITON_INTERPRET.
+
+_EXACT = tl.constexpr("tf32x3")  # As in torch's fused attention.
+
+
+@jit
+def await_predecessor() -> None:
+    """Each kernel's `begin_kernel` is this or the next function."""
+    cuda.gdc_wait()
+    cuda.gdc_launch_dependents()
+
+
+@jit
+def follow_in_order() -> None:
+    pass
 
 
 @jit
@@ -73,8 +87,49 @@ def to_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, precision: tl.constexpr = _EXACT) -> tl.tensor:
+    """`precision` is that of float32 operands."""
     return tl.dot(left, right, total, input_precision=precision)
+
+
+@jit
+def _leading_bits(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@jit
+def split(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Three bfloat16 of one sign that add up to a float32 exactly.
+
+    Infinity and NaN end up in the last alone. That meets only the other operand's first, which is zero only for zero.
+    """
+    finite = tl.clamp(x, -3.4028234663852886e38, 3.4028234663852886e38)
+    high = _leading_bits(finite)
+    middle = _leading_bits(finite - high)
+    return to_bfloat16(high), to_bfloat16(middle), to_bfloat16(x - high - middle)
+
+
+@jit
+def multiply_pieces(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """The three products left out are below float32's rounding. Tensor cores truncate, so they start from zero."""
+    part = multiply_add(left[2], right[0], tl.full(total.shape, 0, tl.float32))
+    part = multiply_add(left[0], right[2], part)
+    part = multiply_add(left[1], right[1], part)
+    part = multiply_add(left[1], right[0], part)
+    part = multiply_add(left[0], right[1], part)
+    return total + multiply_add(left[0], right[0], part)
+
+
+@jit
+def span_of(row: tl.tensor, spans: tl.tensor, count: tl.tensor, words: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The address of the span that holds a row, and the span's rows before it. A span starts with its rows."""
+    number, first, passed = count * 0, count * 0, count * 0
+    for start in range(0, count, 128):
+        lanes = start + tl.arange(0, 128)
+        ends = passed + associative_scan(tl.load(spans + words * lanes, lanes < count, other=0), 0, add)
+        number = tl.maximum(number, largest(tl.where(ends <= row, lanes + 1, 0)))
+        first, passed = tl.maximum(first, largest(tl.where(ends <= row, ends, 0))), largest(ends)
+    return spans + words * number, row - first
 
 
 @jit
@@ -82,7 +137,7 @@ def softmax_step(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, sums: tl.
     """A block of keys' weights, and what is known of each row once it has been brought to their scale."""
     higher = maximum(peak, reduce(scores, 1, maximum, keep_dims=True))
     shift = tl.where(higher == float("-inf"), 0.0, higher)
-    weights, factor = libdevice.exp(scores - shift), libdevice.exp(peak - shift)
+    weights, factor = tl.exp(scores - shift), tl.exp(peak - shift)
     return weights, higher, total * factor + reduce(weights, 1, add, keep_dims=True), sums * factor
 
 

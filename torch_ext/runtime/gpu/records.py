@@ -33,12 +33,13 @@ class Function:
     reach: SizeText  # No index is larger in magnitude.
     is_repeatable: bool  # Running it twice does no harm, so it can be timed where it stands.
     batches: SizeText | None = None  # For a matrix product, whose dimensions are rows, columns and depth.
+    is_split: bool = False  # It multiplies float32 in pieces.
     shapes: list["Shape"] = field(default_factory=list)  # All that attention, which has batches too, may start with.
 
 
 @dataclass(frozen=True)
-class Matrices:
-    """A view of one of a kernel's pointers, in elements."""
+class View:
+    """Of one of a kernel's pointers, in elements."""
 
     pointer: int
     start: SizeText
@@ -48,20 +49,20 @@ class Matrices:
 
 @dataclass(frozen=True)
 class Product:
-    """Two ways to run a matrix product and its epilogue: cuBLAS and perhaps `finish`, or else `fused`."""
+    """Two ways to run a product and its epilogue: a library and perhaps `finish`, or perhaps `pack` and then `fused`.
+
+    Before the product's pointers, `finish` takes the library's result, and `pack` and its `fused` the packed operand.
+    """
 
     pointers: list[torch.dtype]
-    left: Matrices
-    right: Matrices
-    result: Matrices
-    bias: Matrices | None
+    routine: str  # The function of `torch` that multiplies.
+    operands: list[View]
+    settings: list[list[SizeText]]  # A convolution's stride, padding and dilation.
+    result: View | None  # Where the library writes, if there is no `finish`.
     finish: Function | None
+    pack: Function | None
+    packed: SizeText  # Elements.
     fused: Function | None
-
-    @property
-    def routine(self) -> str:
-        """The function of `torch` that multiplies."""
-        return "addmm" if self.bias else "mm" if len(self.left.shape) == 2 else "bmm"
 
 
 GpuKernel: TypeAlias = Function | Product
@@ -83,4 +84,4 @@ class Variant:
     shape: Shape
     is_wide: bool  # Indices have 64 bits.
     multiples: tuple[bool, ...]  # Which pointers and sizes are multiples of 16.
-    allows_tf32: bool = False
+    allows_tf32: bool = False  # In attention.

@@ -12,10 +12,16 @@ _TRITON_MAX = 1 << 20
 _MAX_WARPS = 16
 _LEAST_TILE = 16  # What `tl.dot` takes.
 _SHARED_BYTES = 96 * 1024  # Every GPU from Ampere on has this much for a program.
-# Rows, columns and depth of a tile; warps; stages.
-_TILES = (
-    *((64, 64, 32, 4, 3), (128, 128, 32, 8, 3), (128, 64, 32, 4, 4), (64, 128, 32, 4, 4), (128, 128, 64, 8, 3)),
-    *((64, 64, 64, 4, 3), (32, 32, 64, 2, 4), (32, 64, 32, 4, 4), (16, 32, 128, 2, 3)),
+# Rows, columns and depth of a tile; warps; stages; and the TFLOP/s that an H100 reaches with enough of them.
+_HALF_TILES = (
+    *((128, 256, 64, 8, 3, 620), (128, 128, 64, 8, 3, 560), (128, 128, 64, 4, 3, 570), (128, 64, 64, 4, 3, 470)),
+    *((64, 128, 64, 4, 4, 480), (64, 64, 64, 4, 4, 360), (64, 32, 128, 4, 3, 200), (16, 32, 128, 2, 4, 70)),
+    *((16, 16, 256, 2, 3, 45), (128, 128, 32, 8, 4, 500), (128, 64, 32, 4, 4, 420), (64, 64, 128, 4, 3, 350)),
+)
+_SPLIT_TILES = (
+    *((64, 128, 32, 4, 3, 94), (64, 64, 32, 4, 3, 85), (128, 64, 32, 4, 3, 76), (64, 32, 32, 4, 3, 55)),
+    *((32, 32, 64, 2, 3, 35), (16, 32, 64, 2, 3, 20), (16, 16, 128, 2, 3, 12), (64, 64, 64, 4, 3, 80)),
+    *((64, 128, 32, 4, 2, 90), (64, 64, 32, 4, 2, 84), (64, 32, 64, 4, 3, 54)),
 )
 
 
@@ -47,13 +53,16 @@ def coarsened(dimensions: Sequence[Dimension], extents: Sequence[int], shape: Sh
     return replace(shape, blocks=tuple(growth.blocks))
 
 
-def tile_shapes(extents: Sequence[int], itemsize: int) -> list[Shape]:
-    shapes = []
-    for *tile, warps, stages in _TILES:
-        rows, columns, depth = (max(min(side, power_of_two(size)), _LEAST_TILE) for side, size in zip(tile, extents))
-        if (rows + columns) * depth * itemsize * stages <= _SHARED_BYTES:
-            shapes.append(Shape((rows, columns, depth), min(warps, rows * columns // 256), stages))
-    return list(dict.fromkeys(shapes))
+def tile_shapes(batches: int, extents: Sequence[int], processors: int, is_split: bool) -> list[Shape]:
+    """The likeliest to be fastest come first."""
+    costs: dict[Shape, float] = {}
+    for *tile, warps, stages, rate in _SPLIT_TILES if is_split else _HALF_TILES:
+        rows, columns, depth = (min(side, tile_side(size)) for side, size in zip(tile, extents))
+        tiles = batches * -(-extents[0] // rows) * -(-extents[1] // columns)
+        shape = Shape((rows, columns, depth), min(warps, max(rows * columns // 256, 2)), stages)
+        cost = -(-tiles // processors) * tile[0] * tile[1] / rate
+        costs[shape] = min(cost, costs.get(shape, cost))
+    return sorted(costs, key=costs.__getitem__)
 
 
 def tile_side(extent: int) -> int:

@@ -4,13 +4,12 @@
 """
 
 import ctypes
-import functools
-import sys
 import weakref
 from collections import defaultdict
-from typing import Any
 
 import torch
+
+from .driver import call, primary_context
 
 _NON_BLOCKING = 1  # It does not wait for the default stream.
 _idle: dict[int, list[torch.cuda.Stream]] = defaultdict(list)  # By device. The allocator may still know them.
@@ -28,22 +27,10 @@ class PrivateStream:
 
 
 def _create(index: int) -> int:
-    device, context, stream = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(device), index)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    _call("cuCtxPushCurrent_v2", context)
+    stream = ctypes.c_void_p()
+    call("cuCtxPushCurrent_v2", primary_context(index))
     try:
-        _call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+        call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
     finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
     return stream.value or 0
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if status := _driver()[name](*arguments):
-        raise RuntimeError(f"The CUDA driver's {name} failed with status {status}.")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
