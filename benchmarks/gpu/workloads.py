@@ -14,16 +14,11 @@ def text(family: str, head: str, length: int, **config: object) -> workloads.Cas
     return workloads.random_text(family, head, 2, length, **config)
 
 
-def minilm() -> workloads.Case:
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
-    return text("Bert", "Model", 128, num_hidden_layers=6, **sizes)
-
-
 # Each with its batch.
 MODELS: dict[str, tuple[Callable[[], workloads.Case], int]] = {
     "mlp": (workloads.mlp, 4096),
     "ranker": (lambda: workloads.ranker(4096), 4096),
-    "minilm": (minilm, 64),
+    "minilm": (lambda: workloads.random_minilm(2, 128), 64),
     "distilbert": (lambda: text("DistilBert", "ForSequenceClassification", 128), 32),
     "distilgpt2": (lambda: text("GPT2", "LMHeadModel", 64, n_layer=6, bos_token_id=0, eos_token_id=0), 16),
     "resnet18": (lambda: workloads.random_image("resnet18", zero_init_last=False), 64),

@@ -21,10 +21,10 @@ HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOST_ERROR = 0.1  # It catches a broken kernel. The table compares the error with eager's.
 
 
-def heat(name: str, inductor: bool, rounds: int) -> list[float]:
+def heat(name: str, inductor: bool, rounds: int, untrained: bool) -> list[float]:
     """For each type: the speed over the better peer, the same when frozen, and the worse error over eager's."""
     torch.compiler.reset()
-    model, args = workloads.build(name)
+    model, args = workloads.build(name, untrained)
     expected, steps, errors = model(*args), dict[Any, Any](), {}
     for kind, dtype in {"float32": torch.float32, **HALVES}.items():
         cast, given = copy.deepcopy(model).to(dtype), [x.to(dtype) if x.is_floating_point() else x for x in args]
@@ -37,6 +37,8 @@ def heat(name: str, inductor: bool, rounds: int) -> list[float]:
                 raise RuntimeError(f"{name} in {kind} is wrong: its relative error is {ours:.2f}.")
             if inductor:
                 steps[kind, "inductor"] = functools.partial(prepare(cast, "inductor"), *given)
+    for step in steps.values():
+        step()
     row = []
     for kind in HALVES:
         for freeze in False, True:
@@ -48,11 +50,11 @@ def heat(name: str, inductor: bool, rounds: int) -> list[float]:
     return row
 
 
-def race(names: Sequence[str], inductor: bool, rounds: int) -> Rows:
+def race(names: Sequence[str], inductor: bool, rounds: int, untrained: bool = False) -> Rows:
     yield ["workload", *(each for kind in HALVES for each in (kind, "frozen", "error"))]
     rows = []
     for name in names:
-        rows.append(heat(name, inductor, rounds))
+        rows.append(heat(name, inductor, rounds, untrained))
         yield [name, *(f"{each:.2f}x" for each in rows[-1])]
     yield ["geometric mean", *(f"{statistics.geometric_mean(column):.2f}x" for column in zip(*rows))]
 
@@ -63,8 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", choices=workloads.INFERENCE, default=list(workloads.INFERENCE))
     parser.add_argument("--rounds", type=int, default=20, help="paired ratios a workload (default: %(default)s)")
     parser.add_argument("--no-inductor", action="store_true", help="it is slow on a CPU without 16-bit instructions")
+    parser.add_argument("--untrained", action="store_true", help="random weights, so that nothing is downloaded")
     options = parser.parse_args(arguments)
-    print_markdown(race(options.only, not options.no_inductor, options.rounds))
+    print_markdown(race(options.only, not options.no_inductor, options.rounds, options.untrained))
     print(f"\n{describe_machine()}")
 
 

@@ -66,27 +66,30 @@ class _Emitter:
         has_tiles = problem.dtype != torch.float64
         packed = packed_buffer(self.kernel) if has_tiles else None
         self.scratch = list(filter(None, (unfinished, packed)))
-        finish = unfinished and self.draft(self.plain_loops(unfinished), "finish")
-        pack = packed and self.draft(PackWriter(self.kernel, self.parameters, packed).write(), "pack")
-        fused = None
+        finish = pack = fused = None
+        if unfinished:
+            finish = self.draft(self.plain_loops(unfinished), "finish")
+        if packed:
+            pack = self.draft(PackWriter(self.kernel, self.parameters, packed).write(), "pack")
         if has_tiles:
-            fused = self.draft(
-                MatmulWriter(self.kernel, self.parameters, self.private, packed).write(), problem.routine
-            )
-            fused = replace(fused, batches=self.size(problem.batches), is_split=problem.dtype == torch.float32)
-        operands, result = list(map(self.view, call.operands)), call.result and self.view(call.result)
-        settings = [list(map(self.size, each)) for each in call.settings]
-        elements = self.size(packed.elements if packed else 0)
+            writer = MatmulWriter(self.kernel, self.parameters, self.private, packed)
+            fused = replace(self.draft(writer.write(), problem.routine), batches=self.size(problem.batches))
+            fused = replace(fused, is_split=problem.dtype == torch.float32, takes_single_rows=packed is None)
         product = Product(
-            [each.dtype for each in self.buffers],
-            *(call.routine, operands, settings, result, finish and self.complete(finish, unfinished)),
-            *(pack and self.complete(pack, packed), elements, fused and self.complete(fused, packed)),
+            routine=call.routine,
+            operands=list(map(self.view, call.operands)),
+            settings=[list(map(self.size, each)) for each in call.settings],
+            result=self.view(call.result) if call.result else None,
+            packed=self.size(packed.elements if packed else 0),
+            # Only now are all the arguments known.
+            pointers=[each.dtype for each in self.buffers],
+            finish=finish and self.complete(finish, unfinished),
+            pack=pack and self.complete(pack, packed),
+            fused=fused and self.complete(fused, packed),
         )
-        texts = [
-            _library_text(product),
-            *(each.source for each in (product.finish, product.pack, product.fused) if each),
-        ]
-        return TritonSource(_named(problem.routine, repr(product)), "\n\n".join(texts), self.arguments, product)
+        functions = filter(None, (product.finish, product.pack, product.fused))
+        text = "\n\n".join([_library_text(product), *(each.source for each in functions)])
+        return TritonSource(_named(problem.routine, repr(product)), text, self.arguments, product)
 
     def plain_loops(self, product: Buffer | None = None) -> Statements:
         items, blocks = arrange(as_plain_loops(self.kernel, product))

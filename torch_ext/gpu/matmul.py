@@ -3,7 +3,8 @@
 Tensor cores take no float32. So each such operand is split into three bfloat16 pieces: see `prelude.multiply_pieces`.
 """
 
-from collections.abc import Container
+import contextlib
+from collections.abc import Container, Iterator
 
 import torch
 
@@ -15,6 +16,7 @@ from .code import Parameters
 from .levels import Block
 from .routines import RoutineWriter
 from .statements import Statements
+from .syntax import from_memory
 
 _ROWS_TO_PACK_FOR = 512  # With fewer, few tiles would split the same elements.
 _MOST_PACKED = 1 << 25  # Elements of an operand, since each call takes memory for its pieces.
@@ -85,33 +87,55 @@ class MatmulWriter(_ProductWriter):
         self.rows = Block("grid", Axis(self.problem.rows), self.problem.rows, None)
         self.columns = Block("grid", Axis(self.problem.columns), self.problem.columns, self.rows)
         super().__init__(kernel, parameters, private, [self.rows, self.columns])
-        self.indices.blocks.append(Block("loop", Axis(self.problem.depth), self.problem.depth, self.columns))
+        is_along = self.operands["right"].strides[-1 if isinstance(self.problem, ImplicitGemm) else 0] == 1
+        self.indices.blocks.append(Block("loop", Axis(self.problem.depth), self.problem.depth, self.columns, is_along))
 
     def write(self) -> Statements:
-        problem, code, indices = self.problem, self.code, self.indices
-        height, width, depth = map(self.text, (problem.rows, problem.columns, problem.depth))
+        code, indices = self.code, self.indices
+        height, width = map(self.text, (self.problem.rows, self.problem.columns))
         code.add(f"batch, top, left = tile_of(tl.program_id(0).to(INDEX), {height}, {width}, B0, B1)")
         indices.open(self.rows, f"top + {indices.lanes(self.rows)}")
         indices.open(self.columns, f"left + {indices.lanes(self.columns)}")
+        if self.packed:
+            self.multiply_tiles()
+        else:
+            with code.loop("if B0 == 1:"):
+                self.multiply_row()
+            with code.loop("else:"):
+                self.multiply_tiles()
+        return self.statements(self.kernel, "tile", (self.rows, self.columns))
+
+    @contextlib.contextmanager
+    def along_depth(self) -> Iterator[tuple[Axis, Axis]]:
+        """A step's part of the depth, as a row and as a column."""
+        depth = self.problem.depth
+        with self.code.loop(f"for start in range(0, {self.text(depth)}, B2):"):
+            self.code.add("k = start + tl.arange(0, B2).to(INDEX)")
+            yield self.axis("k[None, :]", depth), self.axis("k[:, None]", depth)
+
+    def multiply_row(self) -> None:
+        """GEMV: it is bound by memory, so it wants many small programs."""
+        self.code.add("sums = tl.full([B2, B1], 0, tl.float32)")
+        with self.along_depth() as (_, down):
+            factors = self.left(down, "[B2, 1]"), self.right(down, self.columns.position, "[B2, B1]")
+            self.code.add(f"sums += {' * '.join(from_memory(each, self.problem.dtype) for each in factors)}")
+        self.code.add("tile = reduce(sums, 0, add, keep_dims=True)")
+
+    def multiply_tiles(self) -> None:
+        code, is_split = self.code, self.problem.dtype == torch.float32
         code.add("tile = tl.full([B0, B1], 0, tl.float32)")
-        with code.loop(f"for start in range(0, {depth}, B2):"):
-            code.add("k = start + tl.arange(0, B2).to(INDEX)")
-            across, down = (self.axis(along, problem.depth) for along in ("k[None, :]", "k[:, None]"))
-            code.add(f"factor = {self.left(across)}")
-            is_split = problem.dtype == torch.float32
+        with self.along_depth() as (across, down):
+            code.add(f"factor = {self.left(across, '[B0, B2]')}")
             if self.packed:
                 addresses, inside = self.packed_at(self.packed, down, self.columns.position)
                 code.add(f"pieces = ({''.join(f'tl.load({each}, {inside}, other=0.0), ' for each in addresses)})")
             else:
                 tile = self.right(down, self.columns.position, "[B2, B1]")
                 code.add(f"pieces = split({tile})" if is_split else f"pieces = ({tile},)")
-            step = (
-                "multiply_pieces(split(factor), pieces, tile)" if is_split else "multiply_add(factor, pieces[0], tile)"
-            )
-            code.add(f"tile = {step}")
-        return self.statements(self.kernel, "tile", (self.rows, self.columns))
+            step = "multiply_pieces(split(factor), pieces" if is_split else "multiply_add(factor, pieces[0]"
+            code.add(f"tile = {step}, tile)")
 
-    def left(self, k: Axis) -> str:
+    def left(self, k: Axis, shape: str) -> str:
         problem, row = self.problem, self.rows.position
         at: list[Index] = [row, k]
         masks = [self.indices.masks[self.rows][0].text, f"({self.text(k)} < {self.text(problem.depth)})"]
@@ -126,5 +150,5 @@ class MatmulWriter(_ProductWriter):
             for window, place in zip(windows, places):
                 if window.padding != 0:
                     masks.append(f"({self.text(place)} >= 0) & ({self.text(place)} < {self.text(window.input)})")
-        address = f"{self.address('left', *at)} + tl.full([B0, B2], 0, INDEX)"
+        address = f"{self.address('left', *at)} + tl.full({shape}, 0, INDEX)"
         return f"tl.load({address}, {' & '.join(masks)}, other=0.0)"

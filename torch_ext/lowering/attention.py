@@ -135,7 +135,7 @@ def attention_on_gpu(
     **_: object,
 ) -> list[Tensor]:
     """Over a few keys, the libraries take longer to start than to run. They keep long sequences, and training."""
-    (batch, heads, queries, features), (_, _, keys, columns) = query.shape, value.shape
+    (batch, heads, queries, features), (keys, columns) = query.shape, value.shape[2:]
     is_small = hint(keys) <= _FEW_KEYS and all(isinstance(x, int) and x <= _WIDEST_HEAD for x in (features, columns))
     # For other lengths, flash attention aligns the triangle with the last key, and the others with the first.
     is_plain = not dropout_p and (queries == keys or not is_causal) and query.dtype in (torch.float32, *HALVES)

@@ -1,6 +1,7 @@
 """Whether a CUDA graph can hold a plan: all of it must be queued on one device, with nothing waited for."""
 
 import operator
+from collections.abc import Container
 
 import torch
 from torch.fx import Graph, Node
@@ -40,9 +41,12 @@ def inspect_for_capture(graph: Graph, program: Program, is_backward: bool, resul
     numbers = {node for node in inputs if not devices_of(node)}
     # Nothing guards the strides of the gradients that a backward graph gets.
     variable = {node for node in inputs if is_plain(node) and (_is_symbolic(node) or is_backward)}
-    kinds = written, numbers, variable, seeds
-    positions = ([number for number, node in enumerate(inputs) if node in kind] for kind in kinds)
-    return Capturing(_obstacle(graph, program, written, seeds), *positions, results=results)  # type: ignore[misc]
+
+    def positions(kind: Container[object]) -> list[int]:
+        return [number for number, node in enumerate(inputs) if node in kind]
+
+    obstacle = _obstacle(graph, program, written, seeds)
+    return Capturing(obstacle, positions(written), positions(numbers), positions(variable), positions(seeds), results)
 
 
 def _is_symbolic(node: Node) -> bool:

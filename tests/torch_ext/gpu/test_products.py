@@ -53,6 +53,12 @@ def test_batched_products_of_any_size(mode, randn):
     compiled.check(randn(3, 20, 37), randn(3, 45, 37)).check(randn(2, 70, 16), randn(2, 5, 16))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_few_rows_are_multiplied_one_by_one(dtype, mode, randn):
+    x, w = randn(2, 1100, dtype=dtype) / 8, randn(1100, 13, dtype=dtype) / 4
+    check(lambda x, w, v: (x @ w).tanh() + F.linear(x, v), x, w, w.t().contiguous(), mode=mode)
+
+
 def test_a_deep_product_is_split_along_its_depth(mode, randn):
     compiled = check(lambda x, y: x.t() @ y, randn(2048, 10), randn(2048, 24), mode=mode)
     assert [each.routine for each in kernels(compiled) if isinstance(each, Product)] == ["bmm"]

@@ -81,7 +81,8 @@ class Cuda:
         self.index, self.processors = index, properties.multi_processor_count
         self.capability = 10 * properties.major + properties.minor
         self.identity = f"{properties.name}, {self.processors} processors, Triton {triton.__version__}"
-        self._builder, self._shared_bytes = Builder(self.capability), properties.shared_memory_per_block_optin
+        self._builder = Builder(self.capability)
+        self._shared_bytes: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._loaded: dict[tuple[str, Variant], Any] = {}
         self._of_thread = threading.local()  # A stream that one thread captures must get no work from another.
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
@@ -179,10 +180,11 @@ class Cuda:
         self._record(lambda: torch.zeros(1, device=torch.device("cuda", self.index)), torch.cuda.graph_pool_handle())
 
     def follow_last_replay(self) -> None:
-        stream = torch.cuda.current_stream(self.index)
-        if self._last_replay is not None and self._last_replay != stream:
-            stream.wait_stream(self._last_replay)
-        self._last_replay = stream
+        last = self._last_replay
+        if last is None or last.cuda_stream != raw_cuda_stream(self.index):
+            stream = self._last_replay = torch.cuda.current_stream(self.index)
+            if last is not None:
+                stream.wait_stream(last)
 
     def _start_cublas(self) -> None:
         """It cannot make its handles during a capture."""

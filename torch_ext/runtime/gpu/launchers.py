@@ -57,10 +57,10 @@ class Binding:
         if function.shapes:
             shapes = function.shapes
         elif function.batches is not None:
-            shapes = tile_shapes(self.batches, self.extents, self.device.processors, function.is_split)
+            shapes = tile_shapes(function, self.batches, self.extents, self.device.processors)
         else:
-            shapes = loop_shapes(function.dimensions, self.extents, self.device.processors, every)
-        if (most := self.device.max_programs) and not function.shapes:
+            shapes = loop_shapes(function, self.extents, self.device.processors, every)
+        if (most := self.device.max_programs) and function.batches is None:
             shapes = [coarsened(function.dimensions, self.extents, shape, most) for shape in shapes[:1]]
         is_tf32 = bool(function.shapes) and allows_tf32()
         return [Variant(shape, self.is_wide, self.multiples, is_tf32) for shape in shapes[: None if every else 1]]

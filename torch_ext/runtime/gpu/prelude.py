@@ -14,9 +14,8 @@ _EXACT = tl.constexpr("tf32x3")  # As in torch's fused attention.
 
 @jit
 def await_predecessor() -> None:
-    """Each kernel's `begin_kernel` is this or the next function."""
+    """`begin_kernel` is this or the next. No kernel lets its successor in early: that one's programs would crowd."""
     cuda.gdc_wait()
-    cuda.gdc_launch_dependents()
 
 
 @jit

@@ -22,7 +22,9 @@ class ProductLauncher:
 
     def __init__(self, product: Product, device: Device, mode: str) -> None:
         self.product, self.device, self.mode = product, device, mode
-        self.finish, self.pack = (x and FunctionLauncher(x, device, mode) for x in (product.finish, product.pack))
+        self.finish, self.pack = (
+            FunctionLauncher(x, device, mode) if x else None for x in (product.finish, product.pack)
+        )
         self.ways: dict[object, Multiply] = {}
         if product.fused and self.may_choose():
             traced = Binding(product.fused, device, product.fused.hints)

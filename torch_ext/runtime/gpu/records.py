@@ -34,6 +34,7 @@ class Function:
     is_repeatable: bool  # Running it twice does no harm, so it can be timed where it stands.
     batches: SizeText | None = None  # For a matrix product, whose dimensions are rows, columns and depth.
     is_split: bool = False  # It multiplies float32 in pieces.
+    takes_single_rows: bool = False  # Its tiles may be one row tall.
     shapes: list["Shape"] = field(default_factory=list)  # All that attention, which has batches too, may start with.
 
 

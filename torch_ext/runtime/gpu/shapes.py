@@ -4,25 +4,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .records import Dimension, Shape
+from .records import Dimension, Function, Shape
 
 COALESCED = 32  # Elements in sequence that fill a memory transaction, whatever their type.
 _FEWEST, _ELEMENTWISE, _LOOPED = 128, 1024, 2048  # Elements of a block.
 _TRITON_MAX = 1 << 20
-_MAX_WARPS = 16
+_MAX_WARPS, _OF_A_ROW = 16, 16
 _LEAST_TILE = 16  # What `tl.dot` takes.
 _SHARED_BYTES = 96 * 1024  # Every GPU from Ampere on has this much for a program.
-# Rows, columns and depth of a tile; warps; stages; and the TFLOP/s that an H100 reaches with enough of them.
+# Rows, columns and depth of a tile; warps; stages; and its rough speed on an H100, which only ranks the tiles.
 _HALF_TILES = (
-    *((128, 256, 64, 8, 3, 620), (128, 128, 64, 8, 3, 560), (128, 128, 64, 4, 3, 570), (128, 64, 64, 4, 3, 470)),
-    *((64, 128, 64, 4, 4, 480), (64, 64, 64, 4, 4, 360), (64, 32, 128, 4, 3, 200), (16, 32, 128, 2, 4, 70)),
-    *((16, 16, 256, 2, 3, 45), (128, 128, 32, 8, 4, 500), (128, 64, 32, 4, 4, 420), (64, 64, 128, 4, 3, 350)),
+    *((128, 128, 64, 4, 3, 700), (128, 128, 64, 8, 3, 680), (128, 256, 64, 8, 3, 600), (128, 64, 64, 4, 3, 480)),
+    *((64, 128, 64, 4, 4, 470), (64, 64, 64, 4, 4, 360), (64, 32, 128, 4, 3, 200), (16, 32, 128, 2, 4, 70)),
 )
 _SPLIT_TILES = (
-    *((64, 128, 32, 4, 3, 94), (64, 64, 32, 4, 3, 85), (128, 64, 32, 4, 3, 76), (64, 32, 32, 4, 3, 55)),
-    *((32, 32, 64, 2, 3, 35), (16, 32, 64, 2, 3, 20), (16, 16, 128, 2, 3, 12), (64, 64, 64, 4, 3, 80)),
-    *((64, 128, 32, 4, 2, 90), (64, 64, 32, 4, 2, 84), (64, 32, 64, 4, 3, 54)),
+    *((64, 128, 32, 4, 3, 94), (64, 64, 32, 4, 3, 87), (64, 64, 64, 4, 3, 82), (128, 64, 32, 4, 3, 80)),
+    *((64, 128, 32, 4, 2, 79), (64, 32, 64, 4, 3, 58), (32, 32, 64, 2, 3, 40), (16, 32, 64, 2, 3, 30)),
 )
+_FEW_ROWS = 8  # Up to here, a program may take one row and do without tensor cores.
+_COLUMNS_OF_ONE_ROW = {True: ((2, 1024), (8, 512)), False: ((16, 256), (64, 64))}  # By whether depth is contiguous.
 
 
 def power_of_two(size: int) -> int:
@@ -35,12 +35,13 @@ def programs(dimensions: Sequence[Dimension], extents: Sequence[int], blocks: Se
     return math.prod(-(-max(extent, 0) // block) for each, extent, block in sizes if each.kind == "grid")
 
 
-def loop_shapes(dimensions: Sequence[Dimension], extents: Sequence[int], processors: int, every: bool) -> list[Shape]:
+def loop_shapes(function: Function, extents: Sequence[int], processors: int, every: bool) -> list[Shape]:
     """The heuristic's choice, and with `every`, its rivals after it."""
-    first = _Growth(dimensions, extents, processors).shape(1)
+    vector = 8 if any(dtype.itemsize == 2 for dtype in function.pointers) else 4  # Elements in 16 bytes.
+    first = _Growth(function.dimensions, extents, processors).shape(1, vector)
     if not every:
         return [first]
-    others = (_Growth(dimensions, extents, processors).shape(scale) for scale in (0.25, 0.5, 2, 4))
+    others = (_Growth(function.dimensions, extents, processors).shape(scale, vector) for scale in (0.25, 0.5, 2, 4))
     warps = [count for count in (first.warps // 2, first.warps * 2) if 1 <= count <= _MAX_WARPS]
     return list(dict.fromkeys([first, *others, *(Shape(first.blocks, count) for count in warps)]))
 
@@ -53,10 +54,13 @@ def coarsened(dimensions: Sequence[Dimension], extents: Sequence[int], shape: Sh
     return replace(shape, blocks=tuple(growth.blocks))
 
 
-def tile_shapes(batches: int, extents: Sequence[int], processors: int, is_split: bool) -> list[Shape]:
+def tile_shapes(function: Function, batches: int, extents: Sequence[int], processors: int) -> list[Shape]:
     """The likeliest to be fastest come first."""
     costs: dict[Shape, float] = {}
-    for *tile, warps, stages, rate in _SPLIT_TILES if is_split else _HALF_TILES:
+    if function.takes_single_rows and extents[0] <= _FEW_ROWS:
+        for sides in _COLUMNS_OF_ONE_ROW[function.dimensions[2].is_contiguous]:
+            costs[Shape((1, *map(min, sides, map(power_of_two, extents[1:]))), 4)] = 0
+    for *tile, warps, stages, rate in _SPLIT_TILES if function.is_split else _HALF_TILES:
         rows, columns, depth = (min(side, tile_side(size)) for side, size in zip(tile, extents))
         tiles = batches * -(-extents[0] // rows) * -(-extents[1] // columns)
         shape = Shape((rows, columns, depth), min(warps, max(rows * columns // 256, 2)), stages)
@@ -88,7 +92,8 @@ class _Growth:
         self.limits = list(map(power_of_two, extents))
         self.blocks = [limit if each.kind == "whole" else 1 for each, limit in zip(dimensions, self.limits)]
 
-    def shape(self, scale: float) -> Shape:
+    def shape(self, scale: float, vector: int) -> Shape:
+        """A thread takes one vector of elements, but several of a row that is held whole, so that fewer warps meet."""
         deepest_first = list(enumerate(self.dimensions))[::-1]
         contiguous = [number for number, each in deepest_first if each.is_contiguous]
         grid, loops = ([number for number, each in deepest_first if each.kind == kind] for kind in ("grid", "loop"))
@@ -99,7 +104,10 @@ class _Growth:
         self.grow(grid, _ELEMENTWISE * scale, keep_busy=True)
         self.grow(grid, _FEWEST)
         elements = max(map(self.elements, range(len(self.blocks))), default=1)
-        return Shape(tuple(self.blocks), min(max(1, min(elements // 128, 4), elements // 256), _MAX_WARPS))
+        is_busy = programs(self.dimensions, self.extents, self.blocks) >= 2 * self.processors
+        if is_busy and any(each.kind == "whole" and each.is_contiguous for each in self.dimensions):
+            return Shape(tuple(self.blocks), min(max(elements // (32 * _OF_A_ROW), 1), _MAX_WARPS))
+        return Shape(tuple(self.blocks), min(max(1, min(elements // 128, 4), elements // (32 * vector)), _MAX_WARPS))
 
     def grow(
         self, numbers: Sequence[int], max_elements: float, widest: int = _TRITON_MAX, keep_busy: bool = False
