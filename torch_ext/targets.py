@@ -17,7 +17,8 @@ from .units import LAUNCH, WORTH_THREADS
 
 _PROGRAMS_TO_A_PROCESSOR = 4  # A GPU needs several on each, to hide the latency of memory.
 _LINUX_NAMES = {"fma3": "fma", "dot": "asimddp", **{f"avx512_{x}": f"avx512{x}" for x in ("f", "vl", "bw", "dq")}}
-_HALF_PRODUCTS = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "amx_fp16"}}
+# AVX-512 FP16 is left out: it sums in 16 bits, so no library multiplies matrices with it.
+_HALF_PRODUCTS = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"amx_fp16"}}
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Target:
     packs_weights: bool = False  # It has microkernels for the panels of weights/formats.py.
     widens_halves: bool = False  # It computes in float32, so rounding an intermediate to 16 bits only costs time.
     half_products: frozenset[str] = frozenset()  # The 16-bit types that it has instructions to multiply.
+    has_tiles: bool = False  # With AMX, bfloat16 products are several times faster than any in float32.
 
 
 def cpu_target(threads: int) -> Target:
     halves = frozenset(name for name, needed in _HALF_PRODUCTS.items() if needed & cpu_features())
-    return Target("cpp", threads, LAUNCH, WORTH_THREADS, packs_weights=True, widens_halves=True, half_products=halves)
+    traits = {"packs_weights": True, "widens_halves": True, "has_tiles": "amx_bf16" in cpu_features()}
+    return Target("cpp", threads, LAUNCH, WORTH_THREADS, half_products=halves, **traits)
 
 
 def gpu_target(processors: int) -> Target:

@@ -39,7 +39,9 @@ def _operands(on: Target, query: Tensor, key: Tensor, mask: Tensor | None, **oth
     tensors = {"query": query, "key": key, **others}
     if mask is not None:
         tensors["mask"] = broadcast(mask, (batch, heads, queries, keys))
-    require_floats(on, query.elements * keys * 2, *tensors.values())
+    require_floats(
+        on, query.elements * keys * 2 if min(hint(queries), hint(keys)) >= _FEW_KEYS else 0, *tensors.values()
+    )
     return operands_of(**{name: by_head(tensor, batch, heads) for name, tensor in tensors.items()})
 
 

@@ -10,7 +10,7 @@ from ..targets import Target
 from .building import converted
 from .registry import Unsupported
 
-_NATIVE_WORK = 1 << 21  # Multiply-adds from which half-precision instructions make up for a call to ATen.
+_NATIVE_WORK = 1 << 24  # Multiply-adds from which half-precision instructions make up for a call to ATen.
 
 
 def library_reason(library: str) -> str:
@@ -23,7 +23,7 @@ def leave_to_library(target: Target, library: str) -> None:
 
 
 def require_floats(on: Target, work: Index, *operands: Tensor | None) -> None:
-    """Declines the types that ATen multiplies better. `work` counts multiply-adds."""
+    """Declines the types that ATen multiplies better. `work` counts the multiply-adds that it would speed up."""
     for dtype in (operand.dtype for operand in operands if operand is not None):
         if dtype != torch.float32 and dtype not in HALVES:
             raise Unsupported(f"the tuned routine works in float32, not {name_of(dtype)}")

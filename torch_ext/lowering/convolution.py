@@ -196,7 +196,7 @@ def convolution(
         )
     leave_to_library(on, "cuDNN")
     wide, narrowed = (out.shape, x.shape) if transposed else (x.shape, out.shape)
-    require_floats(on, product((*narrowed, *weight.shape[1:])), x, weight, bias)
+    require_floats(on, product((*narrowed, *weight.shape[1:])) if groups == 1 else 0, x, weight, bias)
     height, width = windows(wide, narrowed, weight.shape, stride, padding, dilation)
     result = reshape((convolve_transposed if transposed else convolve)(x, weight, height, width, groups), out.shape)
     return with_bias(result, bias)

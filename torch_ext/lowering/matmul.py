@@ -20,6 +20,7 @@ from .views import narrow, permute, reshape, transpose
 
 lowers = Table()
 _PLAIN_WORK = 1 << 15  # Multiply-adds up to which plain loops beat a call to ATen.
+_NATIVE_SIDE = 32  # A thinner product is bound by memory, whatever its instructions.
 _SMALL_RESULT = 64 * 64
 _PART_DEPTH, _GPU_PART_DEPTH = 1024, 128
 
@@ -37,7 +38,7 @@ def bmm(x: Tensor, mat2: Tensor, on: Target) -> Tensor:
         return _multiply_on_gpu(x, mat2) if parts == 1 else _multiply_in_parts(x, mat2, parts, _multiply_on_gpu)
     if computed_as(x.dtype) != torch.float32 and hint(work) <= _PLAIN_WORK:
         return _multiply_plainly(x, mat2)
-    require_floats(on, work, x)
+    require_floats(on, work if min(hint(rows), hint(columns)) >= _NATIVE_SIDE else 0, x)
     parts = _depth_parts(batches * rows * columns, depth)
     return _multiply(x, mat2) if parts == 1 else _multiply_in_parts(x, mat2, parts, _multiply)
 

@@ -1,6 +1,7 @@
 """Rewrites a layer as a GEMM over packed weights. Under `freeze` the packing then moves to the prologue."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from . import operators  # noqa: F401  It defines those that are called here.
 from .formats import FORMATS, TINY, Format
 
 _COMPARED_ROWS = 256
+_PIXELS_FOR_PAIRS = 512  # Packing pairs takes longer than packing float32.
 _LARGEST_TRANSFORMED = 2.0**14  # Winograd's weights are scaled to this in float16, well inside its range.
 
 
@@ -92,23 +94,31 @@ class _Packing:
         only_moves = weight.target in (*PERMUTES, *RESHAPES, torch.ops.aten.cat.default)
         return only_moves and all(self.is_exact_in(dtype, each) for each in weight.all_input_nodes)
 
+    def is_on_tiles(self, layer: Layer) -> bool:
+        return self.target.has_tiles and layer.dtype == torch.bfloat16
+
+    def tactic_for(self, layer: Layer) -> Tactic:
+        """Winograd's method works in float32, and saves less than AMX gains."""
+        return replace(tactic_of(layer.node), winograd=0) if self.is_on_tiles(layer) else tactic_of(layer.node)
+
     def format_of(self, layer: Layer) -> Format:
-        """A copy that lasts one call, or a depthwise layer's few weights, gain nothing from 16 bits."""
-        if layer.weight not in self.frozen or layer.is_depthwise:
+        """A depthwise layer's few weights gain nothing from 16 bits, and a copy that lasts one call seldom does."""
+        repays_copy = self.is_on_tiles(layer) and layer.pixels >= _PIXELS_FOR_PAIRS
+        if not (layer.weight in self.frozen or repays_copy) or layer.is_depthwise:
             return FORMATS["float32"]
         if layer.dtype == torch.float32:
             halves = (FORMATS["float16"], FORMATS["bfloat16"]) if self.fixed and not layer.is_convolution else ()
             return next((each for each in halves if self.is_exact_in(each.storage, layer.weight)), FORMATS["float32"])
-        if tactic_of(layer.node).winograd:
+        if self.tactic_for(layer).winograd:
             return FORMATS["float16"]  # The transforms magnify rounding, for which bfloat16 has too few digits.
         format = float_format(layer.dtype, self.target)
         fills_words = layer.groups == 1 or layer.channels // layer.groups % 2 == 0
         return format if fills_words else FORMATS["bfloat16" if layer.dtype == torch.bfloat16 else "float16"]
 
     def layer(self, editor: Editor, node: Node) -> Node | None:
-        layer, tactic = layer_of(node), tactic_of(node)
+        layer = layer_of(node)
         assert layer is not None
-        format = self.format_of(layer)
+        format, tactic = self.format_of(layer), self.tactic_for(layer)
 
         def computed(read: Read) -> Tensor:
             x, weight, bias, ends = layer.operands(read)
