@@ -64,7 +64,7 @@ class Checkpoint:
         given = {name: value for name, value in (options or {}).items() if value is not None}
         if self.trusts or given.get("target") == "triton" or not isinstance(given.get("quantize"), str | None):
             return None
-        machine = current_isa().name, sorted(cpu_target(1).half_products)
+        machine = current_isa().name, sorted(cpu_target(1).half_products), cpu_target(1).has_tiles
         settings = (
             sorted(given.items()),
             self.dtype,

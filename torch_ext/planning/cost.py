@@ -29,4 +29,6 @@ def element_cost(nodes: Iterable[Scalar], points: int) -> float:
 
 def duration(work: float, rows: int, target: Target) -> float:
     """How long work takes when workers can only take whole rows of it."""
+    if target.runs_blocks:  # A GPU's workers are no fixed number, so only too few rows leave it idle.
+        return work / max(min(rows, target.workers), 1)
     return work if work < target.worth_sharing else work * math.ceil(rows / target.workers) / max(rows, 1)

@@ -35,9 +35,10 @@ def test_an_operator_against_eager(number, device, operator_database):
     from ..op_db.cases import MODES, OPERATORS, applies, judge
 
     cases = [(name, mode) for name in sorted(OPERATORS) for mode in MODES if applies(name, mode, device.type)]
-    name, mode = random.Random(1).sample(cases, 30)[number]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        outcome = judge(name, mode, max_samples=3, device=device.type)
+        for name, mode in random.Random(1).sample(cases, 60)[number::30]:  # Eager may refuse all the first's samples.
+            if (outcome := judge(name, mode, max_samples=3, device=device.type))["verdict"] != "no samples":
+                break
     assert outcome["verdict"] == "right", f"{name} in {mode}: {outcome['why']}"
 
 

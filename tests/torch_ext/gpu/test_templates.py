@@ -79,7 +79,7 @@ def test_operands_that_lie_across_each_other_are_tiled(randn):
 
 @pytest.mark.parametrize(("width", "kind"), [(96, "whole"), (5001, "loop")])
 def test_a_row_is_reduced_in_one_block_or_in_a_loop(width, kind, randn):
-    compiled = check(lambda x: F.layer_norm(x, [width]).softmax(1), randn(1100 if randn(1).is_cuda else 600, width))
+    compiled = check(lambda x: F.layer_norm(x, [width]).softmax(1), randn(600, width))
     [kernel] = kernels(compiled)
     assert set(kinds(kernel)) == {"grid", kind}
 

@@ -99,7 +99,8 @@ def test_half_precision(dtype):
 def test_large_half_precision_products_stay_in_aten_where_it_has_instructions(monkeypatch, is_native):
     monkeypatch.setattr(targets, "_HALF_PRODUCTS", {"bfloat16": {"always"}} if is_native else {})
     monkeypatch.setattr(targets, "cpu_features", lambda real=targets.cpu_features: real() | {"always"})
-    check(lambda a, b: a @ b, *torch.randn(2, 128, 128).bfloat16(), fallbacks=["mm"] * is_native)
+    check(lambda a, b: a @ b, *torch.randn(2, 256, 256).bfloat16(), fallbacks=["mm"] * is_native)
+    check(lambda a, b: a[:16] @ b, *torch.randn(2, 1024, 1024).bfloat16())  # It is bound by memory.
 
 
 def test_half_precision_products_round_once():

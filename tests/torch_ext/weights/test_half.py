@@ -55,6 +55,17 @@ def test_a_cpu_that_multiplies_bfloat16_gets_pairs(monkeypatch):
     assert routines(compiled).count("gemm_bfloat16_pairs") == 2
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_with_amx_a_convolution_gets_pairs_and_not_winograds_method(freeze, monkeypatch):
+    monkeypatch.setattr(targets, "cpu_features", lambda real=targets.cpu_features: real() | {"amx_bf16"})
+    monkeypatch.setattr(targets, "tile_refusal", lambda: "This CPU may have none.")
+    monkeypatch.setattr(targets, "_HALF_PRODUCTS", {"bfloat16": {"amx_bf16"}})
+    x = torch.randn(1, 32, 28, 28).bfloat16().contiguous(memory_format=torch.channels_last)
+    compiled = Compiled(nn.Conv2d(32, 32, 3, padding=1).bfloat16(), freeze=freeze).check(x)
+    assert "gemm_bfloat16_pairs" in routines(compiled)
+
+
 @HALVES
 @torch.no_grad()
 def test_a_program_holds_16_bits_and_a_tied_table_once(dtype, tmp_path):

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, Final
 
+import numpy as np
+
 from .device import NoRoom, Start
 
 _MOST_ARGUMENTS = 4096
@@ -52,7 +54,7 @@ class Handle:
         self.stream = 0
         self.memory = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * _MOST_ARGUMENTS)
         first = ctypes.addressof(self.memory) + _ARGUMENTS_AT
-        self.arguments = (ctypes.c_void_p * _MOST_ARGUMENTS)(*range(first, first + 8 * _MOST_ARGUMENTS, 8))
+        self.arguments = np.arange(first, first + 8 * _MOST_ARGUMENTS, 8, np.uint64).tobytes()  # Their addresses.
 
 
 _STARTS_EARLY = ctypes.create_string_buffer(struct.pack(f"={_ATTRIBUTE}", _EARLY_START, 1))
