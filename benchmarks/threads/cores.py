@@ -6,7 +6,7 @@ import functools
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -18,18 +18,7 @@ from ..machine import describe_machine
 from ..tables import Rows, print_markdown
 from ..timing import paired_speedup, take_turns_apart
 
-
-def one_token() -> workloads.Case:
-    """Two layers as wide as those of Llama 3 8B."""
-    widths = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    return workloads.random_text("Llama", "Model", 1, 1, num_hidden_layers=2, **widths)
-
-
-MODELS: dict[str, Callable[[], workloads.Case]] = {
-    **workloads.UNTRAINED,
-    "mobilenetv3-b1": workloads.INFERENCE["mobilenetv3-b1"],
-    "llama-one-token": one_token,
-}
+MODELS = [*workloads.UNTRAINED, "mobilenetv3-b1"]
 
 
 def _on(threads: int, step: Step) -> Step:
@@ -43,11 +32,10 @@ def _on(threads: int, step: Step) -> Step:
 
 def heat(name: str, counts: Sequence[int], rounds: int) -> list[float]:
     """The milliseconds on one thread, the speed-ups over that, and those over the peers on the most threads."""
-    torch.manual_seed(0)
     torch.set_num_threads(most := counts[-1])
-    model, args = MODELS[name]()
+    model, args = workloads.build(name, untrained=True)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        ours, onnx_runtime = (CONTESTANTS[who](model.eval(), args, Path(folder)) for who in ("loaded", "onnxruntime"))
+        ours, onnx_runtime = (CONTESTANTS[who](model, args, Path(folder)) for who in ("loaded", "onnxruntime"))
     steps, expected = {str(count): _on(count, ours) for count in (1, *counts)}, model(*args)
     for count, step in steps.items():
         if not (error := relative_error(step(), expected)) <= TOLERANCE:
@@ -68,7 +56,7 @@ def race(names: Sequence[str], counts: Sequence[int], rounds: int) -> Rows:
 @torch.no_grad()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.threads.cores", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 4, 8, 16])
     parser.add_argument("--rounds", type=int, default=5, help="paired ratios for each (default: %(default)s)")
     options = parser.parse_args(arguments)

@@ -6,7 +6,7 @@ It leaves out what those cores would share or gain: memory bandwidth, more cache
 import argparse
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,28 @@ from torchkiln.torch_ext.options import parse_options
 from torchkiln.torch_ext.runtime.runner import Runner, make_runner
 from torchkiln.torch_ext.toolchain import current_toolchain
 
+from .. import workloads
 from ..accuracy import TOLERANCE, relative_error
 from ..machine import describe_machine
 from ..tables import Rows, print_markdown
-from .cores import MODELS
 
 _ROUND_NANOSECONDS = 2000  # Assumed, for many threads to learn that a round has ended.
 _RUNS = 5
+
+
+def one_token() -> workloads.Case:
+    """Two layers as wide as those of Llama 3 8B."""
+    widths = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    return workloads.random_text("Llama", "Model", 1, 1, num_hidden_layers=2, **widths)
+
+
+MODELS: dict[str, Callable[[], workloads.Case]] = {
+    **{
+        name: workloads.INFERENCE[name]
+        for name in ("minilm-b1-s16", "distilbert-b1-s128", "resnet50-b1", "mobilenetv3-b1")
+    },
+    "llama-one-token": one_token,
+}
 
 
 def estimate(name: str, counts: Sequence[int]) -> list[str]:
