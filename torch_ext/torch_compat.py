@@ -667,3 +667,7 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     with _private_api():
         from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
     return model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined]

@@ -28,6 +28,7 @@ _GREEDY = (0, 1, 0, 1, 0, 0)
 class Stepper:
     """It owns the cache. One thread uses it at a time."""
 
+    @torch.inference_mode(False)  # The engine's thread writes to its tensors.
     def __init__(self, programs: Programs, pages: int) -> None:
         self.programs, description = programs, programs.description
         shape, dtype = (pages, description.page_elements), pkgutil.resolve_name(description.cache_dtype)
@@ -49,6 +50,7 @@ class Stepper:
     def touch(self, first_page: int) -> None:
         self._cache[first_page:].zero_()
 
+    @torch.inference_mode(False)
     def _grow_table(self, words: int) -> None:
         self._words = memoryview(array("i", bytes(4 * words)))
         self._table = torch.frombuffer(self._words, dtype=torch.int32)

@@ -15,6 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from ..torch_compat import has_saved_tensor_hooks
 from .gpu.device import Device
 from .gpu.launchers import allows_tf32
 from .graph_outputs import Outputs, copy_all, memory_of
@@ -24,6 +25,7 @@ from .runner import Runner
 logger = logging.getLogger("torchkiln.replay")
 
 _MAX_GRAPHS = 32  # For one plan. Further sizes run without one.
+_MAX_LENDERS = 2  # Each has memory of its own.
 _MAX_KEYS = 4096
 _MAX_CAPTURES = 4  # For one set of sizes. After that, every input but the weights is copied.
 
@@ -33,6 +35,7 @@ class Graphs(Protocol):
     replaying: AbstractContextManager[Any]
 
     def capture(self, run: Callable[[], Any], shares_memory: bool) -> tuple[Callable[[], None], Any]: ...
+    def current_stream(self) -> int: ...
     def follow_last_replay(self) -> None: ...
     def is_capturing(self) -> bool: ...
 
@@ -54,7 +57,7 @@ class _Entry:
 
     addresses: dict[int, int]  # Of the other inputs that have stayed where they were, by position.
     threads: set[int]  # Those that have run it. cuDNN sets itself up for each, and cannot do so during a capture.
-    lends: bool
+    lends_on: int | None  # The stream on which it lends what it saves, if it does.
     captures: int = 0
     replay: Callable[[], None] | None = None
     copies: dict[int, Tensor] = field(default_factory=dict)  # Of those that have moved.
@@ -94,11 +97,15 @@ class Replayer:
             if len(self.entries) < _MAX_KEYS:
                 others = ((n, x) for n, x in enumerate(inputs) if isinstance(x, Tensor) and n not in self.weights)
                 places = {n: x.data_ptr() for n, x in others if x.device == self.device}
-                self.entries[key] = _Entry(places, {threading.get_ident()}, self.facts.results is not None)
+                lenders = sum(each.lends_on is not None for each in self.entries.values())
+                lends = self.facts.results is not None and lenders < _MAX_LENDERS
+                self.entries[key] = _Entry(
+                    places, {threading.get_ident()}, self.graphs.current_stream() if lends else None
+                )
             return None
         moved = [position for position, address in entry.addresses.items() if inputs[position].data_ptr() != address]
-        if entry.outputs and entry.outputs.are_on_loan():
-            entry.lends, entry.replay, entry.outputs = False, None, None
+        if entry.lends_on is not None and not self.may_lend(entry):
+            entry.lends_on = entry.replay = entry.outputs = None
         if entry.replay and not moved:
             return entry
         if threading.get_ident() not in entry.threads:
@@ -119,6 +126,11 @@ class Replayer:
             return None
         return entry
 
+    def may_lend(self, entry: _Entry) -> bool:
+        """The last loan must be back. On another stream, as a hook may use, the device could still be reading it."""
+        is_in_order = entry.lends_on == self.graphs.current_stream() and not has_saved_tensor_hooks()
+        return is_in_order and not (entry.outputs and entry.outputs.are_on_loan())
+
     def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Instances of one class share a plan, and each gets graphs of its own."""
         weights = map(Tensor.data_ptr, map(inputs.__getitem__, self.weights))
@@ -135,8 +147,9 @@ class Replayer:
             if isinstance(x, Tensor) and position not in entry.addresses and not self.is_fixed(position, x)
         }
         placed = [entry.copies.get(position, x) for position, x in enumerate(inputs)]
-        replay, outputs = self.graphs.capture(lambda: self.run(placed[:]), not entry.lends)
-        entry.replay, entry.outputs = replay, Outputs(outputs, placed, self.facts.results if entry.lends else None)
+        lends = entry.lends_on is not None
+        replay, outputs = self.graphs.capture(lambda: self.run(placed[:]), not lends)
+        entry.replay, entry.outputs = replay, Outputs(outputs, placed, self.facts.results if lends else None)
 
     def is_fixed(self, position: int, tensor: Tensor) -> bool:
         return position in self.weights and tensor.device == self.device

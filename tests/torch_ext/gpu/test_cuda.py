@@ -137,7 +137,8 @@ def test_an_index_out_of_range_stops_the_device_as_in_eager():
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_the_engine_generates_what_the_model_does(mode):
     model, given = make("llama").cuda(), prompts(3, 18, 40)
-    engine = Engine(model, {"mode": mode})
+    with torch.inference_mode():
+        engine = Engine(model, {"mode": mode})
     for prompt, result in zip(given, engine.generate(given, 20, stop_ids=[])):
         assert_greedy(model.cpu(), prompt, result, 20)
     settings = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 1, "stop_ids": []}

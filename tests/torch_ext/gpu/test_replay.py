@@ -49,6 +49,9 @@ class Recorder(Interpreter):
     def is_capturing(self):
         return self.work is not None
 
+    def current_stream(self):
+        return 0
+
     def follow_last_replay(self):
         pass
 
@@ -77,7 +80,7 @@ def captures(device, monkeypatch):
     graphs = devices.device_for(device) if device.type == "cuda" else Recorder()
     monkeypatch.setattr(devices, "device_for", lambda _: graphs)
     made, capture = [], graphs.capture
-    monkeypatch.setattr(graphs, "capture", lambda *what: made.append(1) or capture(*what))
+    monkeypatch.setattr(graphs, "capture", lambda *what: made.append(what[1]) or capture(*what))
     return made
 
 
@@ -189,6 +192,15 @@ def test_saved_tensors_are_lent_until_a_call_finds_them_in_use(device, captures)
     assert len(captures) == before + 1
     for result, x in zip(pending, batches[5:]):
         torch.testing.assert_close(gradients(result), gradients(model(x)), rtol=1e-4, atol=1e-5)
+
+
+def test_few_sizes_lend_and_none_under_hooks(device, captures):
+    compiled = replayed(network(device), dynamic=True)
+    for rows in 2, 2, 4, 4, 5, 5:
+        compiled(torch.randn(rows, 12, device=device))
+    with torch.autograd.graph.save_on_cpu():
+        compiled(torch.randn(2, 12, device=device))
+    assert captures == [False, False, True, True]  # Whether each shares its memory.
 
 
 def test_what_may_wait_for_the_device_runs_without_a_graph(device, captures, caplog):

@@ -124,14 +124,12 @@ class Cuda:
 
     def seconds(self, run: Callable[[], None], mode: str) -> float:
         """Host and device work side by side, so the slower of them counts most. In a replay the host does nothing."""
-        with self.replaying:  # Waiting for the device would end another thread's capture.
-            try:
-                run()
-            except NoRoom:
-                return math.inf
-            self.synchronize()
-            calls = min(math.ceil(_LAP_SECONDS / _lap(run, 1)[0]), _MOST_CALLS)
-            device, host = map(min, zip(*(_lap(run, calls) for _ in range(_LAPS))))
+        try:
+            run()
+        except NoRoom:
+            return math.inf
+        calls = min(math.ceil(_LAP_SECONDS / _lap(run, 1)[0]), _MOST_CALLS)
+        device, host = map(min, zip(*(_lap(run, calls) for _ in range(_LAPS))))
         return device if mode == "reduce-overhead" else math.hypot(device, host)
 
     def synchronize(self) -> None:
@@ -179,9 +177,12 @@ class Cuda:
             stop_allocating_to_pool(self.index, pool)
         self._record(lambda: torch.zeros(1, device=torch.device("cuda", self.index)), torch.cuda.graph_pool_handle())
 
+    def current_stream(self) -> int:
+        return int(raw_cuda_stream(self.index))
+
     def follow_last_replay(self) -> None:
         last = self._last_replay
-        if last is None or last.cuda_stream != raw_cuda_stream(self.index):
+        if last is None or last.cuda_stream != self.current_stream():
             stream = self._last_replay = torch.cuda.current_stream(self.index)
             if last is not None:
                 stream.wait_stream(last)

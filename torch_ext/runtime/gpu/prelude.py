@@ -98,7 +98,7 @@ def _leading_bits(x: tl.tensor) -> tl.tensor:
 
 @jit
 def split(x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Three bfloat16 of one sign that add up to a float32 exactly.
+    """Three bfloat16 of one sign that add up to a float32, exactly if it is 1e-33 or more in size.
 
     Infinity and NaN end up in the last alone. That meets only the other operand's first, which is zero only for zero.
     """
