@@ -670,4 +670,4 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -15,12 +15,14 @@ from ..graph.nodes import argument, first_input
 from ..graph.pipeline import Pass
 from ..graph.primitives import in_type_of, kiln
 from ..graph.tracing import Read, emit_traced
+from ..graph.values import value_of
 from ..graph.views import PERMUTES, RESHAPES
 from ..targets import Target
 from . import operators  # noqa: F401  It defines those that are called here.
 from .formats import FORMATS, TINY, Format
 
 _COMPARED_ROWS = 256
+_ROWS_TO_PACK = range(8, 129)
 _PIXELS_FOR_PAIRS = 512  # Packing pairs takes longer than packing float32.
 _LARGEST_TRANSFORMED = 2.0**14  # Winograd's weights are scaled to this in float16, well inside its range.
 
@@ -136,6 +138,27 @@ class _Packing:
 
         return emit_traced(editor, computed, at_any_size=True)
 
+    def live_linear(self, editor: Editor, node: Node) -> Node | None:
+        """AMX reads one operand as plain rows. So weights stay where they lie, and the few activations are packed."""
+        layer = layer_of(node)
+        if not (layer and layer.is_linear and self.is_on_tiles(layer)) or tactic_of(node).routine != "plain":
+            return None
+        rows, weight = value_of(layer.x).shape[0], value_of(layer.weight)
+        lies_in_rows = layer.depth % 2 == 0 and weight.stride() == (1, layer.depth)
+        if not (lies_in_rows and isinstance(rows, int) and rows in _ROWS_TO_PACK and layer.filters >= rows):
+            return None
+        format = FORMATS["bfloat16-pairs"]
+
+        def computed(read: Read) -> Tensor:
+            x, weight, bias, _ = layer.operands(read)
+            sums = kiln.packed_gemm(
+                as_pixels(weight.t()), format.pack(x), format.name, rows, *layer.window, 1, 0, [0] * 3, None
+            )
+            y = sums[0, 0].t().clone(memory_format=torch.contiguous_format)
+            return as_result(layer, y[None, None], bias, x)
+
+        return emit_traced(editor, computed, at_any_size=True)
+
     def tied_table(self, editor: Editor, node: Node) -> Node | None:
         layer = tied_layer(first_input(node))
         if not layer or tactic_of(layer.node).routine != "packed" or self.format_of(layer).storage == torch.float32:
@@ -159,5 +182,6 @@ def packer(target: Target, fixed: Mapping[int, Tensor]) -> Pass:
         packing = _Packing(target, Frozen(editor.graph), {inputs[n]: weight for n, weight in fixed.items()})
         editor.apply([Rule("share_table", packing.tied_table, frozenset({torch.ops.aten.embedding.default}))])
         editor.apply([Rule("pack_layer", packing.layer, frozenset(LAYERS), lambda x: tactic_of(x).routine == "packed")])
+        editor.apply([Rule("pack_activations", packing.live_linear, frozenset(LAYERS))])
 
     return pack_weights

@@ -55,12 +55,24 @@ def test_a_cpu_that_multiplies_bfloat16_gets_pairs(monkeypatch):
     assert routines(compiled).count("gemm_bfloat16_pairs") == 2
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-@torch.no_grad()
-def test_with_amx_a_convolution_gets_pairs_and_not_winograds_method(freeze, monkeypatch):
+@pytest.fixture
+def _plan_for_amx(monkeypatch):
     monkeypatch.setattr(targets, "cpu_features", lambda real=targets.cpu_features: real() | {"amx_bf16"})
     monkeypatch.setattr(targets, "tile_refusal", lambda: "This CPU may have none.")
     monkeypatch.setattr(targets, "_HALF_PRODUCTS", {"bfloat16": {"amx_bf16"}})
+
+
+@torch.no_grad()
+def test_with_amx_live_weights_meet_packed_activations(_plan_for_amx):
+    model, x = perceptron().bfloat16(), torch.randn(19, 70).bfloat16()
+    compiled = Compiled(model).check(x)
+    model[0].weight.neg_()
+    assert "gemm_bfloat16_pairs" in routines(compiled.check(x))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_with_amx_a_convolution_gets_pairs_and_not_winograds_method(freeze, _plan_for_amx):
     x = torch.randn(1, 32, 28, 28).bfloat16().contiguous(memory_format=torch.channels_last)
     compiled = Compiled(nn.Conv2d(32, 32, 3, padding=1).bfloat16(), freeze=freeze).check(x)
     assert "gemm_bfloat16_pairs" in routines(compiled)

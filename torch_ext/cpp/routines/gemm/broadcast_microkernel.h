@@ -103,7 +103,7 @@ struct Broadcast {
 // A K group is two rows of 16 numbers. Winograd's method has these weights too.
 struct InFloat16 : InFloat32 {
   static constexpr int words = 2, column_bytes = 2;
-  static constexpr int widened_rows = 128;
+  static constexpr int widened_rows = lane_count >= 16 ? 48 : 128;  // Intel converts on the ports that multiply.
 
   static KILN_INLINE Words weights(const char* group, int word) {
     return (Words)load<lane_count>((const Half*)group + word * panel_width);
