@@ -38,7 +38,8 @@ class Target:
 
 def cpu_target(threads: int) -> Target:
     halves = frozenset(name for name, needed in _HALF_PRODUCTS.items() if needed & cpu_features())
-    traits = {"packs_weights": True, "widens_halves": True, "has_tiles": "amx_bf16" in cpu_features()}
+    has_tiles = "bfloat16" in halves and "amx_bf16" in cpu_features()
+    traits = {"packs_weights": True, "widens_halves": True, "has_tiles": has_tiles}
     return Target("cpp", threads, LAUNCH, WORTH_THREADS, half_products=halves, **traits)
 
 

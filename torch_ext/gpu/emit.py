@@ -63,15 +63,15 @@ class _Emitter:
         call, shape = library_call(self.kernel), (problem.batches, problem.rows, problem.columns)
         self.used.update(self.parameters.name(view.buffer) for view in (*call.operands, call.result) if view)
         unfinished = None if call.result else Buffer(shape, problem.dtype, strides=dense_strides(shape))
-        has_tiles = problem.dtype != torch.float64
-        packed = packed_buffer(self.kernel) if has_tiles else None
+        has_kernel = problem.dtype != torch.float64
+        packed = packed_buffer(self.kernel) if has_kernel else None
         self.scratch = list(filter(None, (unfinished, packed)))
         finish = pack = fused = None
         if unfinished:
             finish = self.draft(self.plain_loops(unfinished), "finish")
         if packed:
             pack = self.draft(PackWriter(self.kernel, self.parameters, packed).write(), "pack")
-        if has_tiles:
+        if has_kernel:
             writer = MatmulWriter(self.kernel, self.parameters, self.private, packed)
             fused = replace(self.draft(writer.write(), problem.routine), batches=self.size(problem.batches))
             fused = replace(fused, is_split=problem.dtype == torch.float32, takes_single_rows=packed is None)

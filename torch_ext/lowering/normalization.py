@@ -167,8 +167,12 @@ def frozen_batch_norm(
 ) -> list[Tensor]:
     floor = number(eps, x.dtype)
     scale = elementwise(lambda variance: rsqrt(variance + floor), _by_channel(running_var, x))
-    unused = [filled(result.shape, 0, result.dtype) for result in out[1:]]
-    return [_normalize_channels(x, _by_channel(running_mean, x), scale, weight, bias), *unused]
+    mean = _by_channel(running_mean, x)
+    statistics = (  # A GPU returns them. On a CPU they are empty.
+        filled(result.shape, 0, result.dtype) if 0 in result.shape else reshape(each, result.shape)
+        for each, result in zip((mean, scale), out[1:])
+    )
+    return [_normalize_channels(x, mean, scale, weight, bias), *statistics]
 
 
 @lowers(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats)

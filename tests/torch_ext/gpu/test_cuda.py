@@ -150,3 +150,8 @@ def test_a_thread_that_has_not_used_the_gpu_can_call():
     compiled(x)
     with ThreadPoolExecutor(1) as other:
         assert_close(other.submit(compiled, x).result(), x.softmax(0))
+
+
+def test_batch_norm_in_evaluation_returns_its_statistics():
+    x, (mean, variance) = torch.randn(4, 3, 5).cuda(), torch.rand(2, 3).cuda()
+    Compiled(lambda x: torch.native_batch_norm(x, None, None, mean, variance, False, 0.1, 1e-5)).check(x)
