@@ -12,12 +12,13 @@ import torch
 
 from ..tables import print_markdown
 from .checkout import ROOT, stand_in_for_install
-from .workloads import NAMES
+from .workloads import NAMES, SUITES
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME", help=", ".join(NAMES))
+    choices = [*SUITES, *NAMES]
+    parser.add_argument("--only", nargs="+", choices=choices, default=NAMES, metavar="NAME", help=", ".join(choices))
     parser.add_argument("--rounds", type=int, help="paired ratios a workload (default: 20, or 1 in a rehearsal)")
     parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
     parser.add_argument("--rehearse", action="store_true", help="try this command on a CPU; the times mean nothing")
@@ -39,7 +40,8 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
     failures: list[str] = []
     place = "cpu" if options.rehearse else "cuda"
     rounds = options.rounds or (1 if options.rehearse else 20)
-    print_markdown(race(options.only, place, rounds, tests.wait if tests else lambda: None, failures))
+    names = [name for each in options.only for name in SUITES.get(each, [each])]
+    print_markdown(race(names, place, rounds, tests.wait if tests else lambda: None, failures))
     failures += ["The tests failed."] if tests and tests.wait() else []
     device = "Triton's interpreter" if options.rehearse else torch.cuda.get_device_name()
     print(f"\n{device}, torch {torch.__version__}, {time.perf_counter() - started:.0f} s in all", *failures, sep="\n")

@@ -30,7 +30,8 @@ MODELS: dict[str, tuple[Callable[[], workloads.Case], int]] = {
 }
 HALVES = [f"{name}-bfloat16" for name in ("minilm", "distilgpt2", "resnet50")]
 ENGINE = "engine-step"
-NAMES = [*MODELS, *HALVES, ENGINE, *ALGEBRA]
+SUITES = {"models": [*MODELS, *HALVES, ENGINE], "algebra": list(ALGEBRA)}
+NAMES = [name for names in SUITES.values() for name in names]
 
 
 def build(name: str, device: torch.device) -> Case:

@@ -20,6 +20,7 @@ from torchkiln.torch_ext.runtime.gpu.launchers import Binding
 from torchkiln.torch_ext.runtime.gpu.records import Product
 
 from ..harness import Compiled
+from .test_templates import pooling_gradient
 
 pytestmark = pytest.mark.slow
 
@@ -115,6 +116,10 @@ def test_a_convolution_feeds_tensor_cores_by_copies_of_whole_vectors(dtype):
     ptx = ptx_of(lambda x, w: F.conv2d(x, w, padding=1).relu(), x, torch.empty(128, 64, 3, 3, dtype=dtype))
     assert "wgmma.mma_async" in ptx and ".tf32" not in ptx
     assert "cp.async.cg" in ptx and "cp.async.ca" not in ptx and "ld.global" not in ptx
+
+
+def test_ptxas_gets_no_packed_integers():
+    assert not re.search("[su]16x2", ptx_of(pooling_gradient, torch.empty(2, 2, 6, 6, dtype=torch.bfloat16)))
 
 
 def test_every_candidate_of_auto_tuning_builds():

@@ -115,6 +115,15 @@ def test_gathers_and_scatters(randn, device):
     check(function, randn(11, 24).requires_grad_(), rows, randn(200, 24).requires_grad_())
 
 
+def pooling_gradient(x):
+    pooled, indices = F.max_pool2d_with_indices(x, 3, padding=1)
+    return torch.ops.aten.max_pool2d_with_indices_backward(torch.ones_like(pooled), x, 3, 3, 1, 1, False, indices)
+
+
+def test_indices_that_fit_16_bits(randn):
+    check(pooling_gradient, randn(2, 2, 6, 6, dtype=torch.bfloat16), exact=True)
+
+
 def test_scans(randn):
     check(lambda x: (x.cumsum(1), x.cumsum(0)), randn(70, 5000))
 

@@ -1,6 +1,7 @@
 """From a function's source to a cubin. It needs no GPU, and Triton keeps what it builds in a cache of its own."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from ...system import usable_cores
 from . import prelude
@@ -35,6 +36,13 @@ _OPTIONS = {
     "debug": True,  # Or assertions are left out.
     "sanitize_overflow": False,  # Integers wrap.
 }
+# ptxas 12.8 and 12.9 can lose the constant of an addition of two packed 16-bit integers. So they get one at a time.
+_PACKED_INTEGERS = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+(\S+), (\S+), (\S+);")
+_IN_HALVES = (
+    r"{ .reg .b16 a<2>, b<2>; mov.b32 {a0, a1}, \4; mov.b32 {b0, b1}, \5; "
+    r"\1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }"
+)
+triton.knobs.compilation.store_binary_only = False  # Or there would be no PTX to look at.
 # Triton parses Python, which older interpreters cannot do in two threads at once (CPython's issue 106905).
 _CAN_BUILD_IN_THREADS = sys.version_info >= (3, 11, 8)
 
@@ -67,7 +75,13 @@ def build(function: Function, variant: Variant, capability: int) -> CompiledKern
         attrs={(number,): [["tt.divisibility", 16]] for number, holds in enumerate(variant.multiples) if holds},
     )
     options = {**_OPTIONS, "num_warps": variant.shape.warps, "num_stages": variant.shape.stages}
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    target = GPUTarget("cuda", capability, 32)
+    kernel = triton.compile(source, target=target, options=options)
+    ptx, count = _PACKED_INTEGERS.subn(_IN_HALVES, kernel.asm["ptx"])
+    if count:
+        backend = make_backend(target)
+        kernel.asm.update(ptx=ptx, cubin=backend.make_cubin(ptx, {}, backend.parse_options(options), capability))
+    return kernel
 
 
 class Builder:

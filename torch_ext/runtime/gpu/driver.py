@@ -54,7 +54,7 @@ class Handle:
         self.stream = 0
         self.memory = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * _MOST_ARGUMENTS)
         first = ctypes.addressof(self.memory) + _ARGUMENTS_AT
-        self.arguments = np.arange(first, first + 8 * _MOST_ARGUMENTS, 8, np.uint64).tobytes()  # Their addresses.
+        self.arguments = np.arange(first, first + 8 * _MOST_ARGUMENTS, 8, dtype="u8").tobytes()  # Their addresses.
 
 
 _STARTS_EARLY = ctypes.create_string_buffer(struct.pack(f"={_ATTRIBUTE}", _EARLY_START, 1))
@@ -65,7 +65,7 @@ def load_kernel(kernel: Any, most_shared_bytes: int) -> ctypes.c_void_p:
     shared, module, function = kernel.metadata.shared, ctypes.c_void_p(), ctypes.c_void_p()
     if shared > most_shared_bytes:
         raise NoRoom(f"{kernel.name} needs {shared} bytes of shared memory, and this GPU has {most_shared_bytes}.")
-    call("cuModuleLoadData", ctypes.byref(module), kernel.kernel)
+    call("cuModuleLoadData", ctypes.byref(module), kernel.asm["cubin"])
     call("cuModuleGetFunction", ctypes.byref(function), module, kernel.name.encode())
     if shared > _DEFAULT_SHARED_BYTES:
         call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared)
