@@ -119,6 +119,7 @@ nav:
       - benchmarks/weights.md
       - benchmarks/algebra.md
       - benchmarks/threads.md
+      - benchmarks/gpu.md
       - benchmarks/generation.md
       - benchmarks/tuning.md
       - benchmarks/echoing.md

@@ -19,6 +19,8 @@ def describe_machine() -> dict[str, str]:
         "compiler": compiler.version if compiler else "none",
         "Python": platform.python_version(),
     }
+    if torch.cuda.is_available():
+        facts["GPU"] = torch.cuda.get_device_name()
     for package in ("torch", "torchkiln", "transformers", "timm"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)

@@ -55,6 +55,8 @@ def with_stored_tables(page: str) -> str:
         lines = [_line(heading), "|---|" + "--:|" * (len(heading) - 1)]
         lines += [_line([name, *map(_rounded, cells)]) for name, *cells in rows]
         machine = "{CPU}, {ISA}, torch {torch}".format(**result["machine"])
+        if place["command"].startswith("gpu"):
+            machine = f"{result['machine']['GPU']} beside {machine}"
         return "\n".join([place[1], *lines, "", f"*`python -m benchmarks.{place['command']}` on {machine}.*", place[4]])
 
     return _PLACE.sub(fill, page)

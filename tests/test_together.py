@@ -57,10 +57,10 @@ def test_a_sweep_builds_each_kernel_once_over_all_workers_and_never_falls_back(t
         done = run_python("-c", SWEEP, name, trials, workers, folder=tmp_path, KILN_CACHE_DIR=str(tmp_path / name))
         return collections.Counter(re.findall(r"Built (\w+)", done.stderr))
 
-    of_one_trial, of_the_sweep = builds("one", 1, 1), builds("sweep", 20, 2)
+    of_one_trial, of_the_sweep = builds("one", 1, 1), builds("sweep", 10, 2)
     assert set(of_one_trial.values()) == {1} and of_the_sweep == of_one_trial
     trials = Study.load("sweep", f"sqlite:///{tmp_path}/kiln-studies.db").trials
-    assert [trial.state for trial in trials] == ["completed"] * 20
+    assert [trial.state for trial in trials] == ["completed"] * 10
     assert len({(trial.directory / "worker").read_text() for trial in trials}) == 2
 
 

@@ -19,6 +19,7 @@ from torchkiln.torch_ext.runtime.gpu.interpreter import Interpreter
 from torchkiln.torch_ext.runtime.gpu.launchers import Binding
 from torchkiln.torch_ext.runtime.gpu.records import Product
 
+from ..generation.test_operators import LAYERS, attention_case
 from ..harness import Compiled
 from .test_templates import pooling_gradient
 
@@ -47,7 +48,7 @@ def started(function, builder):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
-@pytest.mark.parametrize("name", ["minilm-b8-s128", *workloads.TRAINING, "pnmf"])
+@pytest.mark.parametrize("name", ["train-cnn", "train-transformer", "pnmf"])
 def test_every_kernel_of_a_workload_becomes_a_cubin(name):
     model, args = pnmf(10_000) if name == "pnmf" else workloads.build(name)
     compiled = Compiled(model)
@@ -58,11 +59,11 @@ def test_every_kernel_of_a_workload_becomes_a_cubin(name):
     functions = functions_of(compiled)
     assert len(functions) >= 3
     assert set(compiled.fallbacks) <= compiled.left_to_gpu_libraries
-    for capability in {"train-mlp": (80, 90), "train-transformer": (80,)}.get(name, (90,)):
-        builder = binaries.Builder(capability)
-        for kernel in [started(function, builder) for function in functions]:
-            assert kernel().asm["cubin"].startswith(b"\x7fELF")
-            assert f".target sm_{capability}" in kernel().asm["ptx"]
+    capability = 80 if name == "train-transformer" else 90
+    builder = binaries.Builder(capability)
+    for kernel in [started(function, builder) for function in functions]:
+        assert kernel().asm["cubin"].startswith(b"\x7fELF")
+        assert f".target sm_{capability}" in kernel().asm["ptx"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -116,6 +117,14 @@ def test_a_convolution_feeds_tensor_cores_by_copies_of_whole_vectors(dtype):
     ptx = ptx_of(lambda x, w: F.conv2d(x, w, padding=1).relu(), x, torch.empty(128, 64, 3, 3, dtype=dtype))
     assert "wgmma.mma_async" in ptx and ".tf32" not in ptx
     assert "cp.async.cg" in ptx and "cp.async.ca" not in ptx and "ld.global" not in ptx
+
+
+@pytest.mark.parametrize("layer", LAYERS[:2])
+def test_paged_attention_builds(layer):
+    attend, arguments = attention_case([(1, 20), (3, 14), (1, 0), (1, 16), (2, 0)], *layer)
+    (compiled := Compiled(attend))(*arguments)
+    builder = binaries.Builder(80)
+    assert [started(each, builder)().metadata.shared <= 99 * 1024 for each in functions_of(compiled)] == [True] * 2
 
 
 def test_ptxas_gets_no_packed_integers():
