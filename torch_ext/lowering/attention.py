@@ -49,12 +49,17 @@ def _factor(scale: float | None, features: Index) -> Scalar:
     return rsqrt(number(features, torch.float32)) if scale is None else number(scale, torch.float32)
 
 
-def _result_by_position(problem: Attention, batch: Index, heads: Index) -> Buffer:
-    """[batch, position, head, feature], which the projection that follows attention reads in place."""
+def _attended(problem: Attention, query: Tensor) -> tuple[Buffer, Tensor]:
+    """Heads lie side by side, as the next projection reads them. Only beside a dense query do they not, as in eager."""
+    batch, heads = query.shape[:2]
+    if query.whole and query.whole.strides == dense_strides(query.shape):
+        result = result_of(problem)
+        return result, reshape(result.read(), (batch, heads, problem.rows, problem.columns))
     axes, (matrix, row, column) = domain((problem.batches, problem.rows, problem.columns))
     stage = Stage(axes, (matrix // heads, row, matrix % heads, column), TileElement(matrix, row, column))
     shape = batch, problem.rows, heads, problem.columns
-    return Buffer(shape, problem.dtype, [stage], problem, strides=dense_strides(shape))
+    result = Buffer(shape, problem.dtype, [stage], problem, strides=dense_strides(shape))
+    return result, permute(result.read(), (0, 2, 1, 3))
 
 
 def side_result(result: Buffer, shape: Shape) -> Buffer:
@@ -80,8 +85,7 @@ def attention(
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
     operands, factor = _operands(on, query, key, attn_mask, value=value), _factor(scale, features)
     problem = Attention(batch * heads, queries, value.shape[3], operands, keys, features, is_causal, factor)
-    result = _result_by_position(problem, batch, heads)
-    results = [permute(result.read(), (0, 2, 1, 3))]
+    result, *results = _attended(problem, query)
     if out[1] is not None:
         logsumexp = side_result(result, (batch, heads, queries))
         results.append(Tensor(logsumexp.shape, torch.float32, logsumexp.read().at))
@@ -155,7 +159,7 @@ def attention_on_gpu(
     sizes = batch * heads, queries, columns, operands, keys, features
     problem = FlexAttention(*sizes, is_causal, number(1, torch.float32), _TILE, _TILE, dtype=query.dtype)
     problem.score_mod = Stage(axes, at, score)
-    return [permute(_result_by_position(problem, batch, heads).read(), (0, 2, 1, 3))]
+    return [_attended(problem, query)[1]]
 
 
 @lowers(*GPU_ATTENTION[1::2])

@@ -29,6 +29,10 @@ ONE_KERNEL = {
     "matmul with bias, activation and residual": (lambda x, w, r, y: F.gelu(F.linear(x, w, r)) + y, X, WEIGHT, ROW, Y),
     "batched matmul": (lambda x: (x @ x.mT / 8).tanh(), X.view(10, 30, 70)),
     "attention": (lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True) * 2, X.view(2, 3, 50, 70)),
+    "attention between projections": (
+        lambda x: F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).flatten(2) * 2,
+        X.view(2, 50, 3, 70),
+    ),
     "transpose": (lambda x, r: (x.permute(0, 2, 1) * 2 + r).contiguous(), finite(3, 70, 211), ROW),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1).relu() + x, X.view(1, 3, 100, 70), finite(3, 3, 3, 3)),
 }
