@@ -35,7 +35,7 @@ NAMES = [name for names in SUITES.values() for name in names]
 
 
 def build(name: str, device: torch.device) -> Case:
-    """On a CPU, where Triton is interpreted, a model gets a batch of two and a formula the corners of its operands."""
+    """On a CPU, where Triton is interpreted, a model gets two small examples and a formula its operands' corners."""
     torch.manual_seed(0)
     if name in ALGEBRA:
         function, args = ALGEBRA[name]()
@@ -46,6 +46,10 @@ def build(name: str, device: torch.device) -> Case:
         return model.bfloat16(), tuple(each.bfloat16() if each.is_floating_point() else each for each in args)
     make, batch = MODELS[name]
     model, args = make()
+    if device.type != "cuda" and isinstance(model, workloads.FirstOutput):
+        args = tuple(each[:, -16:] for each in args)
+    elif device.type != "cuda" and args[0].shape[-1] == 224:
+        args = (args[0][..., :32, :32],)
     rows = torch.arange(batch if device.type == "cuda" else 2)
     return model.to(device), tuple(each[rows % len(each)].to(device) for each in args)
 
