@@ -117,7 +117,7 @@ def problems():
     found = list(extremes())
     for format in FORMATS.values():
         found += [product(format, rows, 4 * size(80), size(100)) for rows in range(1, 14)]
-        found += [product(format, *sizes) for sizes in ((1, 2560, 70), (100, 1152, 40), (230, 64, 300))]
+        found += [product(format, *sizes) for sizes in ((1, 2560, 70), (1, 640, 1150), (100, 1152, 40), (230, 64, 300))]
         found += [product(format, rows, 200, 40) for rows in (16, 17, 33, 47)]
         found += [product(format, 30, 128, 40, ends=[0, 9, 9, 10, 28])]
         found += [random_convolution(format) for _ in range(0 if format.rotates else 12)]

@@ -14,6 +14,7 @@ struct InFloat32 {
   static constexpr int other_registers = 1;   // and those beside weights and sums.
   static constexpr bool has_offset = false;   // Each sum is off by what a row of zeros would give.
   static constexpr int widened_rows = 0;      // From so many, decoding a panel once beats decoding it in each tile.
+  static constexpr decltype(Microkernel::prepare) prepare = nullptr;
 
   // The weights that meet one word of a K group.
   static KILN_INLINE Words weights(const char* group, int) { return load<lane_count>((const int32_t*)group); }
@@ -62,10 +63,14 @@ struct Broadcast {
         stream_weights<Rows, group_bytes>(weights, offset);
         _Pragma("GCC unroll 32") for (int word = 0; word < words; ++word) {
           Words vectors[Vectors];
-          KILN_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = Arithmetic::weights(weights[v] + offset, word);
+          const auto read = [&](int v) { vectors[v] = Arithmetic::weights(weights[v] + offset, word); };
+          KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+            if (Rows > 1) read(v);
+          }
           KILN_UNROLL for (int r = 0; r < all_rows; ++r) {
             const Words element = r < Rows ? splat<lane_count>(load(rows[r % Rows] + k + word)) : Words{};
             KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+              if (Rows == 1 && r == 0) read(v);  // One row has more vectors than there are registers to hold.
               totals[word % sets][r][v] = Arithmetic::multiply_add(totals[word % sets][r][v], element, vectors[v]);
             }
           }
@@ -95,7 +100,7 @@ struct Broadcast {
     }
   }
 
-  static constexpr decltype(Microkernel::prepare) prepare = nullptr;
+  static constexpr decltype(Microkernel::prepare) prepare = Arithmetic::prepare;
   static constexpr int widened_rows = Arithmetic::widened_rows;
   static constexpr decltype(Microkernel::widen) widen = widened_rows ? widen_panel : nullptr;
 };

@@ -122,7 +122,8 @@ template <int Bits, class Dots>
 struct Grouped {
   static constexpr bool splits_bytes = Bits == 8 && !Dots::takes_bytes;
   static constexpr int sums_a_row = 1 + splits_bytes;
-  static constexpr int distance = streaming_distance * (Bits == 4 ? 2 : 1);  // Measured on Zen 3.
+  template <int Rows>
+  static constexpr int distance = streaming_distance * (Bits == 4 && Rows > 1 ? 2 : 1);  // Measured on Zen 3.
   static constexpr int input_words = 2 * group_size, left_words = 2 * prepared_words, groups_a_step = 1, widened_rows = 0;
   static constexpr int group_bytes = (1 + 2 * Bits) * line_bytes, column_bytes = 4;
   static constexpr int widest = splits_bytes && register_count == 16 ? 1 : panel_vectors;
@@ -137,42 +138,53 @@ struct Grouped {
   template <int Rows, int Vectors>
   static KILN_NOINLINE void tile(const View<float>& left, const char* const* columns, const Sums& sums,
                                  Prefetcher& upcoming) {
+    constexpr int together = lesser(Vectors, panel_vectors);  // One row has more vectors than fit the registers.
     const float* rows[Rows];
-    const char* weights[Vectors];
+    const char* weights[Vectors / together][together];
     Floats totals[Rows][Vectors] = {};
-    KILN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = columns[v];
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v / together][v % together] = columns[v];
     KILN_UNROLL for (int r = 0; r < Rows; ++r) keep_in_register(rows[r] = left.data + r * left.row_stride);
-    for (int64_t k = 0, offset = 0; k < left.columns; offset += group_bytes) {
+    for (int64_t k = 0, offset = 0; k < left.columns; offset += group_bytes, keep_in_register(k += left_words)) {
       upcoming.step();
-      stream_weights<Rows, line_bytes, distance>(weights, offset);
-      KILN_UNROLL for (int half = 0; half < 2; ++half, keep_in_register(k += prepared_words)) {
-        Words dots[Rows][Vectors][sums_a_row] = {};
-        KILN_UNROLL for (int word = 0; word < Bits; word += Bits == 6 ? 3 : 1) {
-          const int64_t at = offset + (1 + half * Bits + word) * line_bytes;
-          if constexpr (Bits == 6) {
-            add_three_words(dots, rows, k + word / 3 * 4, weights, at);
-          } else {
-            add_word(dots, rows, k, word, weights, at);
-          }
-        }
-        KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
-          const Words header = load<lane_count>((const int32_t*)(weights[v] + offset)) >> 16 * half;
-          // Scaled down, so that the sums overflow no sooner than the result does.
-          const Floats scale = cast<float>(header & 255) * 0x1p-16f;
-          const Floats zero = cast<float>((header >> 8 & 255) - (Bits == 8 ? Dots::shift : 0));
-          KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-            Words dot = Bits == 6 ? dots[r][v][0] : Dots::template total<1>(dots[r][v][0]);
-            if constexpr (splits_bytes) dot += Dots::template total<16>(dots[r][v][1]);
-            const Floats centred = fma(zero, splat<lane_count>(rows[r][k + sum_word]), cast<float>(dot));
-            totals[r][v] = fma(centred * scale, splat<lane_count>(rows[r][k + step_word]), totals[r][v]);
-          }
-        }
+      KILN_UNROLL for (int v = 0; v < Vectors; v += together) {
+        add_group(totals, v, rows, k, weights[v / together], offset);
+        if constexpr (Vectors > together) asm("" : : : "memory");  // Loading the row again spares registers.
       }
     }
     store_tile<Rows>(totals, sums);
   }
 
  private:
+  template <int Rows, int AllVectors, int Vectors>
+  static KILN_INLINE void add_group(Floats (&totals)[Rows][AllVectors], int first, const float* (&rows)[Rows], int64_t k,
+                                    const char* (&weights)[Vectors], int64_t offset) {
+    stream_weights<Rows, line_bytes, distance<Rows>>(weights, offset);
+    KILN_UNROLL for (int half = 0; half < 2; ++half, k += prepared_words) {
+      Words dots[Rows][Vectors][sums_a_row] = {};
+      KILN_UNROLL for (int word = 0; word < Bits; word += Bits == 6 ? 3 : 1) {
+        const int64_t at = offset + (1 + half * Bits + word) * line_bytes;
+        if constexpr (Bits == 6) {
+          add_three_words(dots, rows, k + word / 3 * 4, weights, at);
+        } else {
+          add_word(dots, rows, k, word, weights, at);
+        }
+      }
+      KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Words header = load<lane_count>((const int32_t*)(weights[v] + offset)) >> 16 * half;
+        // Scaled down, so that the sums overflow no sooner than the result does.
+        const Floats scale = cast<float>(header & 255) * 0x1p-16f;
+        const Floats zero = cast<float>((header >> 8 & 255) - (Bits == 8 ? Dots::shift : 0));
+        KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+          Words dot = Bits == 6 ? dots[r][v][0] : Dots::template total<1>(dots[r][v][0]);
+          if constexpr (splits_bytes) dot += Dots::template total<16>(dots[r][v][1]);
+          const Floats centred = fma(zero, splat<lane_count>(rows[r][k + sum_word]), cast<float>(dot));
+          Floats& total = totals[r][first + v];
+          total = fma(centred * scale, splat<lane_count>(rows[r][k + step_word]), total);
+        }
+      }
+    }
+  }
+
   // In 6 bits, three words hold twelve weights in their bytes' low bits, and the next four in what is left.
   // Only two pairs of such products fit 16 bits.
   template <int Rows, int Vectors>
@@ -202,7 +214,7 @@ struct Grouped {
                                    int word, const char* (&weights)[Vectors], int64_t offset) {
     constexpr int parts = Bits == 4 || splits_bytes ? 2 : 1;
     Words levels[Vectors][parts];
-    stream_weights<Rows, line_bytes, distance>(weights, offset);  // A whole group's at once would stall the arithmetic.
+    stream_weights<Rows, line_bytes, distance<Rows>>(weights, offset);  // A whole group's at once would stall arithmetic.
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
       const Words bytes = load<lane_count>((const int32_t*)(weights[v] + offset));
       levels[v][0] = parts == 1 ? Dots::whole(bytes) : bytes & 0x0f0f0f0f;

@@ -10,6 +10,8 @@ namespace kiln {
 constexpr int64_t weights_budget = 128 * 1024;  // Bytes.
 constexpr int64_t pixels_budget = (lane_count >= 16 ? 384 : 256) * 1024 / sizeof(float);
 constexpr int64_t widest_block = 256;
+// One row reads each weight once, so its blocks need fit no cache. Its streams start cold in each.
+constexpr int64_t row_budget = 1024 * 1024, widest_row_block = 1024;
 constexpr int64_t min_block_rows = 192;  // Each block of rows reads the weights again.
 
 // These two may write up to a vector past the end.
@@ -80,9 +82,10 @@ class PackedGemmRunner {
                        kernel.depth_unit);
     // A few rows go down each panel to its end, so that the weights are read in the order that they lie.
     block_depth = rows <= streaming_rows ? depth : chain;
-    const int64_t run = greater((rows == 1 ? gemv_vectors : widest_tile(problem)) * lane_count, panel_width);
-    const int64_t fitting = weights_budget * panel_width / (chain * group_bytes);
-    block_columns = even_piece(columns, clamped(fitting, run, widest_block) / run * run, run);
+    const int64_t run = rows == 1 ? gemv_columns : greater(widest_tile(problem) * lane_count, panel_width);
+    const int64_t fitting = rows == 1 ? lesser(row_budget * panel_width / (depth * group_bytes), widest_row_block)
+                                      : lesser(weights_budget * panel_width / (chain * group_bytes), widest_block);
+    block_columns = even_piece(columns, greater(fitting, run) / run * run, run);
     // Weights that stay in cache cost nothing to read again, and then small blocks of rows stay in cache too.
     stay_cached = depth * group_bytes * divide_up(columns, panel_width) <= 2 * weights_budget && problem.groups == 1;
     const int64_t left_words = depth * kernel.left_words;

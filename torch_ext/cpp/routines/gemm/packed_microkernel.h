@@ -14,8 +14,9 @@ constexpr int tallest_tile = 32;
 
 // A tile this short is bound by memory. It asks for its weights so far ahead, and then reads as fast as a bare loop.
 constexpr int streaming_rows = 4, streaming_distance = 1024;
-// One row takes this many vectors at once. Across panels they are several streams, which memory serves faster than one.
-constexpr int gemv_vectors = greater(panel_vectors, 4);
+// One row reads this many panels at once, since memory serves several streams faster than one.
+constexpr int gemv_streams = lane_count >= 8 ? 4 : 1;
+constexpr int gemv_columns = gemv_streams * panel_width, gemv_vectors = gemv_columns / lane_count;
 
 using Words = Vec<int32_t, lane_count>;
 using UnsignedWords = Vec<uint32_t, lane_count>;
@@ -26,7 +27,7 @@ using TileFunction = void(const View<float>& left, const char* const* columns, c
 // Activations are handled in words of 32 bits, whatever those hold.
 struct Microkernel {
   TileFunction* tiles[gemv_vectors + 1][tallest_tile + 1];  // By vectors and rows, so that no sum is wasted.
-  int heights[gemv_vectors + 1];
+  int heights[panel_vectors + 1];
   int widest;         // The vectors of the fastest tile for many rows.
   int input_words;    // Of one row, for a K group.
   int left_words;     // The same, after `prepare`.
@@ -34,7 +35,7 @@ struct Microkernel {
   int column_bytes;   // From one column to the next, in a K group.
   int groups_a_step;  // Of the Prefetcher.
   int widened_rows;   // From so many on, a block of weights goes through `widen`.
-  void (*prepare)(const float* input, int64_t groups, float* left);  // Quantizes one row. It may be null.
+  void (*prepare)(const float* input, int64_t groups, float* left);  // Converts one row. It may be null.
   void (*widen)(const char* panel, int64_t groups, float* out);      // Decodes one to float32's layout. So may this.
   void (*finish)();                                                  // Follows a thread's last tile. So may this.
   int band_rows = 24;  // They pass over a block of weights together.
@@ -49,7 +50,6 @@ constexpr Microkernel describe(Microkernel table = {}) {
   if constexpr (Rows > 1) return describe<Kernel, Vectors, Rows - 1>(table);
   if constexpr (Vectors > 1) return describe<Kernel, Vectors - 1>(table);
   table.tiles[gemv_vectors][1] = Kernel::template tile<1, gemv_vectors>;
-  table.heights[gemv_vectors] = greater(table.heights[gemv_vectors], 1);
   table.widest = Kernel::widest, table.input_words = Kernel::input_words, table.left_words = Kernel::left_words;
   table.group_bytes = Kernel::group_bytes, table.column_bytes = Kernel::column_bytes;
   table.groups_a_step = Kernel::groups_a_step, table.prepare = Kernel::prepare, table.widen = Kernel::widen;
@@ -113,7 +113,7 @@ struct Pieces {
 
   Pieces(int64_t total, int64_t limit)
       : count((uint32_t(total) + uint32_t(limit) - 1) / uint32_t(limit)),
-        size(uint32_t(total) / uint32_t(count)),
+        size(uint32_t(total) / uint32_t(greater(count, 1))),
         larger(total - size * count) {}
   int64_t operator[](int64_t index) const { return size + (index < larger); }
 };
@@ -140,8 +140,10 @@ class Tiling {
  public:
   Tiling(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest)
       : kernel(kernel),
-        runs(divide_up(columns, lane_count), run_vectors(kernel, rows, columns, widest)),
-        strips(rows, kernel.heights[runs[0]]) {}
+        stream_columns(rows == 1 ? columns / gemv_columns * panel_width : 0),
+        runs(divide_up(columns - gemv_streams * stream_columns, lane_count),
+             rows <= kernel.heights[widest] ? widest : lesser(widest, kernel.widest)),
+        strips(rows, kernel.heights[greater(runs[0], 1)]) {}
 
   int64_t steps(int64_t groups) const { return runs.count * strips.count * divide_up(groups, kernel.groups_a_step); }
 
@@ -149,10 +151,14 @@ class Tiling {
   KILN_NOINLINE void multiply(const View<float>& left, const PackedWeights& right, int64_t first_group,
                               int64_t first_column, int64_t chain, const Sums& sums, Prefetcher& upcoming,
                               const Destination* destination = nullptr) const {
-    const int64_t chain_words = chain * kernel.left_words;
-    for (int64_t run = 0, column = 0; run < runs.count; column += runs[run++] * lane_count) {
+    const int64_t chain_words = chain * kernel.left_words, streamed = gemv_streams * stream_columns;
+    if (streamed > 0) {
+      if (destination) destination->fetch(0, 1, 0, streamed);
+      multiply_streams(left, right, first_group, first_column, chain, sums, upcoming);
+    }
+    for (int64_t run = 0, column = streamed; run < runs.count; column += runs[run++] * lane_count) {
       for (int64_t word = 0, group = first_group; word < left.columns; word += chain_words, group += chain) {
-        const char* columns[gemv_vectors];
+        const char* columns[panel_vectors];
         for (int v = 0; v < runs[run]; ++v) columns[v] = right.at(group, first_column + column + v * lane_count);
         View<float> rows = {left.data + word, left.rows, lesser(left.columns - word, chain_words), left.row_stride, 1};
         Sums out = {sums.data + column, sums.stride, sums.accumulate || word > 0};
@@ -168,14 +174,32 @@ class Tiling {
   }
 
  private:
-  static int64_t run_vectors(const Microkernel& kernel, int64_t rows, int64_t columns, int64_t widest) {
-    // Quantized panels are short, and only a single stream can be prefetched across their ends.
-    if (rows == 1 && kernel.prepare) return clamped(panel_width / lane_count, 1, panel_vectors);
-    if (rows == 1 && columns % (gemv_vectors * lane_count) == 0) return gemv_vectors;
-    return rows <= kernel.heights[widest] ? widest : lesser(widest, kernel.widest);
+  // Each stream has neighbouring panels to itself, so that prefetching runs on from the end of one into the next.
+  void multiply_streams(const View<float>& row, const PackedWeights& right, int64_t first_group, int64_t first_column,
+                        int64_t chain, const Sums& sums, Prefetcher& upcoming) const {
+    const int64_t chain_words = chain * kernel.left_words;
+    alignas(line_bytes) int32_t tile[gemv_columns];
+    for (int64_t first = 0; first < stream_columns; first += panel_width) {
+      const auto column = [&](int i) { return first + i / panel_width * stream_columns + i % panel_width; };
+      KILN_UNROLL for (int i = 0; i < gemv_columns; i += lane_count) {
+        if (sums.accumulate) store(tile + i, load<lane_count>((const int32_t*)sums.data + column(i)));
+      }
+      for (int64_t word = 0, group = first_group; word < row.columns; word += chain_words, group += chain) {
+        const char* columns[gemv_vectors];
+        KILN_UNROLL for (int v = 0; v < gemv_vectors; ++v) {
+          columns[v] = right.at(group, first_column + column(v * lane_count));
+        }
+        kernel.tiles[gemv_vectors][1]({row.data + word, 1, lesser(row.columns - word, chain_words), row.row_stride, 1},
+                                      columns, {(float*)tile, gemv_columns, sums.accumulate || word > 0}, upcoming);
+      }
+      KILN_UNROLL for (int i = 0; i < gemv_columns; i += lane_count) {
+        store((int32_t*)sums.data + column(i), load<lane_count>(tile + i));
+      }
+    }
   }
 
   const Microkernel& kernel;
+  int64_t stream_columns;  // Of one row. What the streams leave goes in runs.
   Pieces runs, strips;
 };
 
