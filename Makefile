@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PARTS := torch_ext tuning data serving cli
 
-.PHONY: help setup demo test test-all test-torch lint format docs protos bench gpu
+.PHONY: help setup demo test test-all other-torch test-torch lint format docs protos bench gpu
 
 help:
 	@echo "make demo    run MiniLM through the backend, beside eager"
@@ -26,7 +26,7 @@ help:
 
 # Compiling every installed module takes most of a set-up, so these leave each to its first import. That bytecode must be
 # stored, or every process that the tests start would compile its imports again.
-demo test test-all test-torch lint docs: export PIP_COMPILE = 0
+demo test test-all other-torch test-torch lint docs: export PIP_COMPILE = 0
 unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(INSTALLED)
@@ -52,9 +52,12 @@ test-all: test
 	$(PYTEST) -m slow || test $$? = 5
 
 # The other torch goes in front of the environment's own, so that nothing else is installed twice.
-test-torch: OTHER := $(CURDIR)/build/$(subst =,,$(TORCH))
-test-torch: $(INSTALLED)
+OTHER = $(CURDIR)/build/$(subst =,,$(TORCH))
+
+other-torch: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --upgrade --python $(BIN)/python --target $(OTHER) "$(TORCH)" torchvision
+
+test-torch: other-torch
 	PYTHONPATH=$(OTHER) $(BIN)/python -c 'import torch; print("On torch", torch.__version__)'
 	PYTHONPATH=$(OTHER) $(MAKE) test MARKS=
 

@@ -22,6 +22,12 @@ def pytest_configure(config):
     config.add_cleanup(environment.undo)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """A test of a minute that starts last would leave the other cores idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk all that the tests import.
 

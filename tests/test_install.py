@@ -76,6 +76,7 @@ def site_packages(environment):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_an_installed_copy_compiles_a_model(package, tmp_path):
     source, environment, project = tmp_path / "source", tmp_path / "environment", tmp_path / "project"

@@ -12,7 +12,7 @@ import pytest
 from examples.fashion_mnist import FOLDER
 from torchkiln.tuning import Study
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 ROOT = Path(__file__).resolve().parent.parent
 

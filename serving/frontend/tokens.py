@@ -4,13 +4,13 @@ import hmac
 import json
 import logging
 import secrets
-import tempfile
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from ..archives.durable import replacing
 from ..errors import InvalidKey, SettingError
 from ..transport.records import Keys
 from .lasting_keys import LastingKeys
@@ -54,10 +54,8 @@ class Tokens:
         text = json.dumps({role: self.describe(keys, role) for role in keys}, indent=2)
         if self.path and text != self._written:
             try:
-                # A temporary file is its owner's alone from the start, and readers never see half of it.
-                with tempfile.NamedTemporaryFile("w", dir=self.path.parent, delete=False) as file:
-                    file.write(text)
-                Path(file.name).replace(self.path)
+                with replacing(self.path) as file:
+                    file.write(text.encode())
             except OSError as error:
                 raise SettingError(f"{self.path} cannot be written: {error.strerror}. Set key_file.") from None
         self._use(keys)

@@ -75,6 +75,7 @@ class Metrics:
         self.request_ids: dict[int, str] | None = None
         self._labels = ("ModelName", model_name), ("Level", "Model")
         self._declared: dict[tuple[str, MetricTypes], Metric] = {}
+        self._plain_times: set[str] = set()
         self._updates: list[MetricUpdate] = []
 
     def take_updates(self) -> list[MetricUpdate]:
@@ -129,10 +130,11 @@ class Metrics:
         metric_type: MetricTypes = MetricTypes.GAUGE,
     ) -> None:
         is_plain = type(value) is float and metric_type is MetricTypes.GAUGE and not dimensions
-        if not is_plain or (name, metric_type) not in self._declared:
-            self.add_metric(name, value, unit, idx, dimensions, metric_type)
-        else:  # Every batch reports one of these.
-            self._updates.append(("gauge", _text(name), self._labels, value))
+        if is_plain and name in self._plain_times:  # Every batch reports one of these.
+            return self._updates.append(("gauge", name, self._labels, value))
+        self.add_metric(name, value, unit, idx, dimensions, metric_type)
+        if is_plain and name == _text(name):
+            self._plain_times.add(name)
 
     def add_size(
         self,

@@ -14,7 +14,8 @@ from ..model_server.hardware.cgroups import cpu_quota
 from ..transport import wire
 from ..transport.framing import Decoder, Message, encode
 
-# Waking a core that has gone idle takes as long as a small model does. So while work comes this often, we stay awake.
+# Waking a core that has gone idle takes as long as a small model does. So while lone requests come this often, we stay
+# awake. After a batch of several, the core is better left to those who answer them.
 _AWAKE_SECONDS = 0.001
 
 
@@ -51,6 +52,7 @@ class Channel:
             self._is_in_demand = self.may_stay_awake and time.perf_counter() < deadline
             self._messages += self._decoder.feed(data)
         message, self._may_share = self._messages.popleft()
+        self._is_in_demand &= type(message) is wire.Batch and len(message.requests) == 1
         return message
 
     def has_message(self) -> bool:

@@ -37,7 +37,8 @@ def of_result(
     if own_headers := processor.get_response_headers():
         headers = _checked_headers(own_headers) | headers
         is_json &= "content-type" not in headers
-    status = _checked_status(processor.get_response_status_code() or 200)
+    if (status := processor.get_response_status_code()) != 200 or type(status) is not int:
+        status = _checked_status(status or 200)
     if len(body) > (limit := recipe.max_response_size):
         return error_reply(507, f"The response has {len(body):,} bytes, and max_response_size is {limit:,}.")
     return Reply(status, body, headers, False, is_json)

@@ -123,12 +123,16 @@ class Runner:
 
     def run(self, batch: Batch) -> Results:
         started = time.perf_counter()
-        tasks = list(map(Task, itertools.count(batch.first), batch.requests))
         call_sizes: list[int] = []
-        if readable := list(filter(self._admit, tasks)):
-            self._run_groups(self._batcher.groups(readable) if len(readable) > 1 else [readable], call_sizes)
+        if len(batch.requests) == 1:  # With a small model, what this saves shows.
+            if self._admit(task := Task(batch.first, batch.requests[0])):
+                self._run_together([task], call_sizes)
+            answers = [task.reply or _SENT]
+        else:
+            tasks = list(map(Task, itertools.count(batch.first), batch.requests))
+            self._run_groups(self._batcher.groups(list(filter(self._admit, tasks))), call_sizes)
+            answers = [task.reply or _SENT for task in tasks]
         seconds = time.perf_counter() - started
-        answers = [task.reply or _SENT for task in tasks]
         return Results(batch.first, answers, self.context.metrics.take_updates(), seconds, call_sizes)
 
     def open(self, batch: Batch) -> Task:

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import memory, race, worker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_a_whole_race(tmp_path, capsys):

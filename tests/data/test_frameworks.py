@@ -13,7 +13,7 @@ from torch import nn
 from tests.data.sources import Numbered, background, numbered, uses
 from torchkiln.data import EchoLoader
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ from benchmarks.serving import servers
 from tests.serving.handlers.tiny_models import Classifier, Detector, Segmenter
 from tests.serving.harness import HANDLERS, Client, archive, key, serving
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 JSON, TEXT = {"Content-Type": "application/json"}, {"Content-Type": "text/plain"}
 TENSOR = {"name": "x", "shape": [2], "datatype": "FP32", "data": [1.5, 2]}

@@ -33,7 +33,7 @@ from torchkiln.serving.instance.bodies import encode
 from torchkiln.serving.metrics import MAX_CUSTOM_SERIES, MetricStore
 from torchkiln.torch_ext import export
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 EXAMPLES = Path(__file__).parents[2] / "examples/serving"
 

@@ -24,7 +24,7 @@ from tests.serving.harness import key, serving
 from torchkiln.serving import Context
 from torchkiln.serving.handlers.hf.batching import LengthBatcher, by_length
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT, RERANKER, LISTENER = "./chat", "reranker", "listener"

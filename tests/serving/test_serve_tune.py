@@ -25,7 +25,7 @@ from torchkiln.serving.tuner.candidates import PRECISIONS, Bounds, Candidate, co
 from torchkiln.serving.tuner.load import Client, Refused, Run
 from torchkiln.serving.tuner.search import Search
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 SCORER = """
 import torch

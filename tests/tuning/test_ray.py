@@ -12,7 +12,7 @@ import pytest
 
 from tests.ray_cluster import ray_cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 PRELUDE = """
 import json, os, pathlib, sys, time

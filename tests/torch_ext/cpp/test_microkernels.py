@@ -21,7 +21,7 @@ from torchkiln.torch_ext.toolchain.flags import INCLUDE_FOLDERS
 from torchkiln.torch_ext.weights import operators  # noqa: F401  It defines `packed_gemm`.
 from torchkiln.torch_ext.weights.formats import FORMATS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 COMPILER = shlex.split(os.environ.get("CXX", "g++"))
 FLAGS = ["-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-psabi"]

@@ -23,7 +23,7 @@ from ..generation.test_operators import LAYERS, attention_case
 from ..harness import Compiled
 from .test_templates import pooling_gradient
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 H100 = types.SimpleNamespace(processors=132, max_programs=None)
 

@@ -105,10 +105,12 @@ struct Broadcast {
   static constexpr decltype(Microkernel::widen) widen = widened_rows ? widen_panel : nullptr;
 };
 
+// Widening 16 bits in each tile takes a tenth of the ports that multiply.
+constexpr int half_widened_rows = lane_count >= 16 ? 48 : 24;
+
 // A K group is two rows of 16 numbers. Winograd's method has these weights too.
 struct InFloat16 : InFloat32 {
-  static constexpr int words = 2, column_bytes = 2;
-  static constexpr int widened_rows = lane_count >= 16 ? 48 : 128;  // Intel converts on the ports that multiply.
+  static constexpr int words = 2, column_bytes = 2, widened_rows = half_widened_rows;
 
   static KILN_INLINE Words weights(const char* group, int word) {
     return (Words)load<lane_count>((const Half*)group + word * panel_width);

@@ -5,7 +5,7 @@ namespace kiln {
 
 // A column's word holds two weights that follow each other in depth.
 struct WithBFloat16Weights : InFloat32 {
-  static constexpr int words = 2, other_registers = 2, widened_rows = 128;
+  static constexpr int words = 2, other_registers = 2, widened_rows = half_widened_rows;
 
   static KILN_INLINE Words weights(const char* group, int word) {
     const UnsignedWords pairs = load<lane_count>((const uint32_t*)group);
