@@ -100,7 +100,7 @@ class Winograd {
     input_plane = odd_lines(tiles * input_pitch);
     sums_plane = odd_lines(tiles * block_columns);
     const int64_t floats[] = {positions * input_plane, positions * sums_plane, Side * Side * longest_run * block_columns,
-                              channels};
+                              channels, kernel.widen ? channels * block_columns : 0};
     if (!reserve_buffers(team, floats, buffers)) return false;
     for (int64_t c = 0; c < channels; c += lane_count) store(buffers[zeros_buffer] + c, Floats{});
     return true;
@@ -143,14 +143,22 @@ class Winograd {
 
   // Positions run along x first in the planes and in the weights' depth: position = x * span + y.
   void multiply(int64_t tiles, Range columns, Range next_columns) const {
-    const Tiling tiling(kernel, tiles, length(columns), widest_tile(problem));
-    const int64_t chain = even_piece(depth, longest_chain, 1), steps = tiling.steps(depth);
+    const bool widens = kernel.widen && tiles >= kernel.widened_rows;
+    const Microkernel& used = widens ? microkernel<Broadcast<InFloat32>> : kernel;
+    const Tiling tiling(used, tiles, length(columns), widest_tile(problem));
+    const int64_t groups = widens ? channels : depth;
+    const int64_t chain = even_piece(depth, longest_chain, 1) * (groups / depth), steps = tiling.steps(groups);
     for (int64_t position = 0; position < positions; ++position) {
-      const int64_t next = (position + 1) % positions * depth;
+      const int64_t first = position * depth, next = (position + 1) % positions * depth;
+      const View<float> left = {buffers[input_buffer] + position * input_plane, tiles, channels, input_pitch, 1};
+      const Sums sums = {buffers[sums_buffer] + position * sums_plane, block_columns, false};
       Prefetcher upcoming(weights.memory({next, next + depth}, next ? columns : next_columns), steps);
-      tiling.multiply({buffers[input_buffer] + position * input_plane, tiles, channels, input_pitch, 1}, weights,
-                      position * depth, columns.begin, chain,
-                      {buffers[sums_buffer] + position * sums_plane, block_columns, false}, upcoming);
+      if (widens) {
+        tiling.multiply(left, widened(kernel, weights, {first, first + depth}, columns, buffers[widened_buffer]), 0, 0,
+                        chain, sums, upcoming);
+      } else {
+        tiling.multiply(left, weights, first, columns.begin, chain, sums, upcoming);
+      }
     }
   }
 
@@ -190,7 +198,7 @@ class Winograd {
     }
   }
 
-  enum { input_buffer, sums_buffer, output_buffer, zeros_buffer };
+  enum { input_buffer, sums_buffer, output_buffer, zeros_buffer, widened_buffer };
   const Microkernel& kernel;
   const Team& team;
   const PackedGemm& problem;
@@ -199,7 +207,7 @@ class Winograd {
   const int64_t depth;  // The K groups of one position.
   const PackedWeights weights;
   int64_t input_pitch, input_plane, sums_plane;
-  float* buffers[4];
+  float* buffers[5];
 };
 
 inline void run_winograd(const Microkernel& kernel, const Team& team, const PackedGemm& problem, const Epilogue& epilogue) {

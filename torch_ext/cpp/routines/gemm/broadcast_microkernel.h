@@ -105,6 +105,15 @@ struct Broadcast {
   static constexpr decltype(Microkernel::widen) widen = widened_rows ? widen_panel : nullptr;
 };
 
+// Decodes some K groups of some columns to float32's layout, in `out`.
+inline PackedWeights widened(const Microkernel& kernel, const PackedWeights& weights, Range groups, Range columns, float* out) {
+  const int64_t depth = length(groups) * kernel.input_words;
+  for (int64_t column = 0; column < length(columns); column += panel_width) {
+    kernel.widen(weights.at(groups.begin, columns.begin + column), length(groups), out + column * depth);
+  }
+  return {microkernel<Broadcast<InFloat32>>, out, depth};
+}
+
 // Widening 16 bits in each tile takes a tenth of the ports that multiply.
 constexpr int half_widened_rows = lane_count >= 16 ? 48 : 24;
 

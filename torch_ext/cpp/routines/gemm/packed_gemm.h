@@ -91,7 +91,7 @@ class PackedGemmRunner {
     const int64_t left_words = depth * kernel.left_words;
     block_rows = !stay_cached ? even_piece(rows, greater(pixels_budget / left_words, min_block_rows), 1)
                               : lesser((widens ? 4 : 2) * band_rows, rows);
-    is_warm = false, widened = nullptr;
+    is_warm = false, widened_block = nullptr;
     sums_stride = odd_lines(lesser(block_columns, columns));
     im2col_stride = odd_lines(depth * kernel.input_words + lane_count);
     prepared_stride = odd_lines(left_words);
@@ -127,7 +127,8 @@ class PackedGemmRunner {
     const Range words = {piece.begin * kernel.left_words, piece.end * kernel.left_words};
     const Microkernel& used = widens ? microkernel<Broadcast<InFloat32>> : kernel;
     if (widens) {
-      widen(weights, piece, columns);
+      const char* block = weights.at(piece.begin, columns.begin);  // A layer of one block keeps it for all its rows.
+      if (block != widened_block) widened(kernel, weights, piece, columns, buffers[widened_buffer]), widened_block = block;
       piece = {0, length(words)}, columns = {0, length(columns)};
       weights = PackedWeights(used, buffers[widened_buffer], length(words));
     }
@@ -145,16 +146,6 @@ class PackedGemmRunner {
       if (!is_last) continue;
       epilogue.apply(team, epilogue.arguments,
                      {sums, sums_stride, 0, place.row, length(band), place.column, length(columns)});
-    }
-  }
-
-  void widen(const PackedWeights& weights, Range piece, Range columns) {
-    if (widened == weights.at(piece.begin, columns.begin)) return;  // A layer of one block keeps it for all its rows.
-    widened = weights.at(piece.begin, columns.begin);
-    float* out = buffers[widened_buffer];
-    for (int64_t column = columns.begin; column < columns.end; column += panel_width) {
-      kernel.widen(weights.at(piece.begin, column), length(piece), out);
-      out += length(piece) * kernel.input_words * panel_width;
     }
   }
 
@@ -218,7 +209,7 @@ class PackedGemmRunner {
   const int64_t band_rows;
   const bool in_place;
   bool widens, stay_cached, is_warm;
-  const char* widened;  // The block that its buffer holds.
+  const char* widened_block;
   int64_t block_rows, block_depth, block_columns, chain, sums_stride, im2col_stride, prepared_stride;
   float* buffers[4];
 };
