@@ -13,11 +13,12 @@ from .policies.history import History
 from .records import State, StudySpec, TrialRecord
 
 _OPENING = 4  # Curves before a model is fitted.
+_WIDEST_OPENING = 10
 _GROWTH = 3  # A trial that is chosen runs until its curve is this much longer.
 _FINISHING_SHARE = 0.4  # Of the steps, at most, go to whole runs that only confirm what is expected.
 _CANDIDATES = 96
 _COST_POWER = 1.5  # Above 1, since first steps say less of the end than the model believes.
-_FIRST_FINISH = 24  # Steps of search, after which one trial runs whole and shows how long a run is.
+_FIRST_FINISH = 60  # Steps of search, after which one trial runs whole and shows how long a run is.
 _NEGLIGIBLE = 0.05  # A chance of beating the best.
 _LIKELY = 0.7  # A chance of meeting the constraints, from which on trials rank by their loss alone.
 
@@ -70,7 +71,7 @@ class FreezeThaw:
         promises: dict[int | None, float] = dict(zip(rows, gains.tolist()))
         has_room = choices.steps_left >= curves.usual_length or not whole_lengths or spec.value == "best"
         if choices.may_start and (has_room or not any(cost <= choices.steps_left for cost in costs.values())):
-            promises[None] = math.inf if len(curves.trials) < _OPENING + len(spec.space) else new
+            promises[None] = math.inf if len(curves.trials) < _first_curves(spec, trials, choices) else new
         ranking = sorted(promises, key=lambda each: -promises[each])
 
         def first(number: int, reports: float) -> Plan:
@@ -90,7 +91,19 @@ class FreezeThaw:
         if not ranking or ranking[0] is None:
             return Plan(ranking)
         length, end = curves.lengths[rows[ranking[0]]], curves.ends[rows[ranking[0]]]
+        if not whole_lengths:  # It might reach its end unnoticed, and then another would be run whole too.
+            end = min(end, length + math.ceil(_steps_before_first_finish(trials, choices)) - 1)
         return Plan(ranking, min(math.ceil(length * _GROWTH), end + 1))
+
+
+def _first_curves(spec: StudySpec, trials: Sequence[TrialRecord], choices: Choices) -> float:
+    """So many start before any goes on. A large budget can afford a wider look."""
+    budget = choices.steps_left + sum(each.steps for each in trials) if math.isfinite(choices.steps_left) else 0
+    return len(spec.space) + min(max(budget // 50, _OPENING), _WIDEST_OPENING)
+
+
+def _steps_before_first_finish(trials: Sequence[TrialRecord], choices: Choices) -> float:
+    return min(choices.steps_left / 4, _FIRST_FINISH) - sum(each.steps for each in trials)
 
 
 def _is_time_to_finish(
@@ -99,7 +112,7 @@ def _is_time_to_finish(
     """The search alone would finish nothing: it learns least from the trial that it is surest of."""
     spent, finished = sum(each.steps for each in trials), curves.is_whole.sum()
     if not finished:
-        return choices.must_finish or not choices.may_start or spent >= min(choices.steps_left / 4, _FIRST_FINISH)
+        return choices.must_finish or not choices.may_start or _steps_before_first_finish(trials, choices) <= 0
     if not any(each.is_complete and spec.allows(each) for each in trials):
         return chance > _NEGLIGIBLE
     if choices.must_finish:

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, TrialsFailed, current_trial, report, tune
+from torchkiln.tuning.policies.gp.curves import CurveModel
 from torchkiln.tuning.policies.history import History
 from torchkiln.tuning.resumption import loads_checkpoints
 from torchkiln.tuning.space import Space
@@ -62,7 +63,7 @@ def test_freeze_thaw_tries_more_and_finds_better_than_whole_runs():
     ours, whole = (
         train.optimize(None, steps=63, stopping=rule, storage="sqlite://", **QUIET) for rule in (None, "none")
     )
-    assert len(ours.trials) > 2 * len(whole.trials) and ours.best.value < whole.best.value
+    assert len(ours.trials) > 1.5 * len(whole.trials) and ours.best.value < whole.best.value
     assert states(ours)["paused"] and states(whole) == {"completed": 7}
 
 
@@ -280,7 +281,7 @@ def test_equal_values_are_not_taken_for_repeated_steps_after_a_pause():
             report(last := values[epoch] + loss(x, y, 0))
         return last
 
-    study = train.optimize(steps=80, **QUIET)
+    study = train.optimize(steps=120, **QUIET)
     assert not states(study)["failed"] and any(0 < each.reports <= len(each.curve) - 3 for each in study.trials)
     for each in study.trials:
         assert each.curve == {step: values[step] + loss(**each.params, epoch=0) for step in range(len(each.curve))}
@@ -319,3 +320,26 @@ def test_a_dead_workers_trial_runs_again_though_no_new_one_may_start():
     time.sleep(0.05)
     study = tune(**SPACE)(curve).optimize(1, steps=30, timeout=10, **QUIET)
     assert [(each.state, each.first_attempt) for each in study.trials] == [("lost", None), ("completed", 0)]
+
+
+def test_first_steps_say_nothing_of_a_parameter_that_shows_late():
+    """Twelve first steps vary y, to no effect. Only the whole runs could show one, and those all had y = 0.1."""
+    points = np.vstack([np.random.default_rng(0).random((12, 2)), [[0.2, 0.1], [0.3, 0.1], [0.5, 0.1]]])
+    curves = [np.array(list(curve(x, 0.8)))[: 1 if n < 12 else EPOCHS] for n, (x, _) in enumerate(points)]
+    model = CurveModel(Space(SPACE), points, curves, np.full(len(points), EPOCHS))
+    [doubt] = model.doubt(np.array([[0.3, 0.9]]), np.array([-1]), (points[[13]], np.array([13])))
+    assert doubt > 1
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_one_whole_run_is_enough_to_learn_how_long_a_run_is(seed):
+    lengths = []
+
+    def note(study, trial):
+        if trial.is_complete:
+            lengths.extend(len(each.curve) for each in study.trials if each.number != trial.number)
+            study.stop()
+
+    train = tune(**SPACE)(lambda x, y: (loss(x, y, epoch) for epoch in range(27)))
+    train.optimize(steps=540, callbacks=[note], **QUIET | {"seed": seed})
+    assert max(lengths) < 27

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import log_ndtr
 
-from ...records import StudySpec, TrialRecord
+from ...records import State, StudySpec, TrialRecord
 from ...space import Params, Space
 from ..curves import Curves
 from ..history import History, Prior, Untried
@@ -21,7 +21,7 @@ _OPENING = 4  # Results before a model is fitted.
 _COARSE = 0.05  # A parameter with values this far apart has no trust region.
 _LATEST_BARREN = 128
 _LIKELY = -0.7  # The log of an even chance.
-_CHEAP_OPENING = 2  # Beyond one for each parameter.
+_CHEAP_OPENING, _WIDE_OPENING = 2, 8  # Beyond one for each parameter. It is wide while no trial has had a second step.
 
 
 def suggest(
@@ -31,6 +31,7 @@ def suggest(
     short = sum(each.has_result and not each.is_complete and bool(each.curve) for each in trials)
     # Where most trials are cut short, a bad one costs little, and the search ranges over the whole space.
     is_cheap = 2 * short > history.scored.sum() and len(spec.objectives) == 1 and not priors
+    cheap_opening = _WIDE_OPENING if all(len(each.curve) <= 1 for each in trials) else _CHEAP_OPENING
     if not is_cheap:
         history.predict_finals(spec, trials)
     untried, lattice = Untried(spec.space, history), Lattice(spec.space)
@@ -45,10 +46,11 @@ def suggest(
             below, leads = _stack(spec, priors, lattice, rng)
             points, losses = history.results(rng)
             is_opening = len(points) < _OPENING or losses.min() == losses.max()
-            is_opening |= is_cheap and len(points) < _CHEAP_OPENING + len(spec.space)
+            is_opening |= is_cheap and len(points) < cheap_opening + len(spec.space)
             bandit = None
             if not is_opening and is_cheap:
-                model = NewTrials(Curves(spec, trials).model(), points)
+                curves = Curves(spec, trials)
+                model = NewTrials(curves.model(), points, _boldness(curves))
                 bandit = _Bandit(spec.space, lattice, history, model, 1.0, sides, rng)
             elif not is_opening:
                 allowed = np.where(history.is_allowed[history.scored & history.is_near], losses, np.inf)
@@ -64,6 +66,12 @@ def suggest(
         suggestions.append(untried.first(wishes, rng))
         pending.append(np.array(spec.space.to_unit(suggestions[-1]), float))
     return suggestions
+
+
+def _boldness(curves: Curves) -> float:
+    """A doubt is worth more than where all run to their end, and most where a trial can pause early in a long run."""
+    can_pause = any(each.state is State.PAUSED for each in curves.trials)
+    return float(np.clip(np.sqrt(curves.usual_length / 5) * can_pause, 1.2, 2.4))
 
 
 def _stack(

@@ -1,7 +1,9 @@
 """Whole learning curves over the parameters, as one Gaussian process. It predicts where unfinished ones will end.
 
 A curve is a shape that all share, plus a part that is smooth in the parameters, plus a part of its own. The last two
-drift slowly with the logarithm of the step, so an early lead tends to last, and the data say how far.
+drift slowly with the logarithm of the step, so an early lead tends to last, and the data say how far. Some
+parameters, such as weight decay and the schedule, show only late. So each also has an effect of its own that sets in
+towards the end, of which first steps can tell nothing.
 """
 
 import statistics
@@ -19,10 +21,10 @@ _THINNING = 3  # Of a curve it takes the last point, and each earlier one at a t
 _POINTS_A_CURVE = 4
 # Centre and width of the logs of: the variances of the smooth part, the own part and the noise, the length in time,
 # and the factor by which curves lie farther apart at the end than at the start.
-_BELIEF = np.array([(-0.3, 1.0), (-2.8, 1.0), (-4.0, 1.0), (0.3, 0.5), (0.3, 0.5)])
-_ONSET = 0.15  # The warp is nearly straight over this share of the curves, the best.
+_BELIEF = np.array([(-0.3, 1.0), (-2.8, 1.0), (-4.0, 1.0), (0.8, 0.5), (1.2, 0.5)])
+_LATE = 0.6  # About the variance of all late effects together.
+_ONSET = 0.6  # The warp is nearly straight over this share of the curves, the best.
 _LENGTH, _SHARED_LENGTH = 0.25, 1.5  # In space, for one parameter; and in time, for the shape that all share.
-_BOLDNESS = 1.5  # A new trial can be dropped after a step, so a doubt is worth more than where all run to their end.
 
 
 Rival = tuple[np.ndarray, np.ndarray]  # Points and owners: one, or one for each that it is compared with.
@@ -43,7 +45,7 @@ class CurveModel:
         rows = [(n, steps, _level(curves[n], steps)) for n in kept for steps in _checkpoints(len(curves[n]))]
         owners, steps, losses = map(np.array, zip(*rows))
         self._set_warp(losses, np.array([curves[n][-1] for n in kept]))
-        self._encoder = Encoder(space, points[kept])
+        self._encoder, self._late_scale = Encoder(space, points[kept]), np.sqrt(_LATE / len(space))
         self._owners, self._columns = owners, self._encoder.columns(points[owners])
         self._times = np.log(steps) / np.log(np.maximum(ends[owners], 2))  # 0 at the first report, 1 at the last.
         scores = self.score(losses)
@@ -60,7 +62,9 @@ class CurveModel:
         soon, shared = (each[:, time_of[:-1]][time_of] for each in by_time)
         self._to_end = soon[-1], shared[-1]
         near = self._nearness(_Query(self._columns[self._firsts], self._curves))[self._curve_of]
-        self._whitener = whiten(near * soon[:-1] + shared[:-1], self._noise(self._settings, self._times))
+        self._late = late = self._late_effects(self._columns, self._times)
+        covariance = near * soon[:-1] + shared[:-1] + late @ late.T
+        self._whitener = whiten(covariance, self._noise(self._settings, self._times))
         self._weights = (self._whitener @ self._scores) @ self._whitener
 
     def score(self, losses: np.ndarray) -> np.ndarray:
@@ -105,7 +109,12 @@ class CurveModel:
     def _covariance(self, query: _Query) -> np.ndarray:
         """With the data."""
         soon, shared = self._to_end
-        return self._nearness(query) * soon + shared
+        return self._nearness(query) * soon + shared + self._late_effects(query.columns) @ self._late.T
+
+    def _late_effects(self, columns: np.ndarray, times: np.ndarray | float = 1) -> np.ndarray:
+        """As features: a slope and a bowl for each column."""
+        shapes = np.hstack([np.sin(np.pi * columns), np.cos(2 * np.pi * columns) / 2])
+        return shapes * (self._late_scale * np.reshape(times, (-1, 1)) ** 2)
 
     def _nearness(self, query: _Query) -> np.ndarray:
         """To the data, in space alone."""
@@ -119,7 +128,8 @@ class CurveModel:
         stretch = np.exp(-self._settings[len(_BELIEF) :])[self._encoder.owners]
         near = matern((left.columns - right.columns) * stretch, 0 * right.columns[:1])[0][:, 0]
         smooth, own = np.exp(self._settings[:2] + self._settings[4])
-        return 2 * (smooth * (1 - near) + own * (left.owners != right.owners))
+        late = ((self._late_effects(left.columns) - self._late_effects(right.columns)) ** 2).sum(axis=1)
+        return 2 * (smooth * (1 - near) + own * (left.owners != right.owners)) + late
 
     @staticmethod
     def _noise(settings: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -151,7 +161,8 @@ class CurveModel:
         rows = slice(_MOST_FITTED)
         columns, times, scores = self._columns[rows], self._times[rows], scores[rows]
         centre, width = np.vstack([_BELIEF, [(np.log(_LENGTH * np.sqrt(parameters)), 0.8)] * parameters]).T
-        shared = _shared(times, times)
+        late = self._late_effects(columns, times)
+        shared = _shared(times, times) + late @ late.T
 
         def evidence(surprise: np.ndarray) -> tuple[float, np.ndarray]:
             settings = centre + width * surprise
@@ -200,14 +211,15 @@ def _representatives(curves: Sequence[np.ndarray]) -> list[int]:
 class NewTrials:
     """The curve model in a surrogate's place. Its deviation is that of the lead over the best point so far."""
 
-    def __init__(self, model: CurveModel, points: np.ndarray) -> None:
+    def __init__(self, model: CurveModel, points: np.ndarray, boldness: float) -> None:
         model.expect_ends()
+        self._boldness = boldness
         self._model, self.points, self.kept = model, points, np.arange(len(points))
         self._rival = points[[model.finals(points, np.full(len(points), -1)).argmin()]], np.array([-(10**9)])
 
     def predict(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners = np.full(len(points), -1)
-        return self._model.finals(points, owners), _BOLDNESS * self._model.doubt(points, owners, self._rival)
+        return self._model.finals(points, owners), self._boldness * self._model.doubt(points, owners, self._rival)
 
     def expect(self, point: np.ndarray) -> float:
         self._model.expect(point)
