@@ -75,7 +75,7 @@ class Metrics:
         self.request_ids: dict[int, str] | None = None
         self._labels = ("ModelName", model_name), ("Level", "Model")
         self._declared: dict[tuple[str, MetricTypes], Metric] = {}
-        self._plain_times: set[str] = set()
+        self._plain_times: dict[str, str] = {}  # Their names, as given and as sent.
         self._updates: list[MetricUpdate] = []
 
     def take_updates(self) -> list[MetricUpdate]:
@@ -131,10 +131,10 @@ class Metrics:
     ) -> None:
         is_plain = type(value) is float and metric_type is MetricTypes.GAUGE and not dimensions
         if is_plain and name in self._plain_times:  # Every batch reports one of these.
-            return self._updates.append(("gauge", name, self._labels, value))
+            return self._updates.append(("gauge", self._plain_times[name], self._labels, value))
         self.add_metric(name, value, unit, idx, dimensions, metric_type)
-        if is_plain and name == _text(name):
-            self._plain_times.add(name)
+        if is_plain:
+            self._plain_times[name] = _text(name)
 
     def add_size(
         self,

@@ -124,3 +124,17 @@ def test_selections_see_a_layers_result_as_it_is_rounded():
 
     x, weight = (torch.randint(-30, 30, shape).bfloat16() for shape in ((6, 40), (40, 200)))  # The sums are exact.
     Compiled(lambda x, weight: selections(x @ weight)).check(x, weight, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@torch.no_grad()
+def test_winograd_with_blocks_of_many_tiles_and_a_last_of_one(dtype):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Then 676 tiles go in blocks of 25.
+    try:
+        layer, x = nn.Conv2d(64, 64, 3, padding=1).to(dtype), torch.randn(1, 64, 104, 104).to(dtype)
+        compiled = Compiled(layer, freeze=True)
+        assert relative_error(compiled(x), copy.deepcopy(layer).float()(x.float())) < 0.01
+    finally:
+        torch.set_num_threads(threads)
+    assert any(name.startswith("winograd") for name in routines(compiled))

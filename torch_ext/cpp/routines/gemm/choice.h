@@ -23,9 +23,9 @@ enum class Trial { bytes, bfloat16, groups };
 enum Verdict { agrees, lacks_instructions, disagrees };  // As in diagnosis.py.
 
 inline bool agree(const Microkernel& tried, const Microkernel& portable, Trial trial) {
-  constexpr int most_rows = 32, columns = 3 * panel_width, pitch = 2 * 64;
+  constexpr int most_rows = 32, columns = 7 * panel_width, pitch = 2 * 64;
   const int groups = trial == Trial::groups ? 2 : 19;
-  uint32_t input[most_rows][pitch], weights[3 * 2 * 17 * panel_width], seed = 1;
+  uint32_t input[most_rows][pitch], weights[2 * 17 * columns], seed = 1;
   float prepared[most_rows][pitch], sums[2][most_rows * columns];
   const auto draw = [&](bool is_float) {
     seed = seed * 1664525 + 1013904223;

@@ -145,7 +145,9 @@ class Tiling {
              rows <= kernel.heights[widest] ? widest : lesser(widest, kernel.widest)),
         strips(rows, kernel.heights[greater(runs[0], 1)]) {}
 
-  int64_t steps(int64_t groups) const { return runs.count * strips.count * divide_up(groups, kernel.groups_a_step); }
+  int64_t steps(int64_t groups) const {
+    return (stream_columns / panel_width + runs.count * strips.count) * divide_up(groups, kernel.groups_a_step);
+  }
 
   // sums (+)= left @ right[first_group:, first_column:], in chains of at most `chain` K groups.
   KILN_NOINLINE void multiply(const View<float>& left, const PackedWeights& right, int64_t first_group,
