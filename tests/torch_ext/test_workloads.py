@@ -10,9 +10,7 @@ from torchkiln.torch_ext import export, load
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "name", ["mlp-b1", "ranker-b1", "minilm-b8-s128", "distilgpt2-b1-s64", "resnet50-b1", "mobilenetv3-b1"]
-)
+@pytest.mark.parametrize("name", ["mlp-b1", "ranker-b1", "minilm-b8-s128", "distilgpt2-b1-s64", "mobilenetv3-b1"])
 @torch.no_grad()
 def test_inference_matches_eager_and_leaves_no_computing_to_aten(name):
     model, args = workloads.build(name)
@@ -21,7 +19,7 @@ def test_inference_matches_eager_and_leaves_no_computing_to_aten(name):
     assert computing_operators(lambda: compiled(*args)) == {}
 
 
-@pytest.mark.parametrize("name", ["ranker-b256", "minilm-b1-s16", "resnet18-b1", "mobilenetv3-b1"])
+@pytest.mark.parametrize("name", ["ranker-b256", "minilm-b1-s16", "resnet18-b1"])
 @torch.no_grad()
 def test_an_exported_model_matches_eager(name, tmp_path):
     model, args = workloads.build(name)

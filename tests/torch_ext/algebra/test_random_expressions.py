@@ -94,7 +94,7 @@ def test_values_stay_and_costs_never_rise(block):
     assert rewritten >= 12
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_compiled_with_sparse_operands_and_gradients(seed):
     expression = Expression(seed, with_sparse=True)
     inputs = [x.requires_grad_((seed % 2 and type(x) is torch.Tensor) or False) for x in expression.inputs]

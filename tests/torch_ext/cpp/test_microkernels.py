@@ -31,13 +31,13 @@ CHOOSING = ["int8", "bfloat16-pairs", "int4", "int6", "int8-groups"]
 MODELLED = [*COMPILER, "-DMODELLED"]
 # The command that builds. Then the emulator, and each set of extensions that the driver is told of.
 TARGETS = {
-    isa.name: ([*COMPILER, "-O1", *isa.flags], [], {0, extensions() & DOTS, extensions()}) for isa in supported_isas()
+    isa.name: ([*COMPILER, "-Og", *isa.flags], [], {0, extensions() & DOTS, extensions()}) for isa in supported_isas()
 }
 TARGETS["avx512, modelled"] = ([*MODELLED, "-O0", "-DKILN_GENERIC", "-DKILN_EMULATE_AVX512"], [], {0, DOTS, EVERY})
 if "avx2" in TARGETS:
     TARGETS["avx2, modelled"] = ([*MODELLED, "-O0", *ISAS["avx2"].flags], [], {EVERY})
 if platform.machine() == "x86_64":
-    CROSS = ["aarch64-linux-gnu-g++", "-O1", "-static"]
+    CROSS = ["aarch64-linux-gnu-g++", "-Og", "-static"]
     TARGETS["neon, emulated"] = (CROSS, ["qemu-aarch64", "-cpu", "max"], {0, Extensions.BYTE_DOTS, EVERY})
 NAMES = {
     "avx512, modelled": {"AMX", "AVX-512 VNNI", "AVX-512 BF16", "portable"},

@@ -34,7 +34,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 NATIVE = {"AVX512": ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", *AVX2], "AVX2": AVX2}
 BUILDS = {
     "native": ["-O2", *(NATIVE.get(torch.backends.cpu.get_cpu_capability(), []) * (platform.machine() == "x86_64"))],
-    "generic": ["-O1", "-DKILN_GENERIC"],
+    "generic": ["-Og", "-DKILN_GENERIC"],
     "wide": ["-O0", "-DKILN_GENERIC", "-DKILN_EMULATE_AVX512"],
 }
 TEAMS = (1, 2, 3, 7)
