@@ -1,6 +1,8 @@
 """Imports run one way, and torch's private modules stay behind one file."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from torchkiln import torch_ext, tuning
 
 ROOT = Path(__file__).resolve().parent.parent
+PARTS = "torch_ext", "tuning", "data", "serving", "cli"
 COMPILER = ROOT / "torch_ext"
 # Each may import only what stands before it.
 STAGES = [
@@ -23,9 +26,12 @@ SERVER_LAYERS = [
 ]
 
 
-def imports(path):
+def imports(path, at_run_time=False):
     """Dotted names, with relative ones resolved against the checkout."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    source = path.read_text(encoding="utf-8")
+    if at_run_time:
+        source = re.sub(r"^if TYPE_CHECKING:.*\n(    .*\n|\n)+", "", source, flags=re.MULTILINE)
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -90,7 +96,7 @@ def test_the_command_line_has_no_use_for_echoing():
 
 @pytest.mark.slow
 def test_relative_imports_stay_inside_their_part():
-    for part in "torch_ext", "tuning", "data", "serving", "cli":
+    for part in PARTS:
         for path in (ROOT / part).rglob("*.py"):
             nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
             levels = [node.level for node in nodes if isinstance(node, ast.ImportFrom)]
@@ -99,3 +105,15 @@ def test_relative_imports_stay_inside_their_part():
 
 def test_every_part_of_the_compiler_has_a_place_in_the_order():
     assert {path.relative_to(COMPILER).parts[0].removesuffix(".py") for path in COMPILER.rglob("*.py")} == set(STAGES)
+
+
+@pytest.mark.slow
+def test_no_modules_import_each_other():
+    """A package's own file may gather its modules, and an import that only a type checker follows is no dependency."""
+    files = [path for part in PARTS for path in (ROOT / part).rglob("*.py") if path.stem != "__init__"]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in files}
+    needs = {
+        name: {each for full in imports(path, at_run_time=True) for each in (full, full.rpartition(".")[0])}
+        for name, path in modules.items()
+    }
+    assert set(graphlib.TopologicalSorter(needs).static_order()) >= modules.keys()

@@ -9,8 +9,8 @@ import torch
 
 from .options import Options
 from .runtime.gpu.device import Device
-from .runtime.gpu.discovery import device_for, obstacle
-from .targets import Target, cpu_target, gpu_target
+from .runtime.gpu.discovery import device_for
+from .targets import Target, cpu_target, gpu_target, triton_obstacle
 from .toolchain import Toolchain, current_toolchain, missing_compiler_message
 
 
@@ -26,7 +26,7 @@ class Devices:
             return cpu_target(torch.get_num_threads()) if find_toolchain() else "there is no C++ compiler"
         if device.type not in ("cpu", "cuda") or asked == "cpp":
             return f"it involves a tensor on {device}"
-        if reason := obstacle(device):
+        if reason := triton_obstacle(device):
             if asked:
                 raise RuntimeError(f"The kiln target 'triton' cannot run on {device}: {reason}.")
             _warn_once(f"torchkiln leaves the operators on {device} to ATen: {reason}.")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .system import usable_cores
-from .targets import extensions, tile_refusal
+from .targets import extensions, tile_refusal, triton_obstacle
 from .toolchain import (
     MISSING_COMPILER_ADVICE,
     BuildError,
@@ -108,11 +108,9 @@ def _check_gpus() -> Iterator[Finding]:
             "GPU", Verdict.OK, "torch sees none" if torch.version.cuda else "this torch is built without CUDA"
         )
         return
-    from .runtime.gpu.discovery import obstacle
-
     for index in range(torch.cuda.device_count()):
         device, name = torch.device("cuda", index), torch.cuda.get_device_name(index)
-        if reason := obstacle(device):
+        if reason := triton_obstacle(device):
             yield Finding(f"GPU {index}", Verdict.WARNING, name, f"Its operators run in ATen: {reason}.")
             continue
         x = torch.arange(4.0, device=device)

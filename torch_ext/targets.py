@@ -6,15 +6,20 @@ No other file reads the CPU's features or asks what kind of device a target is. 
 import ctypes
 import enum
 import functools
+import importlib.util
 import itertools
 import os
 import platform
 import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from .units import LAUNCH, WORTH_THREADS
 
+if TYPE_CHECKING:
+    import torch
+
+_LEAST_CAPABILITY = (8, 0)
 _PROGRAMS_TO_A_PROCESSOR = 4  # A GPU needs several on each, to hide the latency of memory.
 _LINUX_NAMES = {"fma3": "fma", "dot": "asimddp", **{f"avx512_{x}": f"avx512{x}" for x in ("f", "vl", "bw", "dq")}}
 # AVX-512 FP16 is left out: it sums in 16 bits, so no library multiplies matrices with it.
@@ -47,6 +52,19 @@ def gpu_target(processors: int) -> Target:
     """A launch takes a few microseconds, in which one program moves some 25 KB."""
     workers = processors * _PROGRAMS_TO_A_PROCESSOR
     return Target("triton", workers, 25_000, 0, runs_blocks=True, has_libraries=True, has_streams=True)
+
+
+def triton_obstacle(device: "torch.device") -> str | None:
+    """Why Triton cannot run there, if it cannot."""
+    import torch
+
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cuda" and torch.version.hip:
+        return "kernels are generated for NVIDIA's GPUs only"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
+        return "kernels are generated for GPUs from Ampere (sm_80) on"
+    return None
 
 
 class Extensions(enum.IntFlag):

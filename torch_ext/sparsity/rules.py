@@ -9,24 +9,23 @@ from torch import Tensor
 
 from ..torch_compat import OpOverload, is_accumulating_gradient, schema_of
 from .operators import kiln
-from .tensor import SparseMatrix
+from .tensor import FAMILY_RULES, RULES, SparseMatrix
 from .zeros import Fill, fill_value, is_pointwise
 
 aten = torch.ops.aten
-RULES: dict[OpOverload, Callable[..., Any]] = {}
 _FACTORIES = {aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros}
 
 
-def apply_rule(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if operator in RULES:
-        return RULES[operator](*args, **kwargs)
+def _make_or_overwrite(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if operator.overloadpacket in _FACTORIES:
         return operator(args[0].stored, *args[1:], **kwargs)
     if operator is aten.zero_.default:
         args[0].stored.zero_()
         return args[0]
-    if operator is aten.copy_.default:
-        return _copy(*args[:2])
+    return _copy(*args[:2]) if operator is aten.copy_.default else NotImplemented
+
+
+def _any_pointwise(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if not is_pointwise(operator):
         return NotImplemented
     if not schema_of(operator).is_mutable:
@@ -39,6 +38,9 @@ def apply_rule(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
             target.stored.copy_(result.stored)
             return target
     return NotImplemented
+
+
+FAMILY_RULES.extend([_make_or_overwrite, _any_pointwise])
 
 
 def _copy(target: Tensor, source: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """The tensor that `sparse` returns. To autograd and Dynamo it is an ordinary matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,10 @@ from torch.fx.node import map_aggregate
 from ..torch_compat import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper, schema_of
 from .operators import kiln, require_room
 from .pattern import BY_ENTRY, Pattern
+
+# rules.py fills both. A rule may decline with NotImplemented.
+RULES: dict[OpOverload, Callable[..., Any]] = {}
+FAMILY_RULES: list[Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]] = []  # For all other operators.
 
 
 class SparseMatrix(Tensor):
@@ -79,8 +83,6 @@ class SparseMatrix(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from .rules import apply_rule  # The rules make matrices of this class.
-
         kwargs = kwargs or {}
         # In inference mode, and for a matrix that was made in it, `matmul` and its like arrive whole.
         if operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
@@ -88,7 +90,7 @@ class SparseMatrix(Tensor):
         if operator.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch.no_grad():  # A view must be of the same kind as its base.
                 return cls.__torch_dispatch__(operator, types, args, kwargs)
-        if (result := apply_rule(operator, args, kwargs)) is not NotImplemented:
+        if (result := _apply_rule(operator, args, kwargs)) is not NotImplemented:
             return result
         for position, argument in enumerate(schema_of(operator).arguments):
             given = args[position] if position < len(args) else kwargs.get(argument.name)
@@ -98,6 +100,13 @@ class SparseMatrix(Tensor):
             (args, kwargs), lambda each: each.densified(str(operator)) if isinstance(each, cls) else each
         )
         return operator(*args, **kwargs)
+
+
+def _apply_rule(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if operator in RULES:
+        return RULES[operator](*args, **kwargs)
+    results = (rule(operator, args, kwargs) for rule in FAMILY_RULES)
+    return next((each for each in results if each is not NotImplemented), NotImplemented)
 
 
 def _unwritable(operation: str) -> NotImplementedError:

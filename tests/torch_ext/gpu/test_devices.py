@@ -20,7 +20,7 @@ FIRST, SECOND = torch.device("cuda", 0), torch.device("cuda", 1)
 
 @pytest.fixture
 def plan_of(monkeypatch):
-    monkeypatch.setattr(devices, "obstacle", lambda _: None)
+    monkeypatch.setattr(devices, "triton_obstacle", lambda _: None)
     monkeypatch.setattr(devices, "device_for", functools.cache(lambda _: Interpreter()))
 
     def plan(function, *tensors, **options):
@@ -68,7 +68,7 @@ def test_cudas_own_spellings_of_norms_are_generated(plan_of):
 
 
 def test_a_gpu_that_triton_cannot_serve_gets_a_warning_or_if_asked_for_an_error(plan_of, monkeypatch):
-    monkeypatch.setattr(devices, "obstacle", lambda _: "it is too old")
+    monkeypatch.setattr(devices, "triton_obstacle", lambda _: "it is too old")
     with pytest.warns(RuntimeWarning, match="cuda:0 to ATen: it is too old"):
         assert calls(plan_of(lambda x: [x.exp()], ((5,), FIRST))) == ["exp"]
     with pytest.raises(RuntimeError, match="cannot run on cuda:0: it is too old"):
