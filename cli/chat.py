@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def chat(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a saved engine.")],
-    quantize: Annotated[str | None, typer.Option(help="int4, int8, int8-weights or bfloat16.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="The weights' format, such as int8 or int4.")] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 1024,

@@ -35,7 +35,7 @@ def serve(
     hf: Annotated[
         list[str] | None, _flag("A model of transformers. It may be repeated.", panel=_HF, metavar="NAME_OR_FOLDER")
     ] = None,
-    quantize: Annotated[str | None, _flag("For those models.", panel=_HF, metavar="int8|int8-weights|int4")] = None,
+    quantize: Annotated[str | None, _flag("Their weights' format, such as int8 or int4.", panel=_HF)] = None,
     model_store: Annotated[Path | None, _flag("The folder of archives.", panel=_STORE)] = None,
     models: Annotated[list[str] | None, _flag("`all`, or any number of `name=file.mar`.", panel=_STORE)] = None,
     workflow_store: Annotated[Path | None, _flag("The folder of workflows' archives.", panel=_STORE)] = None,

@@ -11,7 +11,7 @@ from .trees import is_dense, is_plain_sequence, leaves, parts
 
 Fields = dict[str, Any]  # By path.
 TOP = "batch"
-_MOST_FIELDS_ALIKE = 3  # A longer list of tensors that look alike may as well be a list of examples.
+_MAX_FIELDS_ALIKE = 3  # A longer list of tensors that look alike may as well be a list of examples.
 
 
 class CannotRebatch(ValueError):
@@ -114,7 +114,7 @@ def _top_sizes(batch: Any, batch_size: int | None) -> set[int] | None:
     sizes = _shared_sizes(batch, TOP) if is_plain_sequence(batch) and not may_list_examples else _sizes(batch, TOP)
     if sizes and batch_size in sizes:
         return sizes & {batch_size}
-    if sizes and may_list_examples and len(batch) <= _MOST_FIELDS_ALIKE:
+    if sizes and may_list_examples and len(batch) <= _MAX_FIELDS_ALIKE:
         as_fields = sizes - {len(batch)}
         # More rows than the loader states suggest a short last list of examples.
         if as_fields and not (batch_size and len(batch) < batch_size < max(as_fields)):

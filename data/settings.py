@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
-MOST_USES = 1000
-MOST_PREFETCHED = 10_000
+MAX_USES = 1000
+MAX_PREFETCHED = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("max_factor",) if self.is_auto else ("factor", "max_factor"):
             value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) <= MOST_USES:
+            if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) <= MAX_USES:
                 also = ", or 'auto'" if name == "factor" else ""
                 raise ValueError(
                     f"{name} counts the uses of each example, the first included: "
-                    f"a number from 1 to {MOST_USES}{also}, not {value!r}."
+                    f"a number from 1 to {MAX_USES}{also}, not {value!r}."
                 )
         for name in "level", "transform_per":
             if getattr(self, name) not in ("example", "batch"):
@@ -39,8 +39,8 @@ class Settings:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
                 raise ValueError(f"{name} is a whole number, 0 or more, not {value!r}.")
-        if self.prefetch > MOST_PREFETCHED:
-            raise ValueError(f"prefetch is at most {MOST_PREFETCHED:,} batches, not {self.prefetch:,}.")
+        if self.prefetch > MAX_PREFETCHED:
+            raise ValueError(f"prefetch is at most {MAX_PREFETCHED:,} batches, not {self.prefetch:,}.")
         if self.transform is not None and not callable(self.transform):
             raise TypeError(f"transform must be callable, not {self.transform!r}.")
         if not isinstance(self.batch_first, bool | None):

@@ -116,4 +116,5 @@ def test_no_modules_import_each_other():
         name: {each for full in imports(path, at_run_time=True) for each in (full, full.rpartition(".")[0])}
         for name, path in modules.items()
     }
-    assert set(graphlib.TopologicalSorter(needs).static_order()) >= modules.keys()
+    assert "torch_ext.sparsity.rules" in needs["torch_ext.sparsity.tensor"]
+    graphlib.TopologicalSorter(needs).prepare()  # It raises on a cycle, and names it.

@@ -53,7 +53,7 @@ def compile_dynamo_graph(
     def compile_forward(role: str, graph: GraphModule) -> Runner:
         weights: Collection[int] = weight_positions(graph, module, inputs)
         frozen: dict[int, torch.Tensor] = {}
-        if options.quantize is not None:
+        if options.freeze:
             name_inputs(graph, input_names(module))
         if options.freeze:  # With no generated code, there is nothing to pack weights for.
             weights = frozen = (
@@ -81,7 +81,11 @@ class GraphBuilder:
     """Builds the ATen graphs of one Dynamo graph, whose inputs are on the devices `places`."""
 
     def __init__(self, options: Options, places: Collection[torch.device], observe: Observe = lambda _: None) -> None:
-        targets = [each for each in map(Devices(options).target, places) if isinstance(each, Target)]
+        found = list(map(Devices(options).target, places))
+        targets = [each for each in found if isinstance(each, Target)]
+        self.warning = None
+        if options.quantize is not None and not targets:
+            self.warning = f"torchkiln did not quantize this graph, which runs in ATen: {found[0]}."
         # Beside a GPU, what runs on the CPU is only a few scalars.
         self.target = max(targets, key=lambda each: each.has_streams, default=None)
         self.on_gpu = self.target is not None and self.target.has_streams
@@ -126,6 +130,8 @@ class GraphBuilder:
         with progress.showing("optimizing"):
             compile_bodies(graph, weights, compile_body, passes_weights=True)
             compilation = compile_graph(graph, options, role, weights, None if is_body else self.joint, later, is_body)
+        if self.warning:
+            warnings.warn(self.warning, RuntimeWarning, 2)
         if options.check:
             compilation = with_checks(compilation)
         executable = Executable(
@@ -136,7 +142,7 @@ class GraphBuilder:
             not self.on_gpu and all(each.is_cpu for each in frozen.values()),
             compilation.capturing,
             compilation.weights,
-            warning_about(summarize_weights(compilation)),
+            self.warning or warning_about(summarize_weights(compilation)),
         )
         is_final = is_finished(compilation.history) and all(each.is_final for each in bodies.values())
         return Built(executable, with_prologue(executable, self.observe(compilation) or compilation.run), is_final)

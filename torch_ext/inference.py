@@ -18,9 +18,9 @@ from .weights.quantization.profiles import Profile
 from .weights.quantization.regions import form_regions
 
 
-def choosing_passes(weights: Mapping[int, Tensor]) -> list[Pass]:
+def choosing_passes(weights: Mapping[int, Tensor], is_quantizing: bool = True) -> list[Pass]:
     """Those that leave the layers as quantizing and calibration see them."""
-    return [Importer(weights), *FOR_INFERENCE]
+    return [Importer(weights, reports=not is_quantizing), *FOR_INFERENCE]
 
 
 def options_for_bodies(options: Options) -> Options:
@@ -41,7 +41,7 @@ def inference_passes(
     tuning = [autotuner(options, target)] if options.mode == "max-autotune" else []
     # After `cse`, a weight that several layers use is packed once.
     return [
-        *choosing_passes(weights),
+        *choosing_passes(weights, options.quantize is not None),
         *quantizing,
         *tuning,
         packer(target, weights if are_fixed else {}),

@@ -1,6 +1,6 @@
 """What this CPU can do, and what the stages need to know of the processor that they compile for.
 
-No other file reads the CPU's features or asks what kind of device a target is. Costs are in the unit of units.py.
+No other file reads a CPU's features or a GPU's capability: the stages ask a `Target`. Costs are in units.py's unit.
 """
 
 import ctypes

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-MOST_ENTRIES, MOST_CHARACTERS = 1000, 100_000
+MAX_ENTRIES, MAX_CHARACTERS = 1000, 100_000
 
 
 class Annotations(MutableMapping[str, Any]):
@@ -67,9 +67,9 @@ def as_number(value: Any, what: str) -> float:
 
 def merged(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     result = {name: value for name, value in {**stored, **changes}.items() if value is not None}
-    if len(result) > MOST_ENTRIES or len(json.dumps(result)) > MOST_CHARACTERS:
+    if len(result) > MAX_ENTRIES or len(json.dumps(result)) > MAX_CHARACTERS:
         raise ValueError(
-            f"A trial has at most {MOST_ENTRIES:,} attributes or metrics, in {MOST_CHARACTERS:,} characters of JSON. "
+            f"A trial has at most {MAX_ENTRIES:,} attributes or metrics, in {MAX_CHARACTERS:,} characters of JSON. "
             "Put more in trial.directory."
         )
     return result

@@ -9,7 +9,7 @@ from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, Self
 
-MOST_VALUES = 10_000
+MAX_VALUES = 10_000
 
 
 def key_of(value: Any) -> str:
@@ -195,8 +195,8 @@ class Choice(Parameter):
         object.__setattr__(self, "conditions", conditions or {})
 
     def problem(self) -> str | None:
-        if not 0 < len(self.values) <= MOST_VALUES:
-            return f"it needs from 1 to {MOST_VALUES:,} values, not {len(self.values):,}"
+        if not 0 < len(self.values) <= MAX_VALUES:
+            return f"it needs from 1 to {MAX_VALUES:,} values, not {len(self.values):,}"
         if odd := [value for value in self.values if not _is_storable(value)]:
             return f"{odd[0]!r} cannot be stored in a study; choose among names, and look the object up by its name"
         return "it lists a value twice" if len(set(map(key_of, self.values))) < len(self.values) else None

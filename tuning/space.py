@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from .parameters import Choice, Discrete, Float, Int, Parameter, frozen, is_ordered
 
 Params: TypeAlias = dict[str, Any]
-MOST_PARAMETERS = 1000
+MAX_PARAMETERS = 1000
 _KINDS = {kind.__name__: kind for kind in (Float, Int, Discrete, Choice)}
 
 
@@ -16,8 +16,8 @@ class Space(Mapping[str, Parameter]):
     """Checked when made. It lists a parameter after those that its conditions name."""
 
     def __init__(self, parameters: Mapping[str, Parameter]) -> None:
-        if not 0 < len(parameters) <= MOST_PARAMETERS:
-            raise ValueError(f"A space needs from 1 to {MOST_PARAMETERS:,} parameters, not {len(parameters):,}.")
+        if not 0 < len(parameters) <= MAX_PARAMETERS:
+            raise ValueError(f"A space needs from 1 to {MAX_PARAMETERS:,} parameters, not {len(parameters):,}.")
         for name, parameter in parameters.items():
             if not isinstance(parameter, Parameter):
                 raise TypeError(

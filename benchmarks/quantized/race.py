@@ -30,7 +30,7 @@ from .sentences import CALIBRATION, TASKS, batches_of, read_sentences
 FASHION = "fashion-cnn"
 NAMES = [*TASKS, "resnet18-b1", "resnet50-b1", FASHION]
 _FLOAT_PEERS = ("inductor", "onnxruntime", "openvino")
-_MOST_ERROR = 0.2  # On the workload's random input. It catches a broken kernel; the other table is about accuracy.
+_MAX_ERROR = 0.2  # On the workload's random input. It catches a broken kernel; the other table is about accuracy.
 
 
 class Outcome(NamedTuple):
@@ -59,7 +59,7 @@ def _speed(
 ) -> list[Any]:
     export(model, args, path := folder / "int8.kiln", options={"quantize": profile})
     steps: dict[str, Callable[[], Any]] = {"kiln": functools.partial(load(path), *args)}
-    if (error := relative_error(steps["kiln"](), model(*args))) > _MOST_ERROR:
+    if (error := relative_error(steps["kiln"](), model(*args))) > _MAX_ERROR:
         raise RuntimeError(f"The quantized program is wrong: its relative error is {error:.2f}.")
     steps["int8"] = onnx_runtime_on(quantized_file(onnx_file(model, args, folder), images), args)
     times = take_turns_apart(steps | {who: CONTESTANTS[who](model, args, folder) for who in _FLOAT_PEERS}, rounds)

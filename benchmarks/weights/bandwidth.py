@@ -22,7 +22,7 @@ from ..tables import Rows, print_markdown
 from ..timing import Step, paired_speedup, take_turns
 
 _WIDTH, _LAYERS, _BYTES, _ROUNDS = 4096, 16, 512 << 20, 20
-_MOST_ERROR = {None: 0.02, "int8": 0.08, "int8-weights": 0.06, "int4": 0.4}  # After all the layers.
+_MAX_ERROR = {None: 0.02, "int8": 0.08, "int8-weights": 0.06, "int4": 0.4}  # After all the layers.
 _STREAMS = 1, 2, 4  # Of each thread. Which reads fastest depends on the CPU.
 _SOURCE = """
 #include <omp.h>
@@ -67,7 +67,7 @@ def rows(folder: Path) -> Rows:
     model = nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH, bias=False, dtype=torch.bfloat16) for _ in range(_LAYERS)))
     x = torch.randn(1, _WIDTH, dtype=torch.bfloat16)
     yield ["quantize", "MiB", "ms", "GB/s", "share of the bare loop's"]
-    for option, most_error in _MOST_ERROR.items():
+    for option, most_error in _MAX_ERROR.items():
         export(model, (x,), path := folder / f"{option}.kiln", options={"quantize": option})
         # Smaller weights would partly stay in cache, so several copies of the file run in turn.
         copies = [shutil.copy(path, folder / f"{n}.kiln") for n in range(math.ceil(_BYTES / path.stat().st_size))]

@@ -18,7 +18,7 @@ from ..tables import Rows, print_markdown
 from ..timing import paired_speedup, take_turns
 
 HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_MOST_ERROR = 0.1  # It catches a broken kernel. The table compares the error with eager's.
+_MAX_ERROR = 0.1  # It catches a broken kernel. The table compares the error with eager's.
 
 
 def heat(name: str, inductor: bool, rounds: int, untrained: bool) -> list[float]:
@@ -33,7 +33,7 @@ def heat(name: str, inductor: bool, rounds: int, untrained: bool) -> list[float]
         if kind in HALVES:
             ours = max(relative_error(steps[kind, freeze](), expected) for freeze in (False, True))
             errors[kind] = ours / relative_error(cast(*given), expected)
-            if not ours <= _MOST_ERROR:
+            if not ours <= _MAX_ERROR:
                 raise RuntimeError(f"{name} in {kind} is wrong: its relative error is {ours:.2f}.")
             if inductor:
                 steps[kind, "inductor"] = functools.partial(prepare(cast, "inductor"), *given)

@@ -44,7 +44,7 @@ class PlanCache:
         self.module, self.options, self.places = module, options, places_of(inputs)
         self.shapes, self.cache = Shapes(inputs), current_cache()
         self.context = None if options.check else context_key(options, self.places)
-        self.names = input_names(module) if options.quantize else []  # They stand in warnings.
+        self.names = input_names(module) if options.freeze else []  # They stand in warnings.
         self.key = self._key(lambda: dynamo_graph_facts(module, inputs, options))
         if not self.shapes.are_all_inputs():
             self.key = None

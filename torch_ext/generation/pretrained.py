@@ -81,6 +81,8 @@ class Checkpoint:
             return None
         with contextlib.suppress(OSError):  # A read-only cache still serves what it has.
             os.utime(path)
+        if warning := contents.manifest.get("warning"):  # As when it was built.
+            warnings.warn(warning, RuntimeWarning, 3)
         return contents
 
     def keep(self, path: Path, save: Callable[[Path], None]) -> bool:

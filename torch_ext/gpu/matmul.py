@@ -19,7 +19,7 @@ from .statements import Statements
 from .syntax import from_memory
 
 _ROWS_TO_PACK_FOR = 512  # With fewer, few tiles would split the same elements.
-_MOST_PACKED = 1 << 25  # Elements of an operand, since each call takes memory for its pieces.
+_MAX_PACKED = 1 << 25  # Elements of an operand, since each call takes memory for its pieces.
 _DEPTH_STEP = 16  # Packed columns start at whole vectors.
 
 
@@ -31,7 +31,7 @@ def packed_buffer(kernel: Kernel) -> Buffer | None:
     gains = is_split and problem.batches == 1 and hint(problem.rows) >= _ROWS_TO_PACK_FOR
     if isinstance(problem, ImplicitGemm):
         gains |= operands["right"].strides[3] not in (0, 1)
-    if not gains or hint(problem.columns * problem.depth) > _MOST_PACKED:
+    if not gains or hint(problem.columns * problem.depth) > _MAX_PACKED:
         return None
     shape = 3 if is_split else 1, problem.columns, ceil_divide(problem.depth, _DEPTH_STEP) * _DEPTH_STEP
     return Buffer(shape, torch.bfloat16 if is_split else problem.dtype, strides=dense_strides(shape))
@@ -62,8 +62,8 @@ class PackWriter(_ProductWriter):
         self.problem, self.packed = kernel.routine.contraction, packed
         _, columns, depth = packed.shape
         is_filter = isinstance(self.problem, ImplicitGemm)  # One program reads all its taps, which share cache lines.
-        is_turned = not is_filter and kernel.routine.operands["right"].strides[1] == 1
-        self.columns = Block("grid", Axis(columns), columns, None, is_turned)
+        is_transposed = not is_filter and kernel.routine.operands["right"].strides[1] == 1
+        self.columns = Block("grid", Axis(columns), columns, None, is_transposed)
         self.depth = Block("loop" if is_filter else "grid", Axis(depth), depth, self.columns, is_contiguous=True)
         super().__init__(kernel, parameters, (), [self.columns, self.depth])
 

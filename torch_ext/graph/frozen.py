@@ -10,6 +10,7 @@ from .values import is_plain, is_static, value_of
 # In a placeholder's meta.
 _MARK = "is_frozen"
 WEIGHT_NAME = "weight_name"  # Its path in the model.
+IMPORTED = "imported"  # What became of another library's integer levels. It is None on their scales.
 IN_BODY = "in_body"  # A branch or loop takes it as a weight of its own.
 
 

@@ -71,8 +71,8 @@ def convolve_on_gpu(x: Tensor, weight: Tensor, height: Window, width: Window, gr
 
 def _depthwise(pixels: Tensor, weight: Tensor, shape: Indices, sides: Sequence[Window]) -> Tensor:
     """The taps are copied with their channels last, so that a thread loads them in vectors as it does the pixels."""
-    turned = permute(weight, (1, 2, 3, 0))
-    taps = Buffer(turned.shape, weight.dtype, [stage_of(turned)], strides=dense_strides(turned.shape), must_store=True)
+    by_tap = permute(weight, (1, 2, 3, 0))
+    taps = Buffer(by_tap.shape, weight.dtype, [stage_of(by_tap)], strides=dense_strides(by_tap.shape), must_store=True)
 
     def term(at: Indices, tap: Indices) -> Scalar:
         places = (y * side.stride - side.padding + k * side.dilation for side, y, k in zip(sides, at[1:], tap))

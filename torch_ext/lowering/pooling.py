@@ -16,7 +16,7 @@ from .building import elementwise, filled, fold, generate, number, position_type
 from .registry import Result, Table, Unsupported, aten
 from .scatter import scatter_add
 from .views import reshape
-from .windows import Window, slides, stretches
+from .windows import Window, adaptive_windows, slides
 
 lowers = Table()
 Setting = Sequence[int]
@@ -115,7 +115,7 @@ def _register(rank: int) -> None:
 
     @lowers(operator("adaptive_max_pool{}"))
     def adaptive_max_pool(x: Tensor, output_size: object, out: Any) -> list[Tensor]:
-        return _maxima(x, stretches(x.shape[-rank:], out[0].shape), out)
+        return _maxima(x, adaptive_windows(x.shape[-rank:], out[0].shape), out)
 
     @lowers(operator("max_pool{}_with_indices_backward"), operator("adaptive_max_pool{}_backward"))
     def max_pool_backward(grad_output: Tensor, x: Tensor, indices: Tensor, **window: object) -> Tensor:
@@ -144,11 +144,11 @@ def _register(rank: int) -> None:
 
     @lowers(operator("_adaptive_avg_pool{}"))
     def adaptive_average_pool(x: Tensor, output_size: object, out: Result) -> Tensor:
-        return _means(x, stretches(x.shape[-rank:], out.shape), out)
+        return _means(x, adaptive_windows(x.shape[-rank:], out.shape), out)
 
     @lowers(operator("_adaptive_avg_pool{}_backward"))
     def adaptive_average_pool_backward(grad_output: Tensor, x: Tensor) -> Tensor:
-        return _spread_evenly(grad_output, x, stretches(x.shape[-rank:], grad_output.shape))
+        return _spread_evenly(grad_output, x, adaptive_windows(x.shape[-rank:], grad_output.shape))
 
 
 _register(2)

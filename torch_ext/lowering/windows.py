@@ -1,4 +1,4 @@
-"""How a pooling window moves along one dimension: by a fixed step, or stretched to give a wanted size."""
+"""How a pooling window moves along one dimension: by a fixed step, or adaptively, to give a wanted size."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -36,7 +36,7 @@ class Slide(NamedTuple):
         return (source + self.padding) // self.stride
 
 
-class Stretch(NamedTuple):
+class Adaptive(NamedTuple):
     dim: int
     size: Index
     outputs: Index
@@ -62,7 +62,7 @@ class Stretch(NamedTuple):
         return ceil_divide((source + 1) * self.outputs, self.size) - 1
 
 
-Window: TypeAlias = Slide | Stretch
+Window: TypeAlias = Slide | Adaptive
 
 
 def slides(
@@ -75,9 +75,9 @@ def slides(
     return [Slide(i - len(sizes), size, *(each[i % len(each)] for each in settings)) for i, size in enumerate(sizes)]
 
 
-def stretches(sizes: Indices, outputs: Indices) -> list[Window]:
+def adaptive_windows(sizes: Indices, outputs: Indices) -> list[Window]:
     windows: list[Window] = []
     for dim, size, count in zip(range(-len(sizes), 0), sizes, outputs[-len(sizes) :]):
         step = divide_exactly(size, count)
-        windows.append(Stretch(dim, size, count) if step is None else Slide(dim, size, step, step))
+        windows.append(Adaptive(dim, size, count) if step is None else Slide(dim, size, step, step))
     return windows

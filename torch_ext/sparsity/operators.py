@@ -52,7 +52,7 @@ def sample(dense: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 @define("(Tensor left, Tensor right, Tensor rows, Tensor columns) -> Tensor", _one_for_each_entry)
 def sampled_product(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """`left @ right.T` at the entries."""
+    """SDDMM: `left @ right.T` at the entries."""
     block = max(1, _BLOCK_ELEMENTS // max(left.shape[1], 1))
     pairs = zip(rows.split(block), columns.split(block))
     return torch.cat([(left[some] * right[others]).sum(1, dtype=left.dtype) for some, others in pairs])
@@ -77,7 +77,7 @@ def look_up(values: Tensor, own_rows: Tensor, own_columns: Tensor, rows: Tensor,
     lambda values, starts, columns, dense, rows: dense.new_empty(rows, dense.shape[1]),
 )
 def sparse_product(values: Tensor, starts: Tensor, columns: Tensor, dense: Tensor, rows: int) -> Tensor:
-    """A CSR matrix times a dense one."""
+    """SpMM: a CSR matrix times a dense one."""
     result = dense.new_zeros(rows, dense.shape[1])
     if not (dense.numel() and len(values)):
         return result

@@ -1,57 +1,19 @@
 """The tensor that `sparse` returns. To autograd and Dynamo it is an ordinary matrix."""
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from ..torch_compat import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper, schema_of
-from .operators import kiln, require_room
+from ..torch_compat import OpOverload, schema_of
+from .entries import Entries
 from .pattern import BY_ENTRY, Pattern
-
-# rules.py fills both. A rule may decline with NotImplemented.
-RULES: dict[OpOverload, Callable[..., Any]] = {}
-FAMILY_RULES: list[Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]] = []  # For all other operators.
+from .rules import apply_rule
 
 
-class SparseMatrix(Tensor):
+class SparseMatrix(Entries):
     """Operators without a rule get its dense form, which the compiler may still do away with."""
-
-    stored: Tensor
-    is_transposed: bool  # The pattern is that of its transpose.
-    __torch_function__ = DISABLED_TORCH_FUNCTION
-
-    def __new__(cls, stored: Tensor, pattern: Sequence[Tensor], shape: Sequence[int], is_transposed: bool) -> Any:
-        return make_wrapper(cls, shape, dtype=stored.dtype, device=stored.device)
-
-    def __init__(self, stored: Tensor, pattern: Sequence[Tensor], shape: Sequence[int], is_transposed: bool) -> None:
-        self.stored, self.is_transposed = stored, is_transposed
-        vars(self).update(zip(Pattern._fields, pattern))
-
-    @property
-    def pattern(self) -> Pattern:
-        return Pattern(*(getattr(self, name) for name in Pattern._fields))
-
-    @property
-    def coordinates(self) -> tuple[Tensor, Tensor]:
-        return self.pattern.coordinates(self.is_transposed)
-
-    def holding(self, stored: Tensor) -> "SparseMatrix":
-        return SparseMatrix(stored, self.pattern, self.shape, self.is_transposed)
-
-    def flipped(self) -> "SparseMatrix":
-        return SparseMatrix(self.stored, self.pattern, self.shape[::-1], not self.is_transposed)
-
-    def is_like(self, other: "SparseMatrix") -> bool:
-        return self.pattern.columns is other.pattern.columns and self.is_transposed == other.is_transposed
-
-    def densified(self, operation: str) -> Tensor:
-        if type(self.stored) is Tensor and self.stored.is_cpu:  # While tracing, it may yet be removed.
-            require_room(self.shape, self.dtype, operation)
-        dense = kiln.densify(self.stored, self.pattern, self.shape[::-1] if self.is_transposed else self.shape)
-        return dense.t().contiguous() if self.is_transposed else dense
 
     def to_dense(self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Tensor:
         return torch.cat([self]).to(dtype or self.dtype)  # Any operator without a rule, so that gradients flow.
@@ -90,7 +52,7 @@ class SparseMatrix(Tensor):
         if operator.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch.no_grad():  # A view must be of the same kind as its base.
                 return cls.__torch_dispatch__(operator, types, args, kwargs)
-        if (result := _apply_rule(operator, args, kwargs)) is not NotImplemented:
+        if (result := apply_rule(operator, args, kwargs)) is not NotImplemented:
             return result
         for position, argument in enumerate(schema_of(operator).arguments):
             given = args[position] if position < len(args) else kwargs.get(argument.name)
@@ -100,13 +62,6 @@ class SparseMatrix(Tensor):
             (args, kwargs), lambda each: each.densified(str(operator)) if isinstance(each, cls) else each
         )
         return operator(*args, **kwargs)
-
-
-def _apply_rule(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if operator in RULES:
-        return RULES[operator](*args, **kwargs)
-    results = (rule(operator, args, kwargs) for rule in FAMILY_RULES)
-    return next((each for each in results if each is not NotImplemented), NotImplemented)
 
 
 def _unwritable(operation: str) -> NotImplementedError:

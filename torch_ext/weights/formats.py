@@ -39,6 +39,11 @@ class Format:
     def routine(self) -> str:
         return f"gemm_{self.name.replace('-', '_')}"
 
+    @property
+    def bits(self) -> float:
+        """For a weight, with its share of its group's scales."""
+        return 8 * self.storage.itemsize * self.group_elements / self.group
+
     def padded(self, rows: Tensor) -> Tensor:
         """With zeros up to a whole K group."""
         return F.pad(rows, (0, -rows.shape[-1] % self.group)) if rows.shape[-1] % self.group else rows

@@ -11,20 +11,23 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..graph.editor import Editor, Rule
-from ..graph.frozen import Frozen
+from ..graph.frozen import IMPORTED, Frozen
 from ..graph.layers import Layer, layer_of
 from ..graph.nodes import base_of, first_input
 from ..graph.primitives import kiln
 from ..graph.tracing import Read, emit_traced
 from ..graph.values import is_contiguous, value_of
 from ..library import define
-from .formats import FORMATS
+from .formats import FORMATS, Format
 from .groups import GROUP
 from .operators import MAX_INTEGER_DEPTH
 from .packing import as_pixels, as_result, cast_rows, gemm
+from .quantization.census import note_import, take_census
+from .quantization.sites import sites_of, sources_of
 
 aten = torch.ops.aten
 _BYTES, _INTEGER_BYTES, _NIBBLES = FORMATS["int8-weights"], FORMATS["int8"], FORMATS["int4-weights"]
+_DECODED = "its integers are in a layout that has no kernel here, so it is stored decoded"
 
 
 def _like_nibbles(levels: Tensor, *rest: object) -> Tensor:
@@ -94,10 +97,10 @@ def _affine(layer: Layer) -> _Affine | None:
 
 
 class Importer:
-    """`inputs` are real tensors, by their positions among the graph's."""
+    """`inputs` are real tensors, by their positions among the graph's. It `reports` where no quantizer follows."""
 
-    def __init__(self, inputs: Mapping[int, Tensor]) -> None:
-        self.inputs, self.__name__ = inputs, "import_weights"
+    def __init__(self, inputs: Mapping[int, Tensor], reports: bool) -> None:
+        self.inputs, self.reports, self.__name__ = inputs, reports, "import_weights"
 
     def __call__(self, editor: Editor) -> None:
         if all(each.is_floating_point() or each.ndim < 2 for each in self.inputs.values()):
@@ -113,6 +116,11 @@ class Importer:
                 Rule("int8_product", self.integer_product, frozenset({aten._int_mm.default})),
             ]
         )
+        for site in sites_of(editor.graph):
+            weight = value_of(site.weight)
+            note_import(site.sources, weight.numel(), str(weight.dtype).removeprefix("torch."), _DECODED)
+        if self.reports and any(IMPORTED in each.meta for each in placeholders):
+            editor.choices += take_census(editor.graph, is_quantizing=False).finish()
 
     def frozen_layer(self, node: Node) -> Layer | None:
         layer = layer_of(node)
@@ -121,6 +129,7 @@ class Importer:
     def cast_bytes(self, editor: Editor, node: Node) -> Node | None:
         if not (layer := self.frozen_layer(node)) or not _uncast(base_of(layer.weight)):
             return None
+        _note(layer.weight, _BYTES)
 
         def computed(read: Read) -> Tensor:
             x, levels = read(layer.x), cast_rows(read(layer.weight).t(), _BYTES)
@@ -134,6 +143,7 @@ class Importer:
             return None
         if (levels := self.real.get(base_of(weight.levels))) is None or not _fit_nibbles(levels):
             return None
+        _note(layer.weight, _NIBBLES)
 
         def computed(read: Read) -> Tensor:
             x, scales = read(layer.x), read(weight.scales).float()
@@ -147,6 +157,7 @@ class Importer:
         source, packed, ranges = node.all_input_nodes
         if packed not in self.frozen or ranges not in self.frozen:
             return None
+        note_import([*sources_of(packed), *sources_of(ranges)], 2 * value_of(packed).numel(), _NIBBLES.name)
 
         def computed(read: Read) -> Tensor:
             scales, offsets = read(ranges).transpose(0, 1).split(1, 2)
@@ -159,6 +170,7 @@ class Importer:
         source, weight = node.args
         if not isinstance(weight, Node) or weight not in self.frozen or value_of(weight).shape[0] > MAX_INTEGER_DEPTH:
             return None
+        _note(weight, _INTEGER_BYTES)
 
         def computed(read: Read) -> Tensor:
             x, levels = read(source), read(weight).t()  # type: ignore[arg-type]
@@ -167,6 +179,10 @@ class Importer:
             return sums - shift * levels.sum(1, dtype=torch.int32)
 
         return emit_traced(editor, computed, at_any_size=True)
+
+
+def _note(weight: Node, format: Format) -> None:
+    note_import(sources_of(weight), value_of(weight).numel(), format.name)
 
 
 def _linear(format: str, x: Tensor, panels: Tensor, filters: int) -> Tensor:

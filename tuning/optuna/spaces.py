@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial
 
 from ..parameters import Choice, Parameter
 from ..records import State, StudySpec, TrialRecord
-from ..space import MOST_PARAMETERS, Params, Space
+from ..space import MAX_PARAMETERS, Params, Space
 from .conditions import Conditions, infer_conditions
 from .distributions import to_parameter
 
@@ -73,7 +73,7 @@ def remaining_space(
             if (best := _best_value(name, spec, records)) is None:
                 continue
             pinned[name] = assumed[name] = best
-        if name not in spec.space and len(parameters) >= MOST_PARAMETERS - 1:
+        if name not in spec.space and len(parameters) >= MAX_PARAMETERS - 1:
             continue
         if name in pinned:
             parameters[name] = Choice(pinned[name]) if type(parameter) is Choice else Pinned(parameter, pinned[name])

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..records import State
 
-MOST_ATTEMPTS = 3  # Parameters that have killed this many workers are not tried again.
+MAX_ATTEMPTS = 3  # Parameters that have killed this many workers are not tried again.
 _LONGEST_NAME = 60
 _HEX = r"^[0-9a-f]{1,32}$"  # It becomes part of a path.
 

@@ -13,7 +13,7 @@ from ..records import ENDED, WENT_ON, State
 from ..space import Params, Space
 from . import statements
 from .store import (
-    MOST_ATTEMPTS,
+    MAX_ATTEMPTS,
     Additions,
     Claim,
     Grant,
@@ -172,7 +172,7 @@ class Transaction:
             self.set_trial(trial.number, **fields)
 
     def lose(self, trial: Row[Any], note: str | None, deaths: int) -> None:
-        if deaths >= MOST_ATTEMPTS:
+        if deaths >= MAX_ATTEMPTS:
             note = f"{deaths} workers in turn died while running these parameters."
             self.set_trial(trial.number, state=State.FAILED, note=note, ended=self.now)
             return

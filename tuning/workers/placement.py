@@ -13,12 +13,12 @@ from .payload import pack, unpack_and_call
 from .processes import run_in_processes
 from .turns import Task
 
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 
 
 def check_placement(executor: object, workers: object, resources: object, ranks: object) -> None:
-    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= _MOST_WORKERS):
-        raise ValueError(f"`workers` is from 1 to {_MOST_WORKERS}, not {workers!r}.")
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= _MAX_WORKERS):
+        raise ValueError(f"`workers` is from 1 to {_MAX_WORKERS}, not {workers!r}.")
     if ranks not in ("together", "independent"):
         raise ValueError(f"`ranks` is 'together' or 'independent', not {ranks!r}.")
     if not (executor is None or executor == "ray" or hasattr(executor, "submit")):
@@ -60,5 +60,5 @@ def _ray_runner(
 
     needs = ray_cluster.checked_resources(resources)
     ray_cluster.connect()
-    count = ray_cluster.count_workers(workers, needs, most=min(trials or _MOST_WORKERS, _MOST_WORKERS))
+    count = ray_cluster.count_workers(workers, needs, most=min(trials or _MAX_WORKERS, _MAX_WORKERS))
     return functools.partial(ray_cluster.run_on_ray, workers=count, needs=needs)

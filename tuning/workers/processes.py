@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ..storage.store import MOST_ATTEMPTS
+from ..storage.store import MAX_ATTEMPTS
 from ..study import POLL_SECONDS
 from .payload import pack, unpack_and_call
 from .shares import shares
@@ -31,7 +31,7 @@ class DeathToll:
     """Dead workers are replaced for as long as trials go on ending."""
 
     def __init__(self, workers: int, count_ended: Callable[[], int]) -> None:
-        self._most, self._count_ended = 2 * MOST_ATTEMPTS * workers, count_ended
+        self._most, self._count_ended = 2 * MAX_ATTEMPTS * workers, count_ended
         self._deaths, self._ended = 0, count_ended()
 
     def add(self, how: str) -> None:

@@ -60,9 +60,11 @@ def test_in_few_bits_a_result_does_not_depend_on_its_company_at_all(option, erro
     assert generate(engine, [other, long, long[:100]], **settings)[1] == alone
 
 
-def test_a_weight_that_is_not_quantized_is_named():
-    with pytest.warns(RuntimeWarning, match=r"model\.embed_tokens\.weight, 13,504 weights in float32"):
-        Engine(make("llama", num_hidden_layers=1), {"quantize": "int8"})
+def test_a_weight_that_is_not_quantized_is_named_at_every_start(tmp_path):
+    make("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match=r"model\.embed_tokens\.weight, 13,504 weights in float32"):
+            Engine.from_pretrained(tmp_path, {"quantize": "int8"})
 
 
 def test_a_float32_model_from_a_half_checkpoint_is_stored_in_16_bits(tmp_path):

@@ -248,6 +248,16 @@ def test_int8_weights(rows, dtype, randn, device):
     assert any(isinstance(each, Product) for each in kernels(compiled)) == (rows == 40)
 
 
+@pytest.mark.parametrize(("option", "tolerance"), [("int8", 0.02), ("int4", 0.12)])
+@torch.no_grad()
+def test_a_quantized_table_and_its_tied_output_layer(option, tolerance, device):
+    model = nn.Sequential(nn.Embedding(4096, 64), nn.RMSNorm(64), nn.Linear(64, 4096, bias=False)).to(device)
+    model[2].weight, ids = model[0].weight, torch.randint(4096, (2,), device=device)
+    compiled = Compiled(model, quantize=option)
+    assert 1e-4 < accuracy.relative_error(compiled(ids), model(ids)) < tolerance
+    assert [each.is_quantized for each in compiled.report.weights] == [True]
+
+
 @pytest.mark.parametrize(("option", "tolerance"), [("int8", 0.02), ("int4", 0.12), ("bfloat16", 0.01)])
 @pytest.mark.parametrize(("rows", "dtype"), [(2, torch.float16), (40, torch.float32)])
 @torch.no_grad()

@@ -1,10 +1,13 @@
 """What every row of the table of formats promises."""
 
+import typing
+
 import pytest
 import torch
 
+from torchkiln.serving.config.server import Quantization
 from torchkiln.torch_ext.toolchain.flags import INCLUDE_FOLDERS
-from torchkiln.torch_ext.weights.formats import FORMATS
+from torchkiln.torch_ext.weights.formats import FORMATS, OPTIONS
 from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 # The relative error on normal numbers, and the bits of a weight.
@@ -45,3 +48,7 @@ def test_an_outlier_costs_its_group_few_levels():
     steps = rows.unflatten(1, (-1, 32)).abs().amax(2, keepdim=True) / 7.5
     nearest = ((rows.unflatten(1, (-1, 32)) / steps).round() * steps).flatten(1)
     assert relative_error(round_trip(FORMATS["int4"], rows)[0], rows) < 0.4 * relative_error(nearest, rows)
+
+
+def test_the_server_takes_every_option():
+    assert set(typing.get_args(Quantization)) == set(OPTIONS)

@@ -88,6 +88,16 @@ def test_a_program_holds_16_bits_and_a_tied_table_once(dtype, tmp_path):
 
 
 @HALVES
+@torch.no_grad()
+def test_frozen_under_autocast(dtype):
+    model, x = perceptron()[:4], torch.randn(30, 70)
+    with torch.autocast("cpu", dtype):
+        found, expected = (compiled := Compiled(model, freeze=True))(x), model(x)
+    assert found.dtype == expected.dtype and relative_error(found, expected) < 0.02
+    assert any(str(dtype).removeprefix("torch.") in each for each in routines(compiled))
+
+
+@HALVES
 def test_training_and_autocast(dtype):
     model, x = perceptron()[:4], torch.randn(30, 70)
 

@@ -1,12 +1,15 @@
 """Models that torchao has quantized keep their levels, and run on our kernels."""
 
+import re
+import warnings
+
 import pytest
 import torch
 from torch import nn
 from torchao import quantization
 from torchao.quantization import PerGroup
 
-from torchkiln.torch_ext import export, load
+from torchkiln.torch_ext import explain, export, load
 from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 from ..harness import Compiled
@@ -31,6 +34,8 @@ def test_it_compiles_and_exports(name, tmp_path):
     compiled = Compiled(model, freeze=True)
     assert relative_error(compiled(x), model(x)) < tolerance
     assert [kernel.kind for kernel in compiled.report.kernels].count(routine) == 2
+    large = [(each.name[:8], each.elements, each.format) for each in compiled.report.weights if each.elements > 1024]
+    assert large == [(f"{n}.weight", 2**20, routine.removeprefix("gemm_").replace("_", "-")) for n in (0, 2)]
     export(model, (x,), path := tmp_path / "model.kiln")
     assert relative_error(load(path)(x), model(x)) < tolerance and path.stat().st_size < share * 8 * 2**20
 
@@ -49,3 +54,19 @@ def test_atens_packed_int4():
 
     compiled = Compiled(Packed(), freeze=True).check(torch.randn(5, 256))
     assert "gemm_int4_weights" in [kernel.kind for kernel in compiled.report.kernels]
+
+
+@pytest.mark.parametrize("option", [None, "int8"])
+@torch.no_grad()
+def test_a_layout_without_a_kernel_is_named_or_quantized_anew(option):
+    model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(3))).bfloat16(), torch.randn(5, 256).bfloat16()
+    quantization.quantize_(model[0], quantization.IntxWeightOnlyConfig(torch.int4, PerGroup(64)))
+    quantization.quantize_(model[1], quantization.IntxWeightOnlyConfig(torch.int6, PerGroup(16)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        report = explain(model, x, options={"freeze": True, "quantize": option})
+    others = "int8-rows" if option else "bfloat16"
+    assert {each.name[0]: each.format for each in report.weights} == {"0": "int4-weights", "1": others, "2": others}
+    named = re.findall(r"  (\d)\.weight.* no kernel", "".join(str(each.message) for each in caught))
+    assert named == ([] if option else ["1"])
+    assert relative_error(Compiled(model, freeze=True, quantize=option)(x), model(x)) < 0.03

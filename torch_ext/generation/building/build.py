@@ -16,11 +16,13 @@ from ...cpp import libraries
 from ...devices import Devices
 from ...linking import replaying
 from ...options import Options
+from ...probes.precision import summarize_weights
 from ...runtime.sizes import evaluate_size
 from ...storage import Contents
 from ...targets import Target
 from ...toolchain import current_toolchain, missing_compiler_message
 from ...torch_compat import uncompiled
+from ...weights.quantization.census import warning_about
 from ..description import Description
 from ..programs import Programs
 from . import models
@@ -93,7 +95,8 @@ def _compile(model: Any, options: Options, cache_dtype: torch.dtype) -> Programs
     for weights in (each.weights for each in compiled.values()):  # The model stays its owner's to change.
         weights |= {name: each.clone() for name, each in weights.items() if each.untyped_storage().data_ptr() in own}
     if toolchain and target.language == "cpp":
-        contents = Contents({"description": dataclasses.asdict(description)}, {})
+        warning = warning_about([x for each in compiled.values() for x in summarize_weights(each.compilation)])
+        contents = Contents({"description": dataclasses.asdict(description), "warning": warning}, {})
         for name, each in compiled.items():
             contents.add_section(name, each.contents(toolchain))
         return Programs.from_contents(contents)

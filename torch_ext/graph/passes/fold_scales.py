@@ -107,8 +107,8 @@ class _Folding:
             scale, shift = affine(read)
             weight, bias = read(layer.weight), read(layer.bias) if layer.bias else None
             if scale is not None:
-                is_turned = layer.is_convolution and isinstance(scale, Tensor)
-                weight = weight * (scale.view(-1, *[1] * (weight.ndim - 1)) if is_turned else scale)
+                is_by_filter = layer.is_convolution and isinstance(scale, Tensor)
+                weight = weight * (scale.view(-1, *[1] * (weight.ndim - 1)) if is_by_filter else scale)
                 bias = None if bias is None else bias * scale
             if shift is not None:
                 bias = (weight.new_zeros(layer.filters) if bias is None else bias) + shift

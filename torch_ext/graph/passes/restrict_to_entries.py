@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ...sparsity.operators import kiln
-from ...sparsity.tensor import RULES as SPARSE_RULES
+from ...sparsity.rules import RULES as SPARSE_RULES
 from ...torch_compat import hint_of
 from ..algebra.cost import Cost, cost_of, elements, stored_bytes
 from ..algebra.evaluation import Evaluator

@@ -41,7 +41,7 @@ def _as_scalar(constant: object, partner: object, node: Node) -> Number | None:
         return number
     if own.ndim > 0 or other.ndim == 0 or _category(own.dtype) > _category(other.dtype):
         return None
-    # Kernels for narrow dtypes take a scalar unrounded but may round a tensor, so it must make no difference.
+    # Kernels for low-precision dtypes take a scalar unrounded but may round a tensor, so it must make no difference.
     narrowed = rounded(number, other.dtype)
     return narrowed if narrowed == number or other.dtype in (torch.float32, torch.float64) else None
 

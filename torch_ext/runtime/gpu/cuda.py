@@ -28,7 +28,7 @@ from .device import NoRoom, Start
 from .records import Function, Variant
 from .streams import PrivateStream
 
-_LAP_SECONDS, _MOST_CALLS, _LAPS = 3e-4, 8, 3
+_LAP_SECONDS, _MAX_CALLS, _LAPS = 3e-4, 8, 3
 _HEAD_START = 200_000  # The cycles for which the device spins for each call of a lap, so that the host stays ahead.
 
 
@@ -128,7 +128,7 @@ class Cuda:
             run()
         except NoRoom:
             return math.inf
-        calls = min(math.ceil(_LAP_SECONDS / _lap(run, 1)[0]), _MOST_CALLS)
+        calls = min(math.ceil(_LAP_SECONDS / _lap(run, 1)[0]), _MAX_CALLS)
         device, host = map(min, zip(*(_lap(run, calls) for _ in range(_LAPS))))
         return device if mode == "reduce-overhead" else math.hypot(device, host)
 

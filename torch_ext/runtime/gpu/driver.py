@@ -11,7 +11,7 @@ import numpy as np
 
 from .device import NoRoom, Start
 
-_MOST_ARGUMENTS = 4096
+_MAX_ARGUMENTS = 4096
 _MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_BYTES = 8, 48 * 1024  # An attribute of a function, and its first value.
 _EARLY_START = 6  # The launch attribute for programmatic stream serialization.
 # A CUlaunchConfig up to its stream, from there on, and then one CUlaunchAttribute.
@@ -52,9 +52,9 @@ class Handle:
 
     def __init__(self) -> None:
         self.stream = 0
-        self.memory = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * _MOST_ARGUMENTS)
+        self.memory = ctypes.create_string_buffer(_ARGUMENTS_AT + 8 * _MAX_ARGUMENTS)
         first = ctypes.addressof(self.memory) + _ARGUMENTS_AT
-        self.arguments = np.arange(first, first + 8 * _MOST_ARGUMENTS, 8, dtype="u8").tobytes()  # Their addresses.
+        self.arguments = np.arange(first, first + 8 * _MAX_ARGUMENTS, 8, dtype="u8").tobytes()  # Their addresses.
 
 
 _STARTS_EARLY = ctypes.create_string_buffer(struct.pack(f"={_ATTRIBUTE}", _EARLY_START, 1))

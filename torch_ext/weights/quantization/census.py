@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...graph.frozen import IN_BODY, WEIGHT_NAME, Frozen
+from ...graph.frozen import IMPORTED, IN_BODY, WEIGHT_NAME, Frozen
 from ...graph.layers import layer_of
 from ...graph.nodes import base_of, is_view, operator_name
 from ...graph.values import is_plain, is_static, value_of
@@ -25,6 +26,7 @@ class WeightSummary:
     format: str
     reason: str  # Why it has more bits than were asked for.
     is_quantized: bool = False
+    should_be_quantized: bool = True
 
 
 def name_inputs(graph: GraphModule, names: Sequence[str]) -> None:
@@ -54,13 +56,13 @@ class Census:
 
 def warning_about(weights: Sequence[WeightSummary]) -> str | None:
     least = min(_LARGE, max(_SMALL, _LARGE_SHARE * sum(each.elements for each in weights)))
-    left = [each for each in weights if not each.is_quantized and each.elements >= least]
+    left = [each for each in weights if each.should_be_quantized and not each.is_quantized and each.elements >= least]
     lines = [f"  {x.name}, {x.elements:,} weights in {x.format}: {x.reason}" for x in left[:_NAMES_SHOWN]]
     lines += [f"  and {len(left) - _NAMES_SHOWN} more, which explain() lists"] * (len(left) > _NAMES_SHOWN)
     return "\n".join(["torchkiln did not quantize these weights:", *lines]) if left else None
 
 
-def take_census(graph: Graph) -> Census:
+def take_census(graph: Graph, is_quantizing: bool = True) -> Census:
     """Before the layers are rewritten. It counts frozen matrices, and large inputs that are used as weights."""
     reasons = {node: _why_no_site(node) for node in Frozen(graph).weights if node.users and IN_BODY not in node.meta}
     for layer in filter(None, (layer_of(node, anywhere=True) for node in graph.nodes)):
@@ -70,7 +72,21 @@ def take_census(graph: Graph) -> Census:
     matrices = (
         node for node in reasons if is_plain(node) and is_static(value_of(node).shape) and value_of(node).ndim > 1
     )
-    return Census({node: _summary(node, reasons[node]) for node in matrices if value_of(node).is_floating_point()})
+    weights = {node: _summary(node, reasons[node]) for node in matrices if value_of(node).is_floating_point()}
+    if not is_quantizing:
+        weights = {node: replace(each, reason="", should_be_quantized=False) for node, each in weights.items()}
+    weights |= {node: node.meta[IMPORTED] for node in graph.find_nodes(op="placeholder") if IMPORTED in node.meta}
+    return Census({node: each for node, each in weights.items() if each})
+
+
+def note_import(sources: Sequence[Node], elements: int, format: str, reason: str = "") -> None:
+    """Of a weight that is computed from these inputs, if the largest holds integers. With a reason, it is decoded."""
+    levels = max(sources, key=lambda each: value_of(each).numel(), default=None)
+    if levels is None or value_of(levels).dtype not in (torch.int8, torch.uint8):
+        return
+    for source in sources:
+        source.meta.setdefault(IMPORTED, None)
+    levels.meta[IMPORTED] = replace(_summary(levels, reason), elements=elements, format=format, is_quantized=not reason)
 
 
 def _summary(node: Node, reason: str) -> WeightSummary:

@@ -62,7 +62,7 @@ class Chooser:
             return Recipe(UNCHANGED, reason="it routes tokens, where a small error picks another expert")
         if FORMATS[kind].rotates and (layer.is_convolution or layer.depth < FORMATS[kind].group):
             kind, reason = "int8", "only linear layers of at least 64 inputs take groups"
-        elif FORMATS[kind].rotates and self.predicts_tokens(layer):
+        elif FORMATS[kind].rotates and FORMATS[kind].bits < FORMATS["int6"].bits and self.predicts_tokens(layer):
             kind, reason = "int6", "the output layer of a language model is too sensitive"
         if kind == "int8":
             has_groups = not layer.is_convolution and (self.has_outliers or layer.ends)

@@ -37,7 +37,7 @@ def sites_of(graph: Graph) -> list[Site]:
         if node not in frozen and (layer or _is_large_lookup(node)):
             weight = layer.weight if layer else first_input(node)
             if weight in frozen:
-                sites.append(Site(node, layer, _sources(weight)))
+                sites.append(Site(node, layer, sources_of(weight)))
     return sites
 
 
@@ -48,7 +48,7 @@ def _is_large_lookup(node: Node) -> bool:
     return table.is_floating_point() and table.shape[0] >= _MIN_ROWS and table.shape[1] >= _NARROWEST_ROW
 
 
-def _sources(weight: Node) -> list[Node]:
+def sources_of(weight: Node) -> list[Node]:
     seen, pending = {weight: None}, [weight]
     while pending:
         fresh = [source for source in pending.pop().all_input_nodes if source not in seen]

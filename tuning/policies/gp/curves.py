@@ -16,7 +16,7 @@ from scipy.optimize import minimize
 from ...space import Space
 from .kernel import Encoder, matern, whiten
 
-_MOST_CURVES, _MOST_FITTED = 96, 100  # The second counts points.
+_MAX_CURVES, _MAX_FITTED = 96, 100  # The second counts points.
 _THINNING = 3  # Of a curve it takes the last point, and each earlier one at a third of the steps.
 _POINTS_A_CURVE = 4
 # Centre and width of the logs of: the variances of the smooth part, the own part and the noise, the length in time,
@@ -158,7 +158,7 @@ class CurveModel:
 
     def _fit(self, scores: np.ndarray, parameters: int) -> np.ndarray:
         """The settings' posterior mode. The best curves come first among the data."""
-        rows = slice(_MOST_FITTED)
+        rows = slice(_MAX_FITTED)
         columns, times, scores = self._columns[rows], self._times[rows], scores[rows]
         centre, width = np.vstack([_BELIEF, [(np.log(_LENGTH * np.sqrt(parameters)), 0.8)] * parameters]).T
         late = self._late_effects(columns, times)
@@ -205,7 +205,7 @@ def _representatives(curves: Sequence[np.ndarray]) -> list[int]:
     """In turn the best, the longest and the latest."""
     orders = [np.argsort([each[-1] for each in curves]), np.argsort([-len(each) for each in curves], kind="stable")]
     turns = np.column_stack([*orders, np.arange(len(curves))[::-1]]).ravel()
-    return list(dict.fromkeys(turns.tolist()))[:_MOST_CURVES]
+    return list(dict.fromkeys(turns.tolist()))[:_MAX_CURVES]
 
 
 class NewTrials:

@@ -9,7 +9,7 @@ from scipy.special import log_ndtr
 from ...space import Space
 from .kernel import Encoder, matern, whiten
 
-_MOST_TRIALS = 160
+_MAX_TRIALS = 160
 _SWEEPS = 16
 
 
@@ -36,8 +36,8 @@ class Feasibility:
     def __init__(self, space: Space, points: np.ndarray, is_feasible: np.ndarray, rng: Generator) -> None:
         # Of many trials, the latest are kept, and the rarer outcome gets as much room as the other.
         priority = rng.random(len(points)) * np.where(is_feasible, is_feasible.sum(), (~is_feasible).sum())
-        priority[-_MOST_TRIALS // 2 :] = -1
-        kept = np.argsort(priority)[:_MOST_TRIALS]
+        priority[-_MAX_TRIALS // 2 :] = -1
+        kept = np.argsort(priority)[:_MAX_TRIALS]
         self._encoder, self._root = Encoder(space, points[kept]), np.sqrt(len(space))
         self._columns = self._encoder.columns(points[kept])
         signs = np.where(is_feasible[kept], 1.0, -1.0)

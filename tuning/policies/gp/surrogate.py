@@ -9,8 +9,8 @@ from .kernel import Encoder, Features
 from .process import Posterior, fit
 from .warp import Warp
 
-_MOST_FITTED = 128  # Trials that choose the settings, at a cubic cost for each step.
-_MOST_KEPT = 384  # Trials that the predictions rest on.
+_MAX_FITTED = 128  # Trials that choose the settings, at a cubic cost for each step.
+_MAX_KEPT = 384  # Trials that the predictions rest on.
 
 
 class Surrogate:
@@ -29,7 +29,7 @@ class Surrogate:
         below: "Surrogate | None" = None,
     ) -> None:
         self.trials = len(points)
-        self.kept = kept = _representatives(points, losses, _MOST_KEPT, rng)
+        self.kept = kept = _representatives(points, losses, _MAX_KEPT, rng)
         self.points, losses = points[kept], losses[kept]
         self._below, self._encode = below, Encoder(space, self.points)
         self._own_share = 1.0
@@ -39,7 +39,7 @@ class Surrogate:
             agreement = max(12 * np.mean((ranks(expected) - 0.5) * (ranks(losses) - 0.5)), 0)
             self._own_share = self.trials / (self.trials + agreement**4 * below.trials)
         features, _ = self._features(self.points)
-        few = _representatives(self.points, losses, _MOST_FITTED, rng)
+        few = _representatives(self.points, losses, _MAX_FITTED, rng)
         fitted = Features(*(each[few] for each in features))
         warp = Warp(losses[few])
         settings = fit(fitted, self._encode.owners, len(space), warp)

@@ -81,9 +81,12 @@ def test_experts_and_their_routing_are_generated(freeze):
     assert not compiled.fallbacks
 
 
-@pytest.mark.parametrize(("option", "tolerance"), [("int8", 0.03), ("int8-weights", 0.02), ("int4", 0.2)])
-def test_experts_are_quantized_and_their_router_is_not(option, tolerance):
-    model, ids = mixture(), torch.randint(4096, (2, 12))
+@pytest.mark.parametrize(
+    ("option", "dtype", "tolerance"),
+    [("int8", torch.float32, 0.03), ("int8-weights", torch.float16, 0.02), ("int4", torch.bfloat16, 0.2)],
+)
+def test_experts_are_quantized_and_their_router_is_not(option, dtype, tolerance):
+    model, ids = mixture().to(dtype), torch.randint(4096, (2, 12))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "torchkiln")
         errors = map(relative_error, Compiled(model, quantize=option)(ids).flatten(0, 1), model(ids).flatten(0, 1))
@@ -121,7 +124,7 @@ def test_a_table_stays_tied_under_scaled_logits(tmp_path):
     assert (tmp_path / "model").stat().st_size < 1.9 * 4096 * 128
 
 
-def test_the_output_layer_keeps_8_bits_where_its_table_is_not_in_sight():
+def test_the_output_layer_keeps_more_bits_where_its_table_is_not_in_sight():
     report = explain(
         nn.Sequential(nn.Linear(512, 64), nn.Linear(64, 20_000)), torch.randn(3, 512), options={"quantize": "int4"}
     )

@@ -47,13 +47,19 @@ def test_convolutions(mode):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("mode", ["int8", "int8-weights", "int4"])
+@pytest.mark.parametrize("mode", ["int8", "int8-weights", "int4", "bfloat16"])
 def test_weights_of_any_float_type(mode, dtype):
     routine, tolerance = MODES.get(mode, ("gemm_int4", 0.1))
     model, x = perceptron().to(dtype), torch.randn(9, 70).to(dtype)
     actual = (compiled := Compiled(model, quantize=mode))(x)
     assert actual.dtype == dtype and relative_error(actual, model(x)) < tolerance + 0.01
     assert routines(compiled).count(routine) == 2
+
+
+def test_a_device_without_kernels_is_named():
+    model, x = nn.Linear(64, 64, device="meta"), torch.empty(3, 64, device="meta")
+    with pytest.warns(RuntimeWarning, match="did not quantize this graph.*a tensor on meta"):
+        assert torch.compile(model, backend="kiln", options={"quantize": "int8"})(x).shape == (3, 64)
 
 
 def test_each_row_and_image_has_its_own_scale():
