@@ -37,6 +37,15 @@ def test_it_starts_at_the_centre():
     assert run("gp", cube(2), valley(0), 1)[0].params == {"x0": 0.5, "x1": 0.5}
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_opening_tries_each_of_a_few_values_once(seed):
+    space = Space({"x": Float(0, 1), "echo": Discrete(1, 2, 4, 8), "kind": Choice(*"abcd"), "depth": Int(1, 8)})
+    opening = [each.params for each in run("gp", StudySpec(space, seed=seed), lambda params: params["x"], 4)]
+    assert sorted(each["echo"] for each in opening) == [1, 2, 4, 8]
+    assert sorted(each["kind"] for each in opening) == list("abcd")
+    assert sorted((each["depth"] - 1) // 2 for each in opening) == [0, 1, 2, 3]
+
+
 def test_it_maximizes_branin_upside_down():
     def branin(params):
         x, y = 15 * params["x0"] - 5, 15 * params["x1"]

@@ -103,10 +103,19 @@ def _opening(
     if leads and 0 < len(points) < _OPENING:
         centre, radius = lattice.within(points[[losses.argmin()]], rng)[0], radius * 0.25
     candidates = rng.uniform(*_region(lattice, centre, radius), (16, size))
+    for column in np.flatnonzero(lattice.spacing >= _COARSE):
+        candidates[:, column] = _least_visited(tried[:, column], lattice.spacing[column], len(candidates), rng)
     clearance = _distances(candidates, tried)
     if history.barren.any() and len(points):
         clearance -= 10 * (_distances(candidates, history.points[history.barren]) < _distances(candidates, points))
     return list(candidates[np.argsort(-clearance)])
+
+
+def _least_visited(tried: np.ndarray, spacing: float, count: int, rng: Generator) -> np.ndarray:
+    """Positions of a coarse parameter, as in a Latin hypercube. Distance alone would choose its far end every time."""
+    strata = min(round(1 / spacing), _OPENING)
+    visits, _ = np.histogram(tried, strata, (0, 1))
+    return (rng.choice(np.flatnonzero(visits == visits.min()), count) + rng.random(count)) / strata
 
 
 def _distances(candidates: np.ndarray, points: np.ndarray) -> np.ndarray:
