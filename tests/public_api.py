@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 from unittest.mock import MagicMock
 
 import typer
@@ -19,6 +20,7 @@ from torchkiln.tuning.policies import POLICIES
 from torchkiln.tuning.storage import open_store
 
 MODULES = "torch_ext", "tuning", "tuning.policies", "tuning.stopping", "tuning.importance", "data", "serving"
+ADAPTERS = "optuna.KilnSampler", "lightning.ReportCallback", "transformers.ReportCallback"
 
 
 def signature(function):
@@ -48,6 +50,8 @@ def python_names():
         module = importlib.import_module(f"torchkiln.{name}")
         for each in module.__all__:
             yield from members(f"{module.__name__}.{each}", getattr(module, each))
+    for name in (f"torchkiln.tuning.{each}" for each in ADAPTERS):
+        yield f"{name}{signature(pkgutil.resolve_name(name))}"
 
 
 def flags(name, command):

@@ -62,7 +62,7 @@ class FreezeThaw:
         rows = {each.number: row for row, each in enumerate(curves.trials) if each.number in choices.trials}
         if not rows:
             return Plan([None] * choices.may_start)
-        whole_lengths = set(curves.lengths[curves.is_whole].tolist())
+        whole_lengths = set(curves.whole_lengths.tolist())
         costs = {n: choices.trials[n] + curves.ends[row] - curves.lengths[row] for n, row in rows.items()}
         with one_blas_thread():
             outlook = _Outlook(spec, curves)
@@ -110,7 +110,7 @@ def _is_time_to_finish(
     spec: StudySpec, trials: Sequence[TrialRecord], curves: Curves, choices: Choices, cost: int, chance: float
 ) -> bool:
     """The search alone would finish nothing: it learns least from the trial that it is surest of."""
-    spent, finished = sum(each.steps for each in trials), curves.is_whole.sum()
+    spent, finished = sum(each.steps for each in trials), len(curves.whole_lengths)
     if not finished:
         return choices.must_finish or not choices.may_start or _steps_before_first_finish(trials, choices) <= 0
     if not any(each.is_complete and spec.allows(each) for each in trials):

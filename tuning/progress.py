@@ -43,7 +43,7 @@ def showing_progress(mirror: Mirror, trials: int | None, steps: int | None) -> I
     with display(console, *((trials, "trials") if steps is None else (steps, "steps"))) as show:
 
         def refresh() -> None:
-            ended = count_ended(mirror)
+            ended = count_ended(mirror) - mirror.counts[State.PAUSED]
             show(ended if steps is None else mirror.steps, describe_best(mirror))
 
         def watch() -> None:

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,7 @@ class Visit:
     resumption: Resumption | None = None  # Until its first report.
     skipped: int = 0  # Reports of infinity before its first number.
     fault: str | None = None  # If the last report was one of those.
+    metric_names: set[str] = field(default_factory=set)  # That it has reported, if only as NaN.
     _zero: float | None = None  # When it would have started, had it never paused.
 
     def begin(self, record: TrialRecord) -> None:
@@ -106,7 +107,7 @@ class Trial:
 
     @property
     def note(self) -> str | None:
-        """Why it is infeasible or lost, or the traceback of its failure."""
+        """Why it is infeasible, lost or complete before its end, or the traceback of its failure."""
         return self.record.note
 
     @property
@@ -144,7 +145,8 @@ class Trial:
         if fault := _fault_in(point):
             if self.curve or any(map(math.isnan, spec.losses(point))):
                 self._send(Update(**spent))
-                return self.complete() if spec.value == "best" and self.curve else self.infeasible(fault)
+                visit.fault = fault
+                return self.complete() if spec.value == "best" else self.infeasible(fault)
             visit.skipped, visit.fault = visit.skipped + 1, fault
             return self._check_was_open(self._send(Update(**spent)))
         resumption, visit.resumption, visit.fault = visit.resumption, None, None
@@ -156,7 +158,7 @@ class Trial:
         if resumption and step > min(resumption.earlier.curve):
             self._take_over(resumption.earlier)
         update.is_only_a_point = not self._is_its_score(point, named)
-        update.metrics = {} if update.is_only_a_point else named
+        update.metrics = self._to_keep(named, is_score=not update.is_only_a_point)
         self._check_was_open(self._send(update))
 
     def should_stop(self, asks_rule: bool = True) -> bool:
@@ -206,13 +208,14 @@ class Trial:
         result, metrics = (None, {}) if value is None else read_value(value, self.study.spec)
         fault = visit.fault if result is None else _fault_in(result)
         if result is not None and (fault or not self._is_its_score(result, metrics)):
-            result, metrics = None, {}
+            result, metrics = None, self._to_keep(metrics, is_score=False)
         if fault and not (self.study.spec.value == "best" and self.value is not None):
             return self.infeasible(fault)
         if result is None and self.value is None:
             raise ValueError(f"Trial {self.number} has no value: return one, yield one or call report().")
         state = State.STOPPED if self.record.stop_requested else State.COMPLETED
-        self._end(state, value=result, continues=continues, metrics=metrics)
+        divergence = visit.fault if value is None else None
+        self._end(state, divergence or "", value=result, continues=continues, metrics=metrics)
         if self.state is State.LOST:
             message = f"Trial {self.number} was lost and did not run to its end, so its value does not count."
             warnings.warn(f"{message} Its parameters run again.", stacklevel=2)
@@ -242,6 +245,13 @@ class Trial:
         """What the attempt whose checkpoint it has loaded had found."""
         attrs, metrics = {**earlier.attrs, **self.record.attrs}, {**earlier.metrics, **self.record.metrics}
         self._send(Update(value=earlier.value, attrs=attrs, metrics=dict(metrics)))
+
+    def _to_keep(self, metrics: dict[str, float | None], is_score: bool) -> dict[str, float | None]:
+        """A step that is not its score adds only what none has measured, such as a latency after training."""
+        known = self._visit.metric_names
+        new = {name: each for name, each in metrics.items() if name not in known and name not in self.record.metrics}
+        known.update(metrics)
+        return metrics if is_score else new
 
     def _is_its_score(self, value: Value, metrics: Mapping[str, float | None]) -> bool:
         """A step within the constraints beats any outside them."""

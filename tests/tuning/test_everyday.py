@@ -8,7 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from torchkiln.tuning import Choice, Float, Int, State, Study, StudySpec, TrialRecord, current_trial, report, tune
+from torchkiln.tuning import (
+    Choice,
+    Float,
+    Int,
+    State,
+    Study,
+    StudySpec,
+    TrialRecord,
+    TrialsFailed,
+    current_trial,
+    report,
+    tune,
+)
 from torchkiln.tuning.importance import importances
 from torchkiln.tuning.policies import GPBandit, GridSearch, history
 from torchkiln.tuning.space import Space
@@ -29,6 +41,17 @@ def test_a_trial_is_scored_by_its_best_step_within_the_constraints():
     assert best.curve == {0: 5, 1: 3, 2: 1, 3: 4} and Study.load("s").best == best
     with pytest.raises(ValueError, match="has value='best'"):
         train.optimize(2, **QUIET)
+
+
+def test_a_metric_from_after_the_best_step_counts_unless_that_step_had_its_own():
+    @tune(**X)
+    def train(x):
+        yield {"value": 1, "size": 1, "spread": math.nan}
+        yield {"value": 2, "size": 2, "spread": 2, "memory": 5}
+        return {"value": 2, "latency": 10}
+
+    best = train.optimize(1, value="best", constraints={"latency": (None, 50)}, **QUIET).best
+    assert (best.value, best.metrics) == (1, {"size": 1, "memory": 5, "latency": 10})
 
 
 @pytest.mark.parametrize("bounds", [(None, 0.8), (0.7, 0.8)])
@@ -119,6 +142,15 @@ def test_retry_runs_the_failed_again(storage):
     assert (study.trials[3].params, study.trials[3].state) == (failed.params, "completed")
     with pytest.raises(ValueError, match="Trial 0 has not failed"):
         study.retry(0)
+
+
+def test_arguments_that_made_every_trial_fail_can_be_repaired_after_a_retry(storage):
+    train = tune(**X)(lambda x, divisor: x / divisor)
+    with pytest.raises(TrialsFailed):
+        train.optimize(3, fixed={"divisor": 0}, storage=storage, **QUIET)
+    retried = Study.load("s", storage).retry()
+    study = train.optimize(3, fixed={"divisor": 1}, storage=storage, **QUIET)
+    assert [each.value for each in study.trials[3:]] == [each.params["x"] for each in retried]
 
 
 def test_a_deleted_study_is_gone_and_its_name_is_free(storage):

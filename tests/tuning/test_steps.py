@@ -1,5 +1,6 @@
 """Budgets in steps, pausing, and Hyperband."""
 
+import math
 import os
 import random
 import signal
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, TrialsFailed, current_trial, report, tune
+from torchkiln.tuning.policies.curves import Curves
 from torchkiln.tuning.policies.gp.curves import CurveModel
 from torchkiln.tuning.policies.history import History
 from torchkiln.tuning.resumption import loads_checkpoints
@@ -343,3 +345,49 @@ def test_one_whole_run_is_enough_to_learn_how_long_a_run_is(seed):
     train = tune(**SPACE)(lambda x, y: (loss(x, y, epoch) for epoch in range(27)))
     train.optimize(steps=540, callbacks=[note], **QUIET | {"seed": seed})
     assert max(lengths) < 27
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stopping", ["freeze-thaw", "hyperband"])
+def test_the_steps_of_two_runs_end_one_however_many_workers_share_them(stopping):
+    train = tune(**SPACE)(lambda x, y: (time.sleep(0.01) or loss(x, y, each) for each in range(50)))
+    with ThreadPoolExecutor(5) as pool:
+        assert len(train.optimize(steps=100, workers=5, executor=pool, stopping=stopping, **QUIET).best.curve) == 50
+
+
+def test_more_steps_do_not_replace_a_best_step_with_a_start_that_cannot_catch_up():
+    train = tune(**SPACE)(curve)
+    values = [train.optimize(1, steps=steps, value="best", **QUIET).best.value for steps in (5, 7, 20)]
+    assert values == [loss(0.5, 0.5, epoch) for epoch in (4, 4, EPOCHS - 1)]
+
+
+def test_a_trial_that_diverges_right_after_its_checkpoint_keeps_its_best_step():
+    @tune(**SPACE)
+    def train(x, y):
+        if (checkpoint := current_trial().directory / "checkpoint").exists():
+            yield math.nan
+        checkpoint.touch()
+        yield from (1, 0.5, 0.4)
+
+    assert [train.optimize(1, steps=steps, value="best", **QUIET).best.value for steps in (2, 9)] == [0.5, 0.5]
+
+
+def test_a_diverged_trial_does_not_say_how_long_a_run_is():
+    train = tune(**SPACE)(lambda x, y: (each for each in ([1, math.nan] if current_trial().number else curve(x, y))))
+    study = train.optimize(3, value="best", **QUIET)
+    assert states(study) == {"completed": 3} and study.trials[1].note == "Its value was nan."
+    assert Curves(study.spec, study.trials).usual_length == EPOCHS
+
+
+def test_after_the_timeout_one_more_trial_finishes_at_most():
+    train = tune(**SPACE)(curve)
+    settings = {"constraints": {"misspelt": (None, 1)}, **QUIET}
+    before = states(train.optimize(steps=30, **settings))
+    after = states(train.optimize(steps=5000, timeout=0, **settings))
+    assert before["paused"] > 1 and after["completed"] <= before["completed"] + 1
+
+
+def test_a_study_of_paused_trials_refuses_another_function():
+    tune(**SPACE)(curve).optimize(steps=1, **QUIET)
+    with pytest.raises(ValueError, match=r"tunes curve\(\)"):
+        tune(**SPACE)(lambda x, y: x).optimize(steps=50, **QUIET)

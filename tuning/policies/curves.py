@@ -29,7 +29,9 @@ class Curves:
         self.points = positions(spec.space, self.trials)
         self.lengths = np.array(list(map(len, self.losses)), int)
         self.is_whole = np.array([each.state is State.COMPLETED for each in self.trials], bool)
-        whole = self.lengths[self.is_whole]
+        # Under value="best", a trial that diverges completes early, with a note.
+        has_diverged = np.array([each.note is not None for each in self.trials], bool)
+        self.whole_lengths = whole = self.lengths[self.is_whole & ~has_diverged]
         self.usual_length = int(np.median(whole)) if len(whole) else _UNKNOWN_END * int(self.lengths.max(initial=1))
         beyond = np.where(self.lengths > self.usual_length, self.lengths * 3 // 2, self.usual_length)
         self.ends = np.where(self.is_whole, self.lengths, beyond)

@@ -73,12 +73,14 @@ class Transaction:
         study = self.study
         trials = select(TRIALS.c.state).filter_by(study=study.id).distinct()
         states = set(self.connection.scalars(trials))
-        will_resume = any(row.first_attempt is not None for row in self.queued())
+        retried = map(_first_attempt, self.connection.execute(select(TRIALS).filter_by(study=study.id, in_outage=True)))
+        will_resume = bool({row.first_attempt for row in self.queued()} - {None, *retried})
         # Where trials have only failed, the old definition was the fault, and nothing rests on it.
         has_only_failed = study.started_trials and states <= {State.FAILED, State.LOST} and not will_resume
         if "definition" not in study.spec or has_only_failed:
             return wanted, []
-        stored, has_results = Definition(**study.spec["definition"]), bool(states & {State.COMPLETED, State.STOPPED})
+        stored = Definition(**study.spec["definition"])
+        has_results = bool(states & {State.COMPLETED, State.STOPPED, State.PAUSED})
         advice = f"Give it a new name; priors=[{study.name!r}] then learns from the old trials."
         if has_results and stored.function != wanted.function:
             raise ValueError(f"The study {study.name!r} tunes {stored.function}(), not {wanted.function}(). {advice}")

@@ -15,6 +15,8 @@ from .outages import find_outage, mark_outage
 from .random_streams import RandomStreams
 from .running import Verdict
 
+_SHARE_OF_THE_OTHERS = 0.4  # Of the steps, until a run has ended. A budget of two runs then ends one.
+
 
 @dataclass(frozen=True)
 class Task:
@@ -41,12 +43,14 @@ class Turns:
         self._reports: float = 1  # At which the running trial is asked about again.
         self._next_plan: Plan | None = None
         self._is_exhausted, self._loads_checkpoints = False, True
+        self._has_had_its_last_turn = False
 
     def next(self) -> Trial | None:
         pause, plan, self._next_plan = POLL_SECONDS, self._next_plan, None
         while not self._is_over():
             plan = plan or self._plan(None)
             if trial := self._take(plan):
+                self._has_had_its_last_turn = self._task.is_late and plan.reports == math.inf
                 return trial
             was_wanted = bool(plan.ranking)
             plan = None
@@ -65,6 +69,8 @@ class Turns:
         """After each of its reports."""
         if trial.should_stop(asks_rule=not self.scheduler):
             return "stop"
+        if not self.scheduler:
+            self._wait_for_the_longest(trial)
         if self._steps_left <= 0:
             if self._is_at_a_known_end(trial.record):
                 return "go"
@@ -93,13 +99,21 @@ class Turns:
 
     def _must_leave_steps_to_another(self, own: TrialRecord | None) -> bool:
         """Until a run has ended, the last steps go to the longest. Shared out, they might end none."""
-        if self._mirror.counts[State.COMPLETED]:
+        if self._task.steps is None or self._mirror.counts[State.COMPLETED]:
             return False
         running = (each for each in self._mirror.records if each.state is State.RUNNING)
-        longest = max(running, key=lambda each: len(each.curve), default=None)
+        living = (each for each in running if not self._mirror.is_unclaimed(each.number))
+        longest = max(living, key=lambda each: len(each.curve), default=None)
         if longest is None or (own and own.number == longest.number):
             return False
-        return self._steps_left < 3 * len(longest.curve)
+        by_others = self._mirror.steps - longest.reports
+        return self._steps_left < 3 * len(longest.curve) or by_others >= _SHARE_OF_THE_OTHERS * self._task.steps
+
+    def _wait_for_the_longest(self, trial: Trial) -> None:
+        """Under a rule that cannot pause."""
+        while self._must_leave_steps_to_another(trial.record) and not self._is_over():
+            time.sleep(POLL_SECONDS)
+            self._mirror.refresh()
 
     @property
     def _steps_left(self) -> float:
@@ -110,7 +124,7 @@ class Turns:
         if mirror.counts[State.FAILED] and (outage := find_outage(mirror.records[self._task.first_number :])):
             mark_outage(self._study, outage)
             return True
-        is_late = self._task.is_late and not self.scheduler
+        is_late = self._task.is_late and (not self.scheduler or self._has_had_its_last_turn)
         return is_late or mirror.stops > self._task.stops or self._steps_left <= 0
 
     def _may_start(self) -> bool:
@@ -154,9 +168,11 @@ class Turns:
         return taken
 
     def _paused(self) -> list[TrialRecord]:
-        """Those that no other living worker holds."""
+        """Those that no other living worker holds, and that the budget can take beyond where they were."""
         paused = (each for each in self._mirror.records if each.state is State.PAUSED)
-        return [each for each in paused if each.number in self._alive or self._mirror.is_unclaimed(each.number)]
+        free = (each for each in paused if each.number in self._alive or self._mirror.is_unclaimed(each.number))
+        left = self._steps_left
+        return [each for each in free if len(each.curve) < left or self._steps_again(each) < left]
 
     def _steps_again(self, trial: TrialRecord) -> int:
         return 0 if trial.number in self._alive or self._has_checkpoint(trial) else len(trial.curve)
