@@ -31,10 +31,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(INSTALLED)
 
+# pip picks torch, since users set it up for their hardware. uv installs the rest several times faster.
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev,bench]"
+	$(BIN)/python -m pip install uv torch torchvision
+	$(BIN)/uv pip install --python $(BIN)/python --editable ".[dev,bench]"
 	touch $@
 
 demo: $(INSTALLED)
