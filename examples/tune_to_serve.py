@@ -37,7 +37,8 @@ def make_model(dropout: float) -> nn.Module:
     echo=Discrete(1, 2, 4, 8),
 )
 def train(lr: float, dropout: float, weight_decay: float, echo: int, loader: DataLoader, held_out: Batch) -> float:
-    model, batches = make_model(dropout), EchoLoader(loader, factor=echo, buffer=16_384)
+    model = make_model(dropout)
+    batches = EchoLoader(loader, factor=echo, buffer=8192 * echo)  # It mixes the copies of 8,192 images.
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
     loss = torch.compile(lambda images, labels: F.cross_entropy(model(images), labels), backend="kiln")
