@@ -151,14 +151,14 @@ class _Outlook:
         self.chances = allowed  # For open trials: of meeting the constraints, and beating the best that has.
         if done := [row for row in self._order if curves.is_whole[row] and allowed[row]][:1]:
             rows = self._rows[[each.state in (State.RUNNING, State.PAUSED) for each in curves.trials]]
-            doubts = self._model.doubt(curves.points[rows], rows, (curves.points[done], np.array(done)))
+            _, doubts = self._model.against(curves.points[rows], rows, (curves.points[done], np.array(done)))
             self.chances[rows] *= ndtr((self.means[done] - self.means[rows]) / doubts)
         paces = np.array([each.seconds / max(each.reports, 1) for each in curves.trials]) + 1e-6
         self._paces = paces / np.median(paces) if spec.counts_seconds else np.ones(len(paces))
 
     def promises(self, rows: list[int], costs: list[int]) -> np.ndarray:
         """The log of each one's expected improvement, for each step that it would take to finish."""
-        gains = self._log_gains(self._curves.points[rows], np.array(rows), self.means[rows])
+        gains = self._log_gains(self._curves.points[rows], np.array(rows))
         gains += self._log_allowed[rows]
         return gains - _COST_POWER * np.log(np.maximum(costs, 1) * self._paces[rows])
 
@@ -173,14 +173,14 @@ class _Outlook:
         leading = lattice.within(self._curves.points[self._order[:5]], rng)
         points, owners = lattice(mutants(leading, _CANDIDATES, lattice, rng).clip(0, 1)), np.full(_CANDIDATES, -1)
         self._model.expect_ends()
-        gains = self._log_gains(points, owners, self._model.finals(points, owners)) + self._log_chance(points)
+        gains = self._log_gains(points, owners) + self._log_chance(points)
         return float(gains.max() - _COST_POWER * math.log(self._curves.usual_length))
 
-    def _log_gains(self, points: np.ndarray, owners: np.ndarray, means: np.ndarray) -> np.ndarray:
+    def _log_gains(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """Over the leader. The leader's own is its chance of falling behind the next."""
         from .policies.gp.acquisition import log_expected_improvement
 
         rivals = np.where(owners == self._order[0], self._order[:2][-1], self._order[0])
-        leads = self.means[rivals] - means
-        doubts = self._model.doubt(points, owners, (self._curves.points[rivals], rivals))
+        means, doubts = self._model.against(points, owners, (self._curves.points[rivals], rivals))
+        leads = self.means[rivals] - np.where(owners < 0, means, self.means[owners])
         return log_expected_improvement(np.minimum(leads, 0) - np.maximum(leads, 0) * (owners >= 0), doubts)

@@ -329,7 +329,7 @@ def test_first_steps_say_nothing_of_a_parameter_that_shows_late():
     points = np.vstack([np.random.default_rng(0).random((12, 2)), [[0.2, 0.1], [0.3, 0.1], [0.5, 0.1]]])
     curves = [np.array(list(curve(x, 0.8)))[: 1 if n < 12 else EPOCHS] for n, (x, _) in enumerate(points)]
     model = CurveModel(Space(SPACE), points, curves, np.full(len(points), EPOCHS))
-    [doubt] = model.doubt(np.array([[0.3, 0.9]]), np.array([-1]), (points[[13]], np.array([13])))
+    _, [doubt] = model.against(np.array([[0.3, 0.9]]), np.array([-1]), (points[[13]], np.array([13])))
     assert doubt > 1
 
 
@@ -391,3 +391,12 @@ def test_a_study_of_paused_trials_refuses_another_function():
     tune(**SPACE)(curve).optimize(steps=1, **QUIET)
     with pytest.raises(ValueError, match=r"tunes curve\(\)"):
         tune(**SPACE)(lambda x, y: x).optimize(steps=50, **QUIET)
+
+
+def test_what_one_user_of_the_curve_model_expects_does_not_reach_the_next():
+    study = tune(**SPACE)(curve).optimize(steps=20, **QUIET)
+    query = np.array([[0.9, 0.1]]), np.array([-1]), (np.array([[0.5, 0.5]]), np.array([0]))
+    first = Curves(study.spec, study.trials).model()
+    before = first.against(*query)[1]
+    first.expect(query[0][0])
+    assert first.against(*query)[1] < before == Curves(study.spec, study.trials).model().against(*query)[1]

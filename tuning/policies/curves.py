@@ -1,11 +1,15 @@
 """A study's learning curves as arrays."""
 
+import copy
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..records import State, StudySpec, TrialRecord, curve_losses, positions
+from ..space import Space
 
 if TYPE_CHECKING:
     from .gp.curves import CurveModel
@@ -37,9 +41,23 @@ class Curves:
         self.ends = np.where(self.is_whole, self.lengths, beyond)
 
     def model(self) -> "CurveModel":
-        from .gp.curves import CurveModel  # SciPy's optimizers are slow to import.
+        """The scheduler and then the policy ask for the same one, which is fitted once."""
+        arrays = self.points, self.lengths, self.ends, np.concatenate(self.losses)
+        return copy.copy(_fitted(_Data(tuple(each.tobytes() for each in arrays), self._spec.space, self)))
 
-        return CurveModel(self._spec.space, self.points, self.losses, self.ends)
+
+@dataclass(frozen=True)
+class _Data:
+    contents: tuple[bytes, ...]
+    space: Space = field(hash=False)
+    curves: Curves = field(compare=False)
+
+
+@functools.lru_cache(1)
+def _fitted(data: _Data) -> "CurveModel":
+    from .gp.curves import CurveModel  # SciPy's optimizers are slow to import.
+
+    return CurveModel(data.space, data.curves.points, data.curves.losses, data.curves.ends)
 
 
 def _losses(spec: StudySpec, trial: TrialRecord, objective: int) -> np.ndarray:

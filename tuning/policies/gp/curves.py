@@ -78,12 +78,12 @@ class CurveModel:
         """The mean score at the end. An owner is a curve's position, or -1 for a new trial."""
         return self._covariance(self._query(points, owners)) @ self._weights
 
-    def doubt(self, points: np.ndarray, owners: np.ndarray, rival: Rival) -> np.ndarray:
-        """The deviation of each one's final lead over the rival."""
+    def against(self, points: np.ndarray, owners: np.ndarray, rival: Rival) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's mean score at the end, and the deviation of its lead over the rival."""
         own, other = self._query(points, owners), self._query(*rival)
-        variance = self._prior_variance(own, other)
-        white = (self._covariance(own) - self._covariance(other)) @ self._whitener.T
-        return np.sqrt(np.maximum(variance - np.einsum("ij,ij->i", white, white), 1e-12))
+        variance, covariance = self._prior_variance(own, other), self._covariance(own)
+        white = (covariance - self._covariance(other)) @ self._whitener.T
+        return covariance @ self._weights, np.sqrt(np.maximum(variance - np.einsum("ij,ij->i", white, white), 1e-12))
 
     def expect(self, point: np.ndarray) -> None:
         """Takes a new trial to end as predicted."""
@@ -97,6 +97,7 @@ class CurveModel:
             self._add(query)
 
     def _add(self, query: _Query) -> None:
+        """It changes no array in place, since copies of a model share them."""
         self._scores = np.append(self._scores, self._covariance(query) @ self._weights)
         self._columns = np.vstack([self._columns, query.columns])
         self._owners = np.append(self._owners, query.owners)
@@ -218,8 +219,8 @@ class NewTrials:
         self._rival = points[[model.finals(points, np.full(len(points), -1)).argmin()]], np.array([-(10**9)])
 
     def predict(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        owners = np.full(len(points), -1)
-        return self._model.finals(points, owners), self._boldness * self._model.doubt(points, owners, self._rival)
+        means, doubts = self._model.against(points, np.full(len(points), -1), self._rival)
+        return means, self._boldness * doubts
 
     def expect(self, point: np.ndarray) -> float:
         self._model.expect(point)
