@@ -50,7 +50,7 @@ class FreezeThaw:
     def stop(self, spec: StudySpec, trials: Sequence[TrialRecord]) -> list[int]:
         """For callers of `should_stop`, whose trials cannot pause: those with next to no chance."""
         curves = Curves(spec, trials)
-        if len(curves.trials) < _OPENING or not curves.is_whole.any():
+        if len(curves.trials) < _OPENING or not len(curves.whole_lengths):
             return []
         with one_blas_thread():
             outlook = _Outlook(spec, curves)

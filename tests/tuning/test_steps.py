@@ -348,11 +348,12 @@ def test_one_whole_run_is_enough_to_learn_how_long_a_run_is(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stopping", ["freeze-thaw", "hyperband"])
-def test_the_steps_of_two_runs_end_one_however_many_workers_share_them(stopping):
+@pytest.mark.parametrize(("stopping", "heartbeat"), [("freeze-thaw", 10), ("hyperband", 10), ("hyperband", None)])
+def test_the_steps_of_two_runs_end_one_however_many_workers_share_them(stopping, heartbeat):
     train = tune(**SPACE)(lambda x, y: (time.sleep(0.01) or loss(x, y, each) for each in range(50)))
     with ThreadPoolExecutor(5) as pool:
-        assert len(train.optimize(steps=100, workers=5, executor=pool, stopping=stopping, **QUIET).best.curve) == 50
+        study = train.optimize(steps=100, workers=5, executor=pool, stopping=stopping, heartbeat=heartbeat, **QUIET)
+    assert len(study.best.curve) == 50
 
 
 def test_more_steps_do_not_replace_a_best_step_with_a_start_that_cannot_catch_up():

@@ -81,7 +81,7 @@ class Turns:
             return "go"
         if self._is_over():
             return "pause"
-        if not is_free_to_pause and not self._mirror.counts[State.COMPLETED]:
+        if not is_free_to_pause and not any(map(_is_whole, self._mirror.records)):
             return "go"  # This may be its last step, and a function that runs again may count on having one left.
         plan = self._plan(trial.record)
         if plan.ranking[:1] != [trial.number] and not is_free_to_pause and self._is_worth_keeping(trial, plan):
@@ -99,15 +99,20 @@ class Turns:
 
     def _must_leave_steps_to_another(self, own: TrialRecord | None) -> bool:
         """Until a run has ended, the last steps go to the longest. Shared out, they might end none."""
-        if self._task.steps is None or self._mirror.counts[State.COMPLETED]:
+        if self._task.steps is None or any(map(_is_whole, self._mirror.records)):
             return False
         running = (each for each in self._mirror.records if each.state is State.RUNNING)
-        living = (each for each in running if not self._mirror.is_unclaimed(each.number))
+        living = (each for each in running if self._is_living(each.number))
         longest = max(living, key=lambda each: len(each.curve), default=None)
         if longest is None or (own and own.number == longest.number):
             return False
         by_others = self._mirror.steps - longest.reports
         return self._steps_left < 3 * len(longest.curve) or by_others >= _SHARE_OF_THE_OTHERS * self._task.steps
+
+    def _is_living(self, number: int) -> bool:
+        """Of a running trial. One without a lease may be left over from an earlier run."""
+        has_no_lease = self._mirror.rows[number].lease is None
+        return number >= self._task.first_number if has_no_lease else not self._mirror.is_unclaimed(number)
 
     def _wait_for_the_longest(self, trial: Trial) -> None:
         """Under a rule that cannot pause."""
@@ -182,7 +187,7 @@ class Turns:
 
     def _is_at_a_known_end(self, trial: TrialRecord) -> bool:
         """Then it most likely has no step left to run, and can complete within the budget."""
-        lengths = {len(each.curve) for each in self._mirror.records if each.state is State.COMPLETED}
+        lengths = {len(each.curve) for each in self._mirror.records if _is_whole(each)}
         return self._steps_left == 0 and len(trial.curve) in lengths
 
     def _others_are_at_work(self) -> bool:
@@ -193,3 +198,8 @@ class Turns:
         if self.scheduler and not (self._task.is_late or self._may_start() or self._must_leave_steps_to_another(None)):
             for each in self._paused():
                 Trial(self._study, each.number).prune()
+
+
+def _is_whole(trial: TrialRecord) -> bool:
+    """One that has diverged completes early, with a note."""
+    return trial.state is State.COMPLETED and trial.note is None

@@ -46,6 +46,12 @@ def test_the_opening_tries_each_of_a_few_values_once(seed):
     assert sorted((each["depth"] - 1) // 2 for each in opening) == [0, 1, 2, 3]
 
 
+def test_the_opening_leaves_an_infeasible_end_of_a_short_logarithmic_range():
+    spec = StudySpec(Space({"x": Float(0, 1), "depth": Int(1, 4, log=True)}))
+    trials = run("gp", spec, lambda params: math.nan if params["depth"] == 1 else params["x"], 12)
+    assert sum(each.has_result for each in trials) >= 8
+
+
 def test_it_maximizes_branin_upside_down():
     def branin(params):
         x, y = 15 * params["x0"] - 5, 15 * params["x1"]

@@ -81,8 +81,8 @@ def take_census(graph: Graph, is_quantizing: bool = True) -> Census:
 
 def note_import(sources: Sequence[Node], elements: int, format: str, reason: str = "") -> None:
     """Of a weight that is computed from these inputs, if the largest holds integers. With a reason, it is decoded."""
-    levels = max(sources, key=lambda each: value_of(each).numel(), default=None)
-    if levels is None or value_of(levels).dtype not in (torch.int8, torch.uint8):
+    levels = max(sources, key=lambda each: (value_of(each).numel(), value_of(each).is_floating_point()), default=None)
+    if levels is None or value_of(levels).dtype not in (torch.int8, torch.uint8, torch.int32):
         return
     for source in sources:
         source.meta.setdefault(IMPORTED, None)

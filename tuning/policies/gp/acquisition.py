@@ -31,6 +31,7 @@ class Lattice:
         self._space = space
         self.ordered = np.array([is_ordered(parameter) for parameter in space.values()])
         self.spacing = np.array([1 / (parameter.count or np.inf) for parameter in space.values()])
+        self.is_uneven = np.array([isinstance(parameter, Int) and parameter.log for parameter in space.values()])
         self._conditions = [
             (index, list(space).index(parent), [space[parent].to_unit(value) for value in values])
             for index, parameter in enumerate(space.values())

@@ -103,7 +103,7 @@ def _opening(
     if leads and 0 < len(points) < _OPENING:
         centre, radius = lattice.within(points[[losses.argmin()]], rng)[0], radius * 0.25
     candidates = rng.uniform(*_region(lattice, centre, radius), (16, size))
-    for column in np.flatnonzero(lattice.spacing >= _COARSE):
+    for column in np.flatnonzero((lattice.spacing >= _COARSE) & ~lattice.is_uneven):
         candidates[:, column] = _least_visited(tried[:, column], lattice.spacing[column], len(candidates), rng)
     clearance = _distances(candidates, tried)
     if history.barren.any() and len(points):
