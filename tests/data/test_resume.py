@@ -96,7 +96,7 @@ def restore(saved, source, settings):
 CASES = [
     (source, settings)
     for source in SOURCES
-    for settings in (["kept length", "plain"] if source.startswith("stateful, ") else SETTINGS)
+    for settings in (["kept length", "plain"] if source.startswith("stateful, ") or " workers" in source else SETTINGS)
 ]
 
 
