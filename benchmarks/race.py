@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             figures = {"machine": machine, "settings": dataclasses.asdict(settings), "results": rows}
             options.json.write_text(json.dumps(figures, indent=1) + "\n")
         if options.markdown:
-            options.markdown.write_text(f"{heading}\n\n{report(results, settings, markdown=True)}\n")
+            options.markdown.write_text(f"{heading}\n\n{report(results, settings)}\n")
 
     print(f"\n{report(results, settings)}")
     return int(any(result.failure for result in results))

@@ -1,4 +1,4 @@
-"""Results as tables, in plain text or Markdown."""
+"""Results as Markdown tables."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ class Column(NamedTuple):
     averaged: bool = False
 
 
-def report(results: Sequence[Result], settings: Settings, *, markdown: bool = False) -> str:
+def report(results: Sequence[Result], settings: Settings) -> str:
     sections = [
         ("Speed", _speed_columns(settings)),
         ("First call", _first_call_columns(settings)),
@@ -26,7 +26,7 @@ def report(results: Sequence[Result], settings: Settings, *, markdown: bool = Fa
     parts = []
     for title, columns in sections:
         if rows := tabulate(results, columns):
-            parts += [f"### {title}" if markdown else title, _render(rows, markdown)]
+            parts += [f"### {title}", _render(rows)]
     if notes := [f"- {note}" for result in results for note in _notes(result, settings)]:
         parts.append("\n".join(notes))
     return "\n\n".join(parts)
@@ -104,9 +104,6 @@ def _notes(result: Result, settings: Settings) -> list[str]:
     return notes
 
 
-def _render(rows: list[list[str]], markdown: bool) -> str:
-    if markdown:
-        lines = ["| " + " | ".join(row) + " |" for row in rows]
-        return "\n".join([lines[0], "|---|" + "--:|" * (len(rows[0]) - 1), *lines[1:]])
-    first, *widths = (max(map(len, cells)) for cells in zip(*rows))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows)
+def _render(rows: list[list[str]]) -> str:
+    heading, *lines = ("| " + " | ".join(row) + " |" for row in rows)
+    return "\n".join([heading, "|---|" + "--:|" * (len(rows[0]) - 1), *lines])
