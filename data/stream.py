@@ -24,6 +24,7 @@ from .stats import Stats
 
 MIXED_BATCHES = 8  # The default buffer holds the echoes of this many source batches.
 _STEPS_AHEAD = 2
+_SMALL_BATCH_BYTES = 2**20  # Stacking so few takes less time than another thread would take from the step.
 
 
 class Stream:
@@ -40,6 +41,7 @@ class Stream:
         self._ahead: deque[Order] = deque()
         self._made: deque[Future[Any]] = deque()  # For the first of those.
         self._maker: ThreadPoolExecutor | None = None
+        self._needs_maker = False  # For the latest step that was planned.
         # From where another rank can run the latest pass again: its first step with the factor then, and each change.
         self._pass_factors = [(0, self._factor)]
         self._fresh_before_pass = stats.fresh_examples
@@ -84,7 +86,9 @@ class Stream:
         if not self._plan.steps:
             return False
         step, items = self._plan.draw()
-        self._ahead.append(Order(self._forms[step.kind], items, step.examples))
+        form = self._forms[step.kind]
+        self._ahead.append(Order(form, items, step.examples))
+        self._needs_maker = self._settings.transform is not None or form.is_pinned or step.nbytes > _SMALL_BATCH_BYTES
         if step.kind not in self._plan.kinds:
             del self._forms[step.kind]
         return True
@@ -161,6 +165,8 @@ class Stream:
         """In the order of the steps, since a transform may have a generator of its own."""
         if not self._watch.allows_thread(self._watch.transform):
             self._end_maker()
+            return
+        if not self._needs_maker:
             return
         for order in list(self._ahead)[len(self._made) :]:
             self._maker = self._maker or ThreadPoolExecutor(1, "kiln-echo-maker", device_setter())

@@ -214,6 +214,16 @@ def test_leaving_early_leaves_no_thread_or_worker(kind, factor):
     assert len(ids(loader)) == len(loader)
 
 
+@pytest.mark.parametrize(("width", "has_maker"), [(4, False), (100_000, True)])
+def test_only_large_batches_are_mixed_in_a_thread(width, has_maker):
+    before, seen = background(), []
+    for batch in EchoLoader(list(torch.arange(24.0)[:, None].expand(24, width).split(4)), 2, batch_first=True):
+        seen += batch[:, -1].tolist()
+        if len(seen) == 8:
+            assert any("maker" in each.name for each in background() - before) == has_maker
+    assert sorted(seen) == sorted([*range(24)] * 2)
+
+
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_workers_that_wait_between_epochs_end_with_the_loader(ending):
     before = background()
