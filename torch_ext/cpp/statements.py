@@ -9,7 +9,7 @@ from ..loops.ir import Accumulator, Kernel, Let, Loop, Span, Statement, Store, U
 from ..planning.cost import operation_cost
 from ..planning.nest import upper_extent
 from .names import Names
-from .syntax import ACROSS_LANES, Block, operation, value_type
+from .syntax import ACROSS_LANES, Block, Bounds, operation, value_type
 from .values import TILE_COLUMN, TILE_ROW, Values
 
 _ENOUGH_SHARES = 512  # Once the outer loops have this many points, the inner ones are not divided.
@@ -37,6 +37,7 @@ class Statements:
         self.values = Values(kernel, names)
         loops = [each for each in flatten(kernel.body) if isinstance(each, Loop)]
         self.is_flat = not kernel.routine and all(each in kernel.body and not each.accumulators for each in loops)
+        self.enclosing: list[Bounds] = []
         self.divided: list[Loop] = []
         for loop in loops:
             shares = self.points(self.divided)
@@ -88,7 +89,9 @@ class Statements:
         else:
             axis = self.names.of(loop.axis, "i")
             yield f"for (int64_t {axis} = {begin}; {axis} < {end}; ++{axis}) {{"
+            self.enclosing.append(Bounds(loop.axis, begin, end))
             yield from indented(self.body(loop.body, blocks))
+            self.enclosing.pop()
             yield "}"
         for accumulator, parts in spread.items():
             if parts:
@@ -147,7 +150,9 @@ class Statements:
         return [Block(loop.axis, lanes, copy, is_aligned=loop.span is not Span.TILE) for copy in range(copies)]
 
     def lanes_loop(self, loop: Loop, begin: str, end: str) -> Iterator[str]:
-        blocks = [replace(each, bounds=(begin, end)) for each in self.blocks(loop)]
+        is_whole = loop not in self.divided and loop.span is not Span.TILE
+        rows = self.enclosing[-1] if is_whole and self.enclosing else None
+        blocks = [replace(each, bounds=Bounds(loop.axis, begin, end), rows=rows) for each in self.blocks(loop)]
         axis, lanes = self.names.of(loop.axis, "i"), blocks[0].lanes
         # With a known extent, only the forms that will run are written.
         extent = self.extent(loop)

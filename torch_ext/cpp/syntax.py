@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -34,6 +35,14 @@ ACROSS_LANES: Mapping[str, str] = {
 }
 
 
+class Bounds(NamedTuple):
+    """This thread's part of a loop."""
+
+    axis: Axis
+    begin: str
+    end: str
+
+
 @dataclass(frozen=True)
 class Block:
     """One vector's worth of a loop's axis."""
@@ -43,7 +52,8 @@ class Block:
     copy: int = 0  # In an unrolled step, which of its vectors this is.
     is_aligned: bool = True  # It starts at a multiple of its lanes.
     is_tail: bool = False  # Then `count` and `live` say which lanes are in use.
-    bounds: tuple[str, str] | None = None  # Of this thread's part of the loop.
+    bounds: Bounds | None = None
+    rows: Bounds | None = None  # The loop around it, if this thread runs the whole axis at each of its steps.
 
 
 def pointer_type(dtype: torch.dtype) -> str:

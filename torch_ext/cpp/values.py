@@ -170,14 +170,23 @@ class Values:
             old = self.load(Load(store.buffer, (store.offset,)), block)
             value = f"{value_type(store.value.dtype, block)}({operation(store.combine, [old, value])})"
         if block is None or stride_of(store.offset, block.axis) == 1:
-            if block and block.bounds and store.buffer.dtype == BITS:
-                at, (begin, end) = self.index(block.axis, block), block.bounds
-                address = f"({address}).owning({at} - ({begin}), {end} - {at})"
+            if block and store.buffer.dtype == BITS:
+                address = self.owning(address, store.offset, block)
             return f"store({address}, {value}{', count' if block and block.is_tail else ''});"
         if stride_of(store.offset, block.axis) == 2 and store.buffer.dtype != BITS:
             return f"store_every_other({address}, {value}{', count' * block.is_tail});"
         target = f"{self.pointer(store.buffer)}, {self.by_lane(store.offset, block)}"
         return f"scatter({target}, {value}{', live' * block.is_tail});"
+
+    def owning(self, address: str, offset: Index, block: Block) -> str:
+        """Says which bits around the address only this thread writes: the bytes at their edges need atomics."""
+        if block.bounds is None:
+            return address
+        at, (_, begin, end) = self.index(block.axis, block), block.bounds
+        if block.rows and stride_of(offset, block.rows.axis) == block.axis.extent:
+            row = self.index(block.rows.axis, None)
+            begin, end = (f"({end}) * ({limit} - {row})" for limit in (block.rows.begin, block.rows.end))
+        return f"({address}).owning({at} - ({begin}), {end} - {at})"
 
     def start(self, accumulator: Accumulator, block: Block | None) -> str:
         text = constant(identity(accumulator.combine, accumulator.dtype), accumulator.dtype)

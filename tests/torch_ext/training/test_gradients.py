@@ -134,14 +134,14 @@ def test_our_own_operators_agree_with_their_definitions():
     check(program, torch.tensor(-(2**61) + 12345), finite(2, 3, 5, 9))
 
 
-@pytest.mark.parametrize("shape", [(3000, 49), (3, 70_001), (20_000, 5)])
+@pytest.mark.parametrize("shape", [(3000, 49), (3, 70_001), (20_000, 5), (33, 67, 49)])
 def test_threads_write_masks_whose_rows_share_bytes(shape, two_threads):
     def program(x, bias):
         return kiln.pack_mask(x > bias, list(shape))
 
     compiled = Compiled(program)
     for _ in range(10):
-        arguments = torch.randn(shape), torch.randn(shape[0], 1)
+        arguments = torch.randn(shape), torch.randn(shape[-2], 1)
         assert torch.equal(kiln.unpack_mask(compiled(*arguments), list(shape)), torch.gt(*arguments))
 
 
