@@ -21,8 +21,9 @@ struct MatrixProduct {
     const float strip_cost = a.column_stride == 1 ? read_cost / lane_count
                              : a.row_stride == 1  ? (read_cost + 2 * copy_cost) / strip_rows
                                                   : read_cost;
-    const float widening = sizeof(Left) == sizeof(float) ? 0 : copy_cost / lane_count;
-    return {batches, a.rows, a.columns, b.columns, pack_cost, strip_cost + widening, transposed,
+    const float widening_left = sizeof(Left) == sizeof(float) ? 0 : copy_cost / lane_count;
+    const float widening_right = sizeof(Right) == sizeof(float) ? 0 : copy_cost;
+    return {batches, a.rows, a.columns, b.columns, pack_cost + widening_right, strip_cost + widening_left, transposed,
             b.column_stride == 1};
   }
 

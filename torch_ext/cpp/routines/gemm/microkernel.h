@@ -129,11 +129,54 @@ KILN_NOINLINE KILN_ALIGN_LOOPS void multiply_tiles(const View<Left>& left, const
   }
 }
 
+// The same for one vector of columns and contiguous rows. Each multiply-add then reads an element of its own, and Intel's
+// cores issue it as two operations if the address has an index. So each step is unrolled.
+template <int Rows, class Left, class Right>
+KILN_NOINLINE void multiply_narrow_tile(const View<Left>& left, const Panels<Right>& right, int64_t column,
+                                        const Sums& sums, Upcoming& upcoming) {
+  constexpr bool is_half = sizeof(Left) == 2;
+  const Left* rows[Rows];
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = left.data + lesser(r, left.rows - 1) * left.row_stride;
+  const Right* panel = right.data + right.offset(column);
+  const int64_t right_stride = right.depth_stride;
+  Floats tile[Rows] = {};
+  alignas(line_bytes) float widened[2][is_half ? Rows * step_depth : 1];
+  float *current = widened[0], *ahead = widened[1];
+  const auto add = [&](int64_t k) __attribute__((always_inline)) {
+    const Floats vector = load<lane_count>(panel);
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+      tile[r] = fma(splat<lane_count>(is_half ? current[r * step_depth + k] : load(rows[r] + k)), vector, tile[r]);
+    }
+    keep_in_register(panel += right_stride);
+  };
+  int64_t remaining = left.columns;
+  if constexpr (is_half) widen_step(rows, 0, remaining, current);
+  for (; remaining >= step_depth; remaining -= step_depth) {
+    upcoming.rows.step();
+    upcoming.panels.step();
+    if constexpr (is_half) widen_step(rows, step_depth, remaining - step_depth, ahead);
+    KILN_UNROLL for (int k = 0; k < step_depth; ++k) add(k);
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) keep_in_register(rows[r] += step_depth);
+    float* used = current;
+    keep_in_register(current = ahead), keep_in_register(ahead = used);
+  }
+  for (int64_t k = 0; k < remaining; ++k) add(k);
+
+  float* out = sums.data + column;
+  KILN_UNROLL for (int r = 0; r < Rows; ++r, out += sums.stride) {
+    store(out, sums.accumulate ? tile[r] + load<lane_count>(out) : tile[r]);
+  }
+}
+
 // Multiplies one strip by the `vectors` vectors from `column` on: whole panels, then a narrower one.
 template <int Rows, int Vectors = panel_vectors, class Left, class Right>
 void multiply_strip(const View<Left>& left, const Panels<Right>& right, int64_t column, int64_t vectors,
                     const Sums& sums, Upcoming& upcoming) {
   const int64_t count = vectors / Vectors;
+  if constexpr (Vectors == 1) {
+    static_assert(panel_vectors > 1, "Only the last panel is one vector wide.");
+    if (count > 0 && left.column_stride == 1) return multiply_narrow_tile<Rows>(left, right, column, sums, upcoming);
+  }
   if (count > 0) multiply_tiles<Rows, Vectors>(left, right, column, count, sums, upcoming);
   if constexpr (Vectors > 1) {
     multiply_strip<Rows, Vectors - 1>(left, right, column + count * panel_columns, vectors % Vectors, sums, upcoming);
