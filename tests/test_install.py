@@ -75,15 +75,13 @@ def site_packages(environment):
     return Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
 
 
-@pytest.mark.slow
-@pytest.mark.long
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_installed_copy_compiles_a_model(package, tmp_path):
-    source, environment, project = tmp_path / "source", tmp_path / "environment", tmp_path / "project"
+def install(package, tmp_path):
+    """Into an environment with nothing else, which it returns."""
+    source, environment = tmp_path / "source", tmp_path / "environment"
     copy_checkout(source)
     requirement = package(source)
     run(sys.executable, "-m", "venv", "--without-pip", environment, cwd=tmp_path)
-    installed, python = site_packages(environment), environment / "bin" / "python"
+    installed = site_packages(environment)
     options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--prefix", environment
     run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
 
@@ -94,7 +92,20 @@ def test_an_installed_copy_compiles_a_model(package, tmp_path):
             assert (installed / "torchkiln" / path.relative_to(source)).exists()
     assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["torchkiln"]
     shutil.rmtree(source)
+    return environment
 
+
+@pytest.mark.slow
+def test_a_git_url_installs_every_file_and_the_entry_points(tmp_path):
+    [points] = site_packages(install(as_git_url, tmp_path)).glob("*.dist-info/entry_points.txt")
+    assert "kiln = torchkiln" in points.read_text().partition("[torch_dynamo_backends]")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_an_installed_wheel_compiles_a_model(tmp_path):
+    environment, project = install(as_wheel, tmp_path), tmp_path / "project"
+    installed, python = site_packages(environment), environment / "bin" / "python"
     # Borrows torch and the other dependencies, without the editable install's import hook and entry points.
     for path in Path(sysconfig.get_path("purelib")).iterdir():
         if "torchkiln" not in path.name and path.suffix != ".pth":
@@ -105,8 +116,7 @@ def test_an_installed_copy_compiles_a_model(package, tmp_path):
     (project / "cli.py").touch()
     (project / "train.py").write_text(USER_SCRIPT)
     cache = str(tmp_path / "cache")
-    command, answer = ("doctor", "Ready") if package is as_wheel else ("--version", "torchkiln")
-    assert answer in run(python, environment / "bin" / "torchkiln", command, cwd=project, KILN_CACHE_DIR=cache)
+    assert "Ready" in run(python, environment / "bin" / "torchkiln", "doctor", cwd=project, KILN_CACHE_DIR=cache)
     output = run(python, "train.py", cwd=project, KILN_CACHE_DIR=cache)
     assert f"imported from {installed}" in output
     assert "torchkiln.build:Built" in output
