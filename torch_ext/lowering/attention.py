@@ -39,9 +39,9 @@ def _operands(on: Target, query: Tensor, key: Tensor, mask: Tensor | None, **oth
     tensors = {"query": query, "key": key, **others}
     if mask is not None:
         tensors["mask"] = broadcast(mask, (batch, heads, queries, keys))
-    require_floats(
-        on, query.elements * keys * 2 if min(hint(queries), hint(keys)) >= _FEW_KEYS else 0, *tensors.values()
-    )
+    # Without AMX, ATen's attention in bfloat16 takes twice as long as ours in float32.
+    suits_aten = on.has_tiles and min(hint(queries), hint(keys)) >= _FEW_KEYS
+    require_floats(on, query.elements * keys * 2 if suits_aten else 0, *tensors.values())
     return operands_of(**{name: by_head(tensor, batch, heads) for name, tensor in tensors.items()})
 
 

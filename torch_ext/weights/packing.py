@@ -96,16 +96,17 @@ class _Packing:
         only_moves = weight.target in (*PERMUTES, *RESHAPES, torch.ops.aten.cat.default)
         return only_moves and all(self.is_exact_in(dtype, each) for each in weight.all_input_nodes)
 
-    def is_on_tiles(self, layer: Layer) -> bool:
-        return self.target.has_tiles and layer.dtype == torch.bfloat16
+    def multiplies_pairs(self, layer: Layer) -> bool:
+        return layer.dtype == torch.bfloat16 and "bfloat16" in self.target.half_products
 
     def tactic_for(self, layer: Layer) -> Tactic:
         """Winograd's method works in float32, and saves less than AMX gains."""
-        return replace(tactic_of(layer.node), winograd=0) if self.is_on_tiles(layer) else tactic_of(layer.node)
+        is_on_tiles = self.target.has_tiles and self.multiplies_pairs(layer)
+        return replace(tactic_of(layer.node), winograd=0) if is_on_tiles else tactic_of(layer.node)
 
     def format_of(self, layer: Layer) -> Format:
         """A depthwise layer's few weights gain nothing from 16 bits, and a copy that lasts one call seldom does."""
-        repays_copy = self.is_on_tiles(layer) and layer.pixels >= _PIXELS_FOR_PAIRS
+        repays_copy = self.multiplies_pairs(layer) and layer.pixels >= _PIXELS_FOR_PAIRS
         if not (layer.weight in self.frozen or repays_copy) or layer.is_depthwise:
             return FORMATS["float32"]
         if layer.dtype == torch.float32:
@@ -139,9 +140,9 @@ class _Packing:
         return emit_traced(editor, computed, at_any_size=True)
 
     def live_linear(self, editor: Editor, node: Node) -> Node | None:
-        """AMX reads one operand as plain rows. So weights stay where they lie, and the few activations are packed."""
+        """One operand is read as plain rows. So weights stay where they lie, and the few activations are packed."""
         layer = layer_of(node)
-        if not (layer and layer.is_linear and self.is_on_tiles(layer)) or tactic_of(node).routine != "plain":
+        if not (layer and layer.is_linear and self.multiplies_pairs(layer)) or tactic_of(node).routine != "plain":
             return None
         rows, weight = value_of(layer.x).shape[0], value_of(layer.weight)
         lies_in_rows = layer.depth % 2 == 0 and weight.stride() == (1, layer.depth)

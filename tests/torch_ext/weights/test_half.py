@@ -46,36 +46,49 @@ def test_as_accurate_as_eager_in_as_few_kernels_as_float32(name, freeze, dtype):
     assert not ours.fallbacks and len(routines(ours)) <= len(routines(in_float)) + 1  # The input is widened.
 
 
+@pytest.fixture
+def plan_for(monkeypatch):
+    def pretend(feature):
+        features = targets.cpu_features() - {"amx_bf16"} | {feature}
+        monkeypatch.setattr(targets, "cpu_features", lambda: features)
+        monkeypatch.setattr(targets, "tile_refusal", lambda: "This CPU may have none.")
+        monkeypatch.setattr(targets, "_HALF_PRODUCTS", {"bfloat16": {feature}})
+
+    return pretend
+
+
 @torch.no_grad()
-def test_a_cpu_that_multiplies_bfloat16_gets_pairs(monkeypatch):
-    monkeypatch.setattr(targets, "_HALF_PRODUCTS", {"bfloat16": {"always"}})
-    monkeypatch.setattr(targets, "cpu_features", lambda real=targets.cpu_features: real() | {"always"})
+def test_a_cpu_that_multiplies_bfloat16_gets_pairs(plan_for):
+    plan_for("dots")
     model, x = perceptron().bfloat16(), torch.randn(9, 70).bfloat16()
     compiled = Compiled(model, freeze=True).check(x)
     assert routines(compiled).count("gemm_bfloat16_pairs") == 2
 
 
-@pytest.fixture
-def _plan_for_amx(monkeypatch):
-    monkeypatch.setattr(targets, "cpu_features", lambda real=targets.cpu_features: real() | {"amx_bf16"})
-    monkeypatch.setattr(targets, "tile_refusal", lambda: "This CPU may have none.")
-    monkeypatch.setattr(targets, "_HALF_PRODUCTS", {"bfloat16": {"amx_bf16"}})
-
-
 @torch.no_grad()
-def test_with_amx_live_weights_meet_packed_activations(_plan_for_amx):
+def test_live_weights_meet_packed_activations(plan_for):
+    plan_for("dots")
     model, x = perceptron().bfloat16(), torch.randn(19, 70).bfloat16()
     compiled = Compiled(model).check(x)
     model[0].weight.neg_()
     assert "gemm_bfloat16_pairs" in routines(compiled.check(x))
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(("feature", "freeze"), [("dots", False), ("amx_bf16", False), ("amx_bf16", True)])
 @torch.no_grad()
-def test_with_amx_a_convolution_gets_pairs_and_not_winograds_method(freeze, _plan_for_amx):
+def test_a_convolution_gets_pairs_and_with_amx_not_winograds_method(feature, freeze, plan_for):
+    plan_for(feature)
     x = torch.randn(1, 32, 28, 28).bfloat16().contiguous(memory_format=torch.channels_last)
     compiled = Compiled(nn.Conv2d(32, 32, 3, padding=1).bfloat16(), freeze=freeze).check(x)
     assert "gemm_bfloat16_pairs" in routines(compiled)
+
+
+@pytest.mark.parametrize("feature", ["dots", "amx_bf16"])
+@torch.no_grad()
+def test_long_attention_is_left_to_aten_only_with_amx(feature, plan_for):
+    plan_for(feature)
+    compiled = Compiled(nn.functional.scaled_dot_product_attention).check(*torch.randn(3, 1, 1, 512, 32).bfloat16())
+    assert bool(compiled.fallbacks) == (feature == "amx_bf16")
 
 
 @HALVES
