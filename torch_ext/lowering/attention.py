@@ -7,12 +7,12 @@ import torch
 
 from ..ir.contraction import Attention, AttentionGradient, FlexAttention, TileElement
 from ..ir.dtypes import HALVES
-from ..ir.index import Index, hint
-from ..ir.scalar import Position, Scalar, select
+from ..ir.index import Axis, Index, dot, hint, stride_of
+from ..ir.scalar import Position, Read, Scalar, select
 from ..ir.tensor import Buffer, Shape, Stage, Tensor, dense_strides, domain, stage_of
 from ..targets import Target
 from .arithmetic import rsqrt
-from .building import broadcast, number, reduce
+from .building import broadcast, converted, number, reduce
 from .contractions import leave_to_library, library_reason, operands_of, require_floats, result_of
 from .registry import Result, Table, Unsupported, aten
 from .views import permute, reshape
@@ -34,11 +34,32 @@ def by_head(tensor: Tensor, batch: Index, heads: Index) -> Tensor:
     return Tensor(shape, tensor.dtype, lambda at: tensor.at([at[0] // heads, at[0] % heads // sharing, *at[1:]]))
 
 
+def _lies_in_rows(value: Scalar, column: Index) -> bool:
+    """Whether the routine can read these elements in place."""
+    if not isinstance(value, Read) or (buffer := value.buffer).dtype != torch.float32:
+        return False
+    if any(isinstance(stage.value, Read) for stage in buffer.stages):  # The planner may put its source in its place.
+        return False
+    if buffer.strides is None or not isinstance(column, Axis):
+        return True
+    return stride_of(dot(value.indices, buffer.strides), column) in (0, 1)
+
+
+def _readable_mask(mask: Tensor) -> Tensor:
+    """Copied in its own shape if need be. The planner would copy it for each head and query that share it."""
+    stage = stage_of(mask)
+    if _lies_in_rows(stage.value, stage.indices[-1]):
+        return mask
+    shape = tuple(size if index in stage.value.axes else 1 for size, index in zip(mask.shape, stage.indices))
+    rows = stage_of(converted(Tensor(shape, mask.dtype, mask.at), torch.float32))
+    return Buffer(shape, torch.float32, [rows], strides=dense_strides(shape), must_store=True).read()
+
+
 def _operands(on: Target, query: Tensor, key: Tensor, mask: Tensor | None, **others: Tensor) -> dict[str, Stage]:
     (batch, heads, queries, _), keys = query.shape, key.shape[2]
     tensors = {"query": query, "key": key, **others}
     if mask is not None:
-        tensors["mask"] = broadcast(mask, (batch, heads, queries, keys))
+        tensors["mask"] = broadcast(_readable_mask(mask), (batch, heads, queries, keys))
     # Without AMX, ATen's attention in bfloat16 takes twice as long as ours in float32.
     suits_aten = on.has_tiles and min(hint(queries), hint(keys)) >= _FEW_KEYS
     require_floats(on, query.elements * keys * 2 if suits_aten else 0, *tensors.values())

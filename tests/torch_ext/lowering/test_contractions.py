@@ -87,6 +87,23 @@ def test_attention_gradients_of_changing_sizes():
     assert compiled.fallbacks == []
 
 
+@pytest.mark.parametrize(
+    ("dtype", "given", "view"),
+    [
+        (torch.bfloat16, torch.bfloat16, lambda mask: mask),
+        (torch.float16, torch.float16, lambda mask: mask[:, :, :1].expand(2, 16, 64, 64)),
+        (torch.bfloat16, torch.bool, lambda mask: mask),
+        (torch.float32, torch.bfloat16, lambda mask: mask.float()),
+        (torch.float32, torch.float32, lambda mask: mask.mT),
+    ],
+    ids=["half", "expanded", "boolean", "widened", "transposed"],
+)
+def test_a_mask_is_not_copied_for_each_head(dtype, given, view):
+    x, mask = torch.randn(2, 16, 64, 2).to(dtype), (torch.rand(2, 1, 64, 64) < 0.8).to(given)
+    compiled = Compiled(lambda x, mask: F.scaled_dot_product_attention(x, x, x, view(mask))).check(x, mask)
+    assert not compiled.fallbacks and compiled.report.graphs[0].arena_bytes < 4 * (4 * mask.numel())
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(dtype):
     def layers(x, matrix, weight):

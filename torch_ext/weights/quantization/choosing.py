@@ -78,6 +78,8 @@ class Chooser:
         """A table that is tied to a quantized layer takes that layer's recipe instead."""
         if self.option == "bfloat16":
             return Recipe(UNCHANGED, reason="a lookup gains nothing")
+        if site.is_short_table:
+            return Recipe(UNCHANGED, reason="the table is short")
         if FORMATS[self.option].rotates and value_of(site.weight).shape[1] >= FORMATS[self.option].group:
             return Recipe(self.option)
         return Recipe("int8-groups" if self.has_outliers else "int8-weights")

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...graph.frozen import Frozen
-from ...graph.layers import Layer, layer_of
+from ...graph.layers import Layer, layer_of, tied_layer
 from ...graph.nodes import first_input
 from ...graph.values import is_plain, value_of
 from .profiles import AFTER, fingerprint
@@ -29,6 +29,11 @@ class Site:
     def weight(self) -> Node:
         return self.layer.weight if self.layer else first_input(self.node)
 
+    @property
+    def is_short_table(self) -> bool:
+        """It is quantized only with the layer that it is tied to, and so has no part in the other sites' names."""
+        return self.layer is None and len(value_of(self.weight)) < _MIN_ROWS
+
 
 def sites_of(graph: Graph) -> list[Site]:
     frozen, sites = Frozen(graph), []
@@ -45,7 +50,8 @@ def _is_large_lookup(node: Node) -> bool:
     if node.target is not aten.embedding.default or not all(map(is_plain, (node, *node.all_input_nodes))):
         return False
     table = value_of(first_input(node))
-    return table.is_floating_point() and table.shape[0] >= _MIN_ROWS and table.shape[1] >= _NARROWEST_ROW
+    is_long = table.shape[0] >= _MIN_ROWS or tied_layer(first_input(node)) is not None
+    return table.is_floating_point() and is_long and table.shape[1] >= _NARROWEST_ROW
 
 
 def sources_of(weight: Node) -> list[Node]:
@@ -67,12 +73,12 @@ def names_of(sites: list[Site], prints: Mapping[Node, str]) -> list[str]:
         x.node: " ".join(["layer" if x.layer else "table", *sorted(map(prints.__getitem__, x.sources))]) for x in sites
     }
     behind: dict[Node, frozenset[str]] = {}
-    uses, names = Counter[str](), []
+    uses, names, short = Counter[str](), [], {x.node for x in sites if x.is_short_table}
     for node in sites[0].node.graph.nodes if sites else ():
         behind[node] = frozenset().union(*(behind[source] for source in node.all_input_nodes))
         if node in own:
             name = f"{own[node]}{AFTER}{zlib.crc32(str(sorted(behind[node])).encode()):08x}"
             names.append(f"{name} #{uses[name]}")
             uses[name] += 1
-            behind[node] = frozenset([own[node]])
+            behind[node] = behind[node] if node in short else frozenset([own[node]])
     return names

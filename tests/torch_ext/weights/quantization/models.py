@@ -29,9 +29,9 @@ class Branching(nn.Module):
 class Language(nn.Module):
     """Its output layer is its embedding table."""
 
-    def __init__(self):
+    def __init__(self, words=5000):
         super().__init__()
-        self.table, self.norm, self.mix = nn.Embedding(5000, 66), nn.LayerNorm(66), nn.Linear(66, 66)
+        self.table, self.norm, self.mix = nn.Embedding(words, 66), nn.LayerNorm(66), nn.Linear(66, 66)
 
     def forward(self, ids):
         return F.linear(self.norm(self.mix(self.table(ids))), self.table.weight)

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.export import Dim
 
-from torchkiln.torch_ext import explain, export, load
+from torchkiln.torch_ext import calibrate, explain, export, load
 from torchkiln.torch_ext.weights.quantization.recipes import relative_error
 
 from ...harness import Compiled
@@ -110,6 +111,16 @@ def test_a_table_is_stored_in_bytes_once_even_if_tied(tmp_path):
     for bad in -1, 5000:
         with pytest.raises(IndexError):
             program(torch.full((3, 2), bad))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_short_table_is_stored_once_if_tied(calibrated, tmp_path):
+    model, ids = Language(4000), torch.randint(4000, (8, 32))
+    how = calibrate(model, [(ids,)], quantize="int4") if calibrated else "int8"
+    export(model, (ids,), path := tmp_path / "model.kiln", options={"quantize": how})
+    assert relative_error(load(path)(ids), model(ids)) < (0.15 if calibrated else 0.03)
+    assert sum(each.nbytes for each in load_file(path).values()) < model.table.weight.nbytes
 
 
 def test_a_network_of_branches():
