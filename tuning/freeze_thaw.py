@@ -13,8 +13,8 @@ from .policies.history import History
 from .records import State, StudySpec, TrialRecord
 
 _OPENING = 4  # Curves before a model is fitted.
-_WIDEST_OPENING = 10
-_GROWTH = 3  # A trial that is chosen runs until its curve is this much longer.
+_WIDEST_OPENING = 7
+_GROWTH = 2  # A trial that is chosen runs until its curve is this much longer.
 _FINISHING_SHARE = 0.4  # Of the steps, at most, go to whole runs that only confirm what is expected.
 _CANDIDATES = 96
 _COST_POWER = 1.5  # Above 1, since first steps say less of the end than the model believes.

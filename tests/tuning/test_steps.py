@@ -14,7 +14,19 @@ import numpy as np
 import pytest
 import torch
 
-from torchkiln.tuning import Float, Int, State, Study, StudySpec, TrialRecord, TrialsFailed, current_trial, report, tune
+from torchkiln.tuning import (
+    Choice,
+    Float,
+    Int,
+    State,
+    Study,
+    StudySpec,
+    TrialRecord,
+    TrialsFailed,
+    current_trial,
+    report,
+    tune,
+)
 from torchkiln.tuning.policies.curves import Curves
 from torchkiln.tuning.policies.gp.curves import CurveModel
 from torchkiln.tuning.policies.history import History
@@ -22,7 +34,8 @@ from torchkiln.tuning.resumption import loads_checkpoints
 from torchkiln.tuning.space import Space
 from torchkiln.tuning.stopping import FreezeThaw, Hyperband
 from torchkiln.tuning.storage.store import Claim
-from torchkiln.tuning.workers.loop import Task, Worker
+from torchkiln.tuning.workers.loop import Worker
+from torchkiln.tuning.workers.turns import Task, Turns
 
 EPOCHS = 9
 QUIET = {"name": "s", "seed": 0, "progress": False}
@@ -329,8 +342,30 @@ def test_first_steps_say_nothing_of_a_parameter_that_shows_late():
     points = np.vstack([np.random.default_rng(0).random((12, 2)), [[0.2, 0.1], [0.3, 0.1], [0.5, 0.1]]])
     curves = [np.array(list(curve(x, 0.8)))[: 1 if n < 12 else EPOCHS] for n, (x, _) in enumerate(points)]
     model = CurveModel(Space(SPACE), points, curves, np.full(len(points), EPOCHS))
-    _, [doubt] = model.against(np.array([[0.3, 0.9]]), np.array([-1]), (points[[13]], np.array([13])))
-    assert doubt > 1
+    _, doubts = model.against(np.array([[0.3, 0.9], [0.3, 0.1]]), np.full(2, -1), (points[[13]], np.array([13])))
+    assert doubts[0] > 1.5 * doubts[1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_opening_ties_no_choice_to_a_range(seed):
+    space = {name: Float(0, 1) for name in "abcde"} | {"schedule": Choice("constant", "cosine")}
+    study = tune(**space)(lambda a, **_: (a for _ in range(50))).optimize(
+        steps=2000, trials=11, **QUIET | {"seed": seed}
+    )
+    points = np.array([study.spec.space.to_unit(each.params) for each in study.trials])
+    assert abs(np.corrcoef(points.T)[-1, :-1]).max() < 0.7
+
+
+def test_of_two_trials_abreast_the_same_one_gets_the_last_steps():
+    study = Study("s", SPACE, stopping="hyperband")
+    trials, turns = [study.suggest(), study.suggest()], Turns(study, Task(curve, {}, None, None, 0, steps=40), None, ())
+    waits = []
+    for step in range(12):
+        for trial in reversed(trials):
+            trial.report(1.0, step)
+            study.mirror.refresh()
+            waits.append(turns._must_leave_steps_to_another(trial.record))
+    assert waits[-4:] == [True, False] * 2
 
 
 @pytest.mark.parametrize("seed", [0, 7])

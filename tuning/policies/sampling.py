@@ -24,7 +24,7 @@ class QuasiRandomSearch(Policy):
     """A scrambled Sobol sequence, which covers the space more evenly than chance does."""
 
     def suggest(self, spec: StudySpec, trials: Sequence[TrialRecord], count: int, rng: Generator) -> list[Params]:
-        return _new(spec, trials, sobol(spec, sum(trial.first_attempt is None for trial in trials), count), rng)
+        return _new(spec, trials, _sobol(spec, sum(trial.first_attempt is None for trial in trials), count), rng)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _new(spec: StudySpec, trials: Sequence[TrialRecord], points: np.ndarray, rng
     return [untried.first([point], rng) for point in points]
 
 
-def sobol(spec: StudySpec, start: int, count: int) -> np.ndarray:
+def _sobol(spec: StudySpec, start: int, count: int) -> np.ndarray:
     """Points of the study's one sequence."""
     from scipy.stats import qmc  # It takes longer to import than the rest of the tuner.
 

@@ -102,8 +102,10 @@ class Turns:
         if self._task.steps is None or any(map(_is_whole, self._mirror.records)):
             return False
         running = (each for each in self._mirror.records if each.state is State.RUNNING)
-        living = (each for each in running if self._is_living(each.number))
-        longest = max(living, key=lambda each: len(each.curve), default=None)
+        living = [each for each in running if self._is_living(each.number)]
+        # The oldest of those that are about as long. Two that run abreast would each find itself ahead after its step.
+        least = 0.75 * max((len(each.curve) for each in living), default=0)
+        longest = next((each for each in living if len(each.curve) >= least), None)
         if longest is None or (own and own.number == longest.number):
             return False
         by_others = self._mirror.steps - longest.reports

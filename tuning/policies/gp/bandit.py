@@ -10,7 +10,6 @@ from ...records import State, StudySpec, TrialRecord
 from ...space import Params, Space
 from ..curves import Curves
 from ..history import History, Prior, Untried
-from ..sampling import sobol
 from .acquisition import Lattice, log_expected_improvement, search
 from .curves import NewTrials
 from .feasibility import Feasibility
@@ -21,7 +20,7 @@ _OPENING = 4  # Results before a model is fitted.
 _COARSE = 0.05  # A parameter with values this far apart has no trust region.
 _LATEST_BARREN = 128
 _LIKELY = -0.7  # The log of an even chance.
-_CHEAP_OPENING, _WIDE_OPENING = 2, 8  # Beyond one for each parameter. It is wide while no trial has had a second step.
+_CHEAP_OPENING, _WIDE_OPENING = 2, 5  # Beyond one for each parameter. It is wide while no trial has had a second step.
 
 
 def suggest(
@@ -60,7 +59,7 @@ def suggest(
         if bandit:
             wishes = list(bandit.wishes(pending, rng))
         elif is_cheap:
-            wishes = list(sobol(spec, len(trials) + len(suggestions), 1))
+            wishes = _spread(lattice, np.vstack([history.points, *pending])[-512:], rng)
         else:
             wishes = _opening(lattice, history, pending, leads, rng)
         suggestions.append(untried.first(wishes, rng))
@@ -71,7 +70,7 @@ def suggest(
 def _boldness(curves: Curves) -> float:
     """A doubt is worth more than where all run to their end, and most where a trial can pause early in a long run."""
     can_pause = any(each.state is State.PAUSED for each in curves.trials)
-    return float(np.clip(np.sqrt(curves.usual_length / 5) * can_pause, 1.2, 2.4))
+    return float(np.clip(np.sqrt(curves.usual_length / 3) * can_pause, 1.2, 3))
 
 
 def _stack(
@@ -109,6 +108,17 @@ def _opening(
     if history.barren.any() and len(points):
         clearance -= 10 * (_distances(candidates, history.points[history.barren]) < _distances(candidates, points))
     return list(candidates[np.argsort(-clearance)])
+
+
+def _spread(lattice: Lattice, tried: np.ndarray, rng: Generator) -> list[np.ndarray]:
+    """Points that add least to the wrap-around discrepancy, which also balances each pair of parameters.
+
+    Sobol's first points tie some pairs together, and a bad learning rate would be blamed on the schedule beside it.
+    """
+    candidates = rng.random((64, len(lattice.spacing)))
+    apart = abs(np.nan_to_num(lattice(candidates), nan=0.5)[:, None] - np.nan_to_num(tried, nan=0.5).clip(0, 1))
+    apart = np.where(lattice.ordered, apart, 0.5 * (apart > 0))
+    return list(candidates[np.argsort((1 - apart * (1 - apart) / 1.5).prod(axis=2).sum(axis=1))])
 
 
 def _least_visited(tried: np.ndarray, spacing: float, count: int, rng: Generator) -> np.ndarray:

@@ -21,10 +21,10 @@ _THINNING = 3  # Of a curve it takes the last point, and each earlier one at a t
 _POINTS_A_CURVE = 4
 # Centre and width of the logs of: the variances of the smooth part, the own part and the noise, the length in time,
 # and the factor by which curves lie farther apart at the end than at the start.
-_BELIEF = np.array([(-0.3, 1.0), (-2.8, 1.0), (-4.0, 1.0), (0.8, 0.5), (1.2, 0.5)])
-_LATE = 0.6  # About the variance of all late effects together.
-_ONSET = 0.6  # The warp is nearly straight over this share of the curves, the best.
-_LENGTH, _SHARED_LENGTH = 0.25, 1.5  # In space, for one parameter; and in time, for the shape that all share.
+_BELIEF = np.array([(-0.3, 1.0), (-2.2, 1.0), (-3.2, 1.0), (0.5, 0.5), (1.2, 0.5)])
+_LATE = 0.25  # About the variance of all late effects together.
+_ONSET = 0.25  # The warp is nearly straight over this share of the curves, the best.
+_LENGTH, _SHARED_LENGTH = 0.2, 1.5  # In space, for one parameter; and in time, for the shape that all share.
 
 
 Rival = tuple[np.ndarray, np.ndarray]  # Points and owners: one, or one for each that it is compared with.
@@ -115,7 +115,7 @@ class CurveModel:
     def _late_effects(self, columns: np.ndarray, times: np.ndarray | float = 1) -> np.ndarray:
         """As features: a slope and a bowl for each column."""
         shapes = np.hstack([np.sin(np.pi * columns), np.cos(2 * np.pi * columns) / 2])
-        return shapes * (self._late_scale * np.reshape(times, (-1, 1)) ** 2)
+        return shapes * (self._late_scale * np.reshape(times, (-1, 1)) ** 3)
 
     def _nearness(self, query: _Query) -> np.ndarray:
         """To the data, in space alone."""
