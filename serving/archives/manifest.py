@@ -12,10 +12,14 @@ from ..errors import InvalidModel, SettingError
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 CHECKPOINT_HANDLER = "huggingface"
-BUILT_IN_HANDLERS = (
-    *("base_handler", "image_classifier", "image_segmenter", "object_detector", "text_classifier"),
-    CHECKPOINT_HANDLER,
-)
+HANDLER_CLASSES = {
+    "base_handler": "BaseHandler",
+    "image_classifier": "ImageClassifier",
+    "image_segmenter": "ImageSegmenter",
+    "object_detector": "ObjectDetector",
+    "text_classifier": "TextClassifier",
+}
+BUILT_IN_HANDLERS = (*HANDLER_CLASSES, CHECKPOINT_HANDLER)
 FILE_KEYS = "serializedFile", "modelFile", "requirementsFile", "configFile"
 CONFIG = "model-config.yaml"
 _USUAL_FILES = {CONFIG: "configFile", "model.pt": "serializedFile", "model.kiln": "serializedFile"}

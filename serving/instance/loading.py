@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..archives.manifest import CHECKPOINT_HANDLER
+from ..archives.manifest import BUILT_IN_HANDLERS, CHECKPOINT_HANDLER, HANDLER_CLASSES
 from ..archives.pinned import pinned_loader
 from ..archives.pinning import Pins
 from ..handlers.context import Context
@@ -20,14 +20,6 @@ from . import ts_names
 from .entries import blocking, routes_of, with_routes
 
 log = logging.getLogger("torchkiln.serve")
-
-_BUILT_IN = {
-    "base_handler": "BaseHandler",
-    "image_classifier": "ImageClassifier",
-    "image_segmenter": "ImageSegmenter",
-    "object_detector": "ObjectDetector",
-    "text_classifier": "TextClassifier",
-}
 
 
 class Handler(NamedTuple):
@@ -44,8 +36,8 @@ def load_handler(recipe: Recipe, pins: Pins | None, context: Context, is_concurr
     sys.path[:0] = recipe.folder, *recipe.import_paths
     file, _, name = recipe.handler.partition(":")
     stem = file.replace("\\", "/").rpartition("/")[2].removesuffix(".py").removeprefix("ts.torch_handler.")
-    if stem in _BUILT_IN and not Path(recipe.folder, f"{stem}.py").is_file():
-        module, name = importlib.import_module("..", __package__), _BUILT_IN[stem]
+    if stem in HANDLER_CLASSES and not Path(recipe.folder, f"{stem}.py").is_file():
+        module, name = importlib.import_module("..", __package__), HANDLER_CLASSES[stem]
     elif recipe.handler == CHECKPOINT_HANDLER:
         module = importlib.import_module("..handlers.hf.handler", __package__)
     else:
@@ -102,7 +94,8 @@ def _import(name: str, recipe: Recipe, pins: Pins | None) -> ModuleType:
     path = Path(recipe.folder, f"{name}.py")
     if not path.is_file():
         if importlib.util.find_spec(name) is None:
-            raise ModuleNotFoundError(f"There is no handler {name}. The built-in ones are {', '.join(_BUILT_IN)}.")
+            known = ", ".join(BUILT_IN_HANDLERS)
+            raise ModuleNotFoundError(f"There is no handler {name}. The built-in ones are {known}.")
         return importlib.import_module(name)
     # A file such as `random.py` must neither be passed over for the module that is loaded, nor replace it.
     name = f"{name}_handler" if name in sys.modules else name
