@@ -1,6 +1,7 @@
 """From what users give as a prompt to a sequence, or to a clear refusal."""
 
 import functools
+import importlib.util
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -88,6 +89,8 @@ class PromptReader:
 
     @functools.cached_property
     def _extract(self) -> Any:
+        if importlib.util.find_spec("transformers") is None:
+            raise ImportError("Audio needs transformers: pip install 'torchkiln[hf]'")
         import transformers
 
         assert self.description.audio_shape

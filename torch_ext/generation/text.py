@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import importlib.util
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,8 @@ class Tokenizer:
 
     @functools.cached_property
     def _backend(self) -> Any:
+        if importlib.util.find_spec("tokenizers") is None:
+            raise ImportError("Text needs tokenizers, unlike token ids: pip install tokenizers")
         import tokenizers
 
         backend = tokenizers.Tokenizer.from_buffer(self.contents.part("json"))

@@ -28,6 +28,15 @@ def checkpoint(tmp_path_factory):
     return folder, path, model, tokenizer
 
 
+def test_only_text_needs_tokenizers(checkpoint, monkeypatch):
+    _, path, model, _ = checkpoint
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    engine = Engine.load(path)
+    assert_greedy(model, [5, 6], engine.generate([5, 6], 3, stop_ids=[]), 3)
+    with pytest.raises(ImportError, match="pip install tokenizers"):
+        engine.generate("Hello", 3)
+
+
 def test_text_and_chats_are_read_and_written_as_transformers_does(checkpoint):
     _, path, model, tokenizer = checkpoint
     engine = Engine.load(path)
