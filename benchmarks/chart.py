@@ -1,6 +1,5 @@
 """The README's chart."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +18,7 @@ class Headline:
     peer: str
     processor: str
     mean: float  # Geometric, over the workloads.
-    worst: float | None  # None where there is only one workload.
-    page: str  # It gives the figure's method.
-
-
-def read_headlines(file: Path) -> list[Headline]:
-    return [Headline(**row) for row in json.loads(file.read_text(encoding="utf-8"))]
+    worst: float
 
 
 def draw(headlines: Sequence[Headline]) -> Figure:
@@ -33,8 +27,7 @@ def draw(headlines: Sequence[Headline]) -> Figure:
     rows = range(len(headlines))
     bars = axes.barh(rows, [each.mean for each in headlines], height=0.7, color=ORANGE, label="geometric mean")
     axes.bar_label(bars, fmt="{:.2f}x", padding=4, color=INK, fontweight="bold")
-    worst = {row: each.worst for row, each in enumerate(headlines) if each.worst is not None}
-    axes.plot(list(worst.values()), list(worst), "o", color=INK, markersize=4, label="worst workload")
+    axes.plot([each.worst for each in headlines], rows, "o", color=INK, markersize=4, label="worst workload")
     axes.axvline(1, color=INK, linewidth=1, linestyle="--", label="the peer")
 
     for row, each in enumerate(headlines):
@@ -47,12 +40,12 @@ def draw(headlines: Sequence[Headline]) -> Figure:
     axes.xaxis.set_major_formatter("{x:.0f}x")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    figure.text(0.012, 0.935, "Speed over each peer, on two CPU cores", color=INK, fontsize=11, fontweight="bold")
+    figure.text(0.012, 0.935, "Speed over each peer, on two cores or a GPU", color=INK, fontsize=11, fontweight="bold")
     figure.legend(loc="upper right", ncols=3, frameon=False)
     return figure
 
 
-def write(headlines: Path, svg: Path) -> None:
+def write(headlines: Sequence[Headline], svg: Path) -> None:
     # With a fixed salt and no metadata, the same figures give the same file.
     with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "torchkiln"}):
-        draw(read_headlines(headlines)).savefig(svg, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        draw(headlines).savefig(svg, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from . import chart
 
@@ -21,6 +22,19 @@ FIGURES = ROOT / "benchmarks/figures"
 _PLACE = re.compile(r"(<!-- measured: (?P<command>[^#\n]+?)(?: #(?P<index>\d+))? -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Table = list[list[str]]  # The heading comes first.
+
+# The chart's bars: a task, its peer, the command that races them, and the column of the ratio.
+_FROZEN = "frozen.race --rounds 15 --against compiled inductor onnxruntime openvino"
+HEADLINES = [
+    ("Inference, 42 architectures", "Inductor", "libraries.architectures --peers inductor", "over inductor"),
+    ("Inference, 10 models", "Inductor", "race --quick", "over inductor"),
+    ("Training, 3 models", "Inductor", "race training --quick", "over inductor"),
+    ("Exported, 10 models", "best of ONNX Runtime, OpenVINO, Inductor", _FROZEN, "loaded over the best peer"),
+    ("int8, 5 models", "ONNX Runtime's int8", "quantized.race", "over int8"),
+    ("14 models, TF32 off", "Inductor", "gpu --only models --rounds 10", "speed-up, default"),
+    ("Reading a prompt", "llama.cpp", "generation.race", "prompt"),
+    ("Generating tokens", "llama.cpp", "generation.race", "steps"),
+]
 
 
 def pages() -> list[Path]:
@@ -50,7 +64,7 @@ def tables_in(output: str) -> list[Table]:
 
 def with_stored_tables(page: str) -> str:
     def fill(place: re.Match[str]) -> str:
-        result = json.loads(_file_of(place["command"]).read_text(encoding="utf-8"))
+        result = _stored(place["command"])
         heading, *rows = result["tables"][int(place["index"] or 1) - 1]
         lines = [_line(heading), "|---|" + "--:|" * (len(heading) - 1)]
         lines += [_line([name, *map(_rounded, cells)]) for name, *cells in rows]
@@ -60,6 +74,20 @@ def with_stored_tables(page: str) -> str:
         return "\n".join([place[1], *lines, "", f"*`python -m benchmarks.{place['command']}` on {machine}.*", place[4]])
 
     return _PLACE.sub(fill, page)
+
+
+def headline(task: str, peer: str, command: str, column: str) -> chart.Headline:
+    """From the command's first table, which has a row with the geometric mean."""
+    result = _stored(command)
+    heading, *rows = result["tables"][0]
+    ratios = [(row[0], float(row[heading.index(column)].removesuffix("x"))) for row in rows]
+    [mean] = (ratio for name, ratio in ratios if name.endswith("geometric mean"))
+    device = result["machine"]["GPU"] if command.startswith("gpu") else result["machine"]["ISA"].upper()
+    return chart.Headline(task, peer, device, mean, min(ratio for _, ratio in ratios))
+
+
+def _stored(command: str) -> Any:
+    return json.loads(_file_of(command).read_text(encoding="utf-8"))
 
 
 def _line(cells: list[str]) -> str:
@@ -88,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             measure(command)
     for page in pages():
         page.write_text(with_stored_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
-    chart.write(FIGURES / "headlines.json", ROOT / "docs/benchmarks/speed.svg")
+    chart.write([headline(*each) for each in HEADLINES], ROOT / "docs/benchmarks/speed.svg")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ import typer
 import yaml
 
 from benchmarks import publish
-from benchmarks.chart import read_headlines
 from tests.serving.harness import archive, serving_store
 from tests.tuning.conftest import serve  # noqa: F401
 from torchkiln.cli.main import app
 from torchkiln.serving.config.model import model_settings
+from torchkiln.serving.config.workflow import specification
 from torchkiln.tuning import Tunable
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -127,6 +127,11 @@ def test_settings_are_valid(page):
         )
 
 
+def test_the_workflows_specification_is_valid():
+    [block] = blocks("docs/serving/workflows.md", "yml")
+    assert specification(yaml.safe_load(block)).stages() == [("clean",), ("german", "french"), ("join",)]
+
+
 @pytest.mark.slow
 def test_handlers_answer(tmp_path):
     examples = {
@@ -142,10 +147,10 @@ def test_handlers_answer(tmp_path):
             )
 
 
-def test_the_chart_shows_the_pages_figures():
-    for headline in read_headlines(publish.FIGURES / "headlines.json"):
-        text = PAGES[headline.page].read_text(encoding="utf-8")
-        assert all(f"{figure:.2f}" in text for figure in (headline.mean, headline.worst) if figure), headline
+@pytest.mark.parametrize("bar", publish.HEADLINES, ids=lambda bar: bar[0])
+def test_a_page_has_the_table_behind_each_bar_of_the_chart(bar):
+    headline = publish.headline(*bar)
+    assert headline.worst < headline.mean and bar[2] in publish.commands()
 
 
 def test_the_tables_are_the_stored_results():

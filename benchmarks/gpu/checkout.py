@@ -1,4 +1,4 @@
-"""Lets a checkout run as if it were installed, on a machine that can install nothing."""
+"""Lets a checkout run as if it were installed, beside the packages that a GPU's machine already has."""
 
 import importlib.util
 import os
