@@ -8,6 +8,7 @@ import transformers
 
 from . import accuracy, workloads
 from .contestants import prepare
+from .tables import Rows, print_markdown
 from .timing import ROUNDS, paired_speedup, take_turns
 
 SIZES = (2, 16), (4, 50), (8, 128)
@@ -15,7 +16,8 @@ PROMPT = "The potter took the bowls out of the kiln and"
 NEW_TOKENS = 32
 
 
-def symbolic_against_static() -> None:
+def symbolic_against_static() -> Rows:
+    yield ["MiniLM's tokens", "symbolic over static time"]
     model, _ = workloads.build("minilm-b1-s16")
     symbolic = prepare(model, "kiln", dynamic=True)
     for batch, length in SIZES:
@@ -24,11 +26,10 @@ def symbolic_against_static() -> None:
         if max(accuracy.relative_error(build(*args), model(*args)) for build in builds.values()) > accuracy.TOLERANCE:
             raise SystemExit(f"MiniLM gave a wrong result at {batch} x {length}.")
         times = take_turns({name: functools.partial(build, *args) for name, build in builds.items()}, ROUNDS)
-        ratio = paired_speedup(times["symbolic"], times["static"])
-        print(f"MiniLM, {batch} x {length} tokens: the symbolic build takes {ratio:.2f} of the static one's time")
+        yield [f"{batch} x {length}", paired_speedup(times["symbolic"], times["static"])]
 
 
-def generating() -> None:
+def generating() -> Rows:
     name = "distilbert/distilgpt2"
     prompt = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
     models = {role: transformers.AutoModelForCausalLM.from_pretrained(name).eval() for role in ("eager", "kiln")}
@@ -38,12 +39,13 @@ def generating() -> None:
     if not torch.equal(steps["kiln"](), steps["eager"]()):
         raise SystemExit("distilgpt2 gave other tokens than in eager.")
     times = take_turns(steps, rounds=8)
-    each = {role: statistics.median(seconds) / NEW_TOKENS * 1e3 for role, seconds in times.items()}
-    speedup = paired_speedup(times["eager"], times["kiln"])
-    print(f"distilgpt2: {each['kiln']:.1f} ms a token against eager's {each['eager']:.1f}, {speedup:.2f}x")
+    each = (statistics.median(seconds) / NEW_TOKENS * 1e3 for seconds in times.values())
+    yield ["model", *(f"{role}, ms a token" for role in times), "speed-up"]
+    yield ["distilgpt2", *each, f"{paired_speedup(times['eager'], times['kiln']):.2f}x"]
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        symbolic_against_static()
-        generating()
+        print_markdown(symbolic_against_static())
+        print()
+        print_markdown(generating())

@@ -12,6 +12,7 @@ import torch
 from torchkiln.torch_ext import export, load
 
 from .. import workloads
+from ..tables import Rows, print_markdown
 from ..timing import paired_speedup
 from .peers import Args, onnx_file, onnx_runtime_on
 
@@ -27,7 +28,7 @@ def first_result_seconds(path: Path, lists: list[list[list[int]]]) -> float:
     return time.perf_counter() - started
 
 
-if __name__ == "__main__":
+def table() -> Rows:
     model, args = workloads.build("minilm-b1-s16")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         export(model, args, ours := Path(folder, "model.kiln"))
@@ -36,5 +37,9 @@ if __name__ == "__main__":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
                 times[path].append(worker.submit(first_result_seconds, path, [x.tolist() for x in args]).result())
     mine, theirs = times.values()
-    print(f"kiln {statistics.median(mine):.3f} s, ONNX Runtime {statistics.median(theirs):.3f} s")
-    print(f"kiln takes {paired_speedup(mine, theirs):.2f} of the time")
+    yield ["model", "kiln, s", "ONNX Runtime, s", "ratio"]
+    yield ["MiniLM", statistics.median(mine), statistics.median(theirs), f"{paired_speedup(mine, theirs):.2f}x"]
+
+
+if __name__ == "__main__":
+    print_markdown(table())

@@ -1,6 +1,7 @@
 """In new processes, after the imports: the seconds from a file to a first token, beside llama.cpp, and the memory."""
 
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,15 +16,24 @@ from torchkiln.torch_ext import Engine
 
 from ..machine import describe_machine
 from ..tables import Rows, print_markdown
+from ..timing import paired_speedup
 from ..weights import llama_peer
 from .files import FORMATS, MODELS, in_new_process, parser_for, path_of, prepare
 from .race import seconds, tokens
 
-_PROMPT, _CONTEXT = list(range(1000, 1008)), 512
+_PROMPT, _CONTEXT, _ROUNDS = list(range(1000, 1008)), 512, 3
+
+
+def _cache(path: Path) -> None:
+    """Just before the clock starts, since a virtual machine may drop idle pages during a process's imports."""
+    with path.open("rb") as file:
+        while file.read(1 << 24):
+            pass
 
 
 def _start(path: Path) -> tuple[float, float]:
     """The seconds, and once the cache has been filled, the memory gained over that of the file and the cache."""
+    _cache(path)
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     engine = Engine.load(path, cache_bytes=(cache_bytes := 1 << 24))
     engine.generate(_PROMPT, 1)
@@ -33,7 +43,12 @@ def _start(path: Path) -> tuple[float, float]:
 
 
 def _start_peer(path: Path) -> float:
+    _cache(path)
     return llama_peer.Session(path, _CONTEXT).seconds_to_first_token(_PROMPT)
+
+
+def _turn(ours: Path, theirs: Path) -> tuple[float, float, float]:
+    return *in_new_process(_start, ours), in_new_process(_start_peer, theirs)
 
 
 def rows(folder: Path, names: Sequence[str]) -> Rows:
@@ -41,11 +56,10 @@ def rows(folder: Path, names: Sequence[str]) -> Rows:
     for name in names:
         prepare(folder, name)
         for kind in FORMATS:
-            paths = [path_of(folder, name, kind, suffix) for suffix in ("kiln", "gguf")]
-            for path in paths:
-                path.read_bytes()  # Both are then in the page cache.
-            (ours, memory), theirs = in_new_process(_start, paths[0]), in_new_process(_start_peer, paths[1])
-            yield [name.rpartition("/")[2], kind, ours, theirs, f"{ours / theirs:.2f}x", f"{memory:.2f}x"]
+            turns = (_turn(*(path_of(folder, name, kind, each) for each in ("kiln", "gguf"))) for _ in range(_ROUNDS))
+            ours, memory, theirs = zip(*turns)
+            times, ratio = map(statistics.median, (ours, theirs)), paired_speedup(ours, theirs)
+            yield [name.rpartition("/")[2], kind, *times, f"{ratio:.2f}x", f"{max(memory):.2f}x"]
 
 
 def _by_engine(option: str | None) -> None:
