@@ -2,13 +2,14 @@
 //
 // On an idle machine it borrows torch's OpenMP threads, which spin for a while after each of ATen's operators and would
 // compete with any others. But a region ends only once all of them have turned up. After one has kept a call waiting,
-// and where there is no OpenMP, our own helpers take over.
+// and where there is no OpenMP, our own helpers take over. rest.h says for how long.
 #if defined(_OPENMP)
 #include <omp.h>
 #endif
 
 #include "builtin.h"
 #include "helpers.h"
+#include "rest.h"
 
 namespace kiln {
 namespace {
@@ -28,23 +29,34 @@ int allowed_cores() {
   return cores;
 }
 
-// Each calling thread has a pool of its own. The sooner it stalls again, the longer it is then left alone.
+// The processor time of one thread, for others to read. It stands still where the system has no such clock.
+struct ThreadClock {
+#if defined(__linux__)
+  void follow_this_thread() { pthread_getcpuclockid(pthread_self(), &clock); }
+  int64_t operator()() const { return nanoseconds(clock); }
+
+  clockid_t clock = CLOCK_MONOTONIC;
+#else
+  void follow_this_thread() {}
+  int64_t operator()() const { return 0; }
+#endif
+};
+
 int64_t run_in_parallel(Call& call, int threads, int torch_threads) {
-  constexpr int64_t shortest_rest = 250 * millisecond, longest_rest = 4000 * millisecond;
-  static thread_local int64_t rest, rests_until;
+  static thread_local Rest rest;  // Each calling thread has a pool of its own.
+  static thread_local ThreadClock pool_clock;
   // A region smaller than ATen's would end the threads that it leaves out. Helpers would share a bound thread's core.
-  const bool prefers_helpers = threads < torch_threads || nanoseconds() < rests_until;
+  const bool prefers_helpers = threads < torch_threads || rest.goes_on(nanoseconds(), pool_clock);
   if (may_lack_pool || (prefers_helpers && !omp_get_proc_bind())) return helpers.run(call, threads);
   int64_t finished = 0;
+  ThreadClock clock;
 #pragma omp parallel num_threads(threads)
   {
     take_part(call, omp_get_thread_num(), omp_get_num_threads());
     if (omp_get_thread_num() == 0) finished = nanoseconds();
+    if (omp_get_thread_num() == 1) clock.follow_this_thread();
   }
-  if (const int64_t now = nanoseconds(); now - finished > millisecond) {
-    rest = now - rests_until < rest ? lesser(2 * rest, longest_rest) : shortest_rest;
-    rests_until = now + rest;
-  }
+  if (const int64_t now = nanoseconds(); now - finished > millisecond) rest.after_stall(now), pool_clock = clock;
   return call.first_fault;
 }
 

@@ -10,9 +10,9 @@ namespace kiln {
 
 constexpr int64_t millisecond = 1'000'000;
 
-inline int64_t nanoseconds() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+inline int64_t nanoseconds(clockid_t clock = CLOCK_MONOTONIC) {
+  timespec time = {};  // The clock of a thread that has ended gives this.
+  clock_gettime(clock, &time);
   return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
 }
 
