@@ -35,6 +35,8 @@ def busy_process(core: int) -> Iterator[Handicap]:
         process.send_signal(signal.SIGCONT)
         yield
         process.send_signal(signal.SIGSTOP)
+        if process.returncode is not None:
+            raise RuntimeError(f"The busy process has ended, with status {process.returncode}.")
 
     try:
         os.sched_setaffinity(process.pid, {core})
