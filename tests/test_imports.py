@@ -17,7 +17,7 @@ STAGES = [
     *("torch_compat", "fakes", "units", "progress", "system", "targets", "library", "storage", "toolchain", "runtime"),
     *("sparsity", "graph", "weights", "ir", "lowering", "planning", "loops", "cpp", "gpu", "scheduling"),
     *("capture", "options", "devices", "linking", "caching", "compiler", "autotuning", "inference", "probes"),
-    *("driver", "head_start", "backend", "entry_point", "modules"),
+    *("driver", "head_start", "uncaptured", "backend", "entry_point", "modules"),
     *("calibration", "aot", "generation", "report", "diagnosis", "hosting", "__init__"),
 ]
 SERVER_LAYERS = [

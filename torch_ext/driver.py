@@ -31,7 +31,8 @@ from .scheduling.capturing import RESULTS
 from .sparsity.gradients import with_sparse_gradients
 from .targets import Target
 from .torch_compat import input_names, real_inputs, weight_positions
-from .weights.quantization.census import name_inputs, warning_about
+from .weights.quantization.census import name_inputs
+from .weights.summary import warning_about
 
 Observe: TypeAlias = Callable[[Compilation], Runner | None]
 

@@ -2,7 +2,9 @@
 
 from .backend import backend
 from .head_start import start_common_routines
+from .uncaptured import watch_quantized_calls
 
 __all__ = ["backend"]
 
 start_common_routines()
+watch_quantized_calls()

@@ -326,6 +326,57 @@ def private_compilation(
             reset_code(code)
 
 
+class CompiledCall(NamedTuple):
+    """A call, still running, of what `torch.compile` has returned."""
+
+    function: Callable[..., Any]
+    arguments: list[Any]
+    backend: str | None
+    options: Mapping[str, Any]
+    at_end: list[Callable[[], object]]  # Torch calls these as it leaves, also after an exception.
+
+
+def _stack() -> list[types.FrameType]:
+    """From the outermost frame in."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+
+
+def _is_compiled_call(frame: types.FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
+
+
+def compiled_calls() -> Iterator[CompiledCall]:
+    """Those of this thread, from the outermost in. Torch tells a backend nothing of them."""
+    with _private_api():
+        from torch._dynamo.eval_frame import innermost_backend
+    for frame in filter(_is_compiled_call, _stack()):
+        if "cleanups" in (own := frame.f_locals):
+            backend = innermost_backend(own["callback"])
+            name, options = getattr(backend, "compiler_name", None), getattr(backend, "kwargs", {}).get("options", {})
+            yield CompiledCall(own["fn"], [*own["args"], *own["kwargs"].values()], name, options, own["cleanups"])
+
+
+def is_whole_call(module: GraphModule) -> bool:
+    """While Dynamo's graph is being compiled: whether it holds all that the outermost compiled call does."""
+    with _private_api():
+        has_break = module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
+    inside = itertools.dropwhile(lambda frame: not _is_compiled_call(frame), _stack())
+    around = [*itertools.takewhile(lambda frame: frame.f_code.co_qualname != "CatchErrorsWrapper.__call__", inside)]
+    return not has_break and all(frame.f_globals.get("__name__") == torch.nn.Module.__module__ for frame in around[1:])
+
+
+def before_tracing_a_frame(hook: Callable[[], object]) -> None:
+    """Also one that gives no graph. `on_compile_start` would do, but `torch.compiler.reset` forgets those hooks."""
+    with _private_api():
+        from torch._dynamo import register_hook_for_recompile_user_context
+
+    def call_hook() -> str:
+        hook()
+        return ""  # Nothing for Dynamo's log.
+
+    register_hook_for_recompile_user_context(call_hook)
+
+
 def has_traced_a_graph() -> bool:
     with _private_api():
         from torch._dynamo.utils import counters

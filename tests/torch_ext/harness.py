@@ -108,5 +108,5 @@ def is_refusal_to_trace(error):
     cause = getattr(error, "inner_exception", error)
     files = [Path(frame.filename) for frame in traceback.extract_tb(cause.__traceback__)]
     ours = [file.name for file in files if "torch_ext" in file.parts and "tests" not in file.parts]
-    way_in = ["backend.py", "driver.py", "tracing.py", "torch_compat.py"]
-    return isinstance(error, TorchDynamoException) and ours in ([], way_in, way_in[1:])
+    way_in = ["backend.py", "backend.py", "driver.py", "tracing.py", "torch_compat.py"]
+    return isinstance(error, TorchDynamoException) and ours in ([], way_in, way_in[2:])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from ..capture.eager import InputCheck, backward_or_eager, with_eager_fallback
+from ..capture.eager import InputCheck, NoteBreak, backward_or_eager, with_eager_fallback
 from ..devices import places_of
 from ..linking import Built, link
 from ..options import Options
@@ -113,7 +113,9 @@ class PlanCache:
             entry = CaptureEntry(self.shapes.guards(), convention, check, self._forward, self._backward)
             self._store(self.key, lambda: entry)
 
-    def recall_capture(self, build_backward: Callable[[GraphModule], Built]) -> Callable[..., Any] | None:
+    def recall_capture(
+        self, build_backward: Callable[[GraphModule], Built], note_break: NoteBreak
+    ) -> Callable[..., Any] | None:
         entry: CaptureEntry | None = self._find(self.key)
         if not entry or not (executable := self._find(entry.forward)):
             return None
@@ -128,4 +130,4 @@ class PlanCache:
             compiled = self._variants(entry.backward, lambda unused: build_backward(variant(unused)))
             backward = backward_or_eager(compiled, variant, tangents)
         run = with_convention(entry.convention, entry.check.before(link(executable, self.options)), backward)
-        return with_eager_fallback(self.module, run, lambda reason, line: None)
+        return with_eager_fallback(self.module, run, note_break)

@@ -9,10 +9,9 @@ import torch
 from torch.fx import Node
 
 from ..torch_compat import hint_of
-from .nodes import argument, base_of
+from .nodes import argument
 from .primitives import kiln
 from .values import is_contiguous, is_plain, is_static, value_of
-from .views import PERMUTES
 
 aten = torch.ops.aten
 LAYERS = (aten.mm.default, aten.addmm.default, aten.convolution.default, kiln.grouped_mm.default)
@@ -157,13 +156,3 @@ def _suits(node: Node, anywhere: bool) -> bool:
     if not is_plain(node) or not all(map(hint_of, (value := value_of(node)).shape)):
         return False
     return value.is_floating_point() if anywhere else value.is_cpu and value.dtype in PACKED_TYPES
-
-
-def tied_layer(table: Node) -> Layer | None:
-    """The linear layer whose weight is this embedding table, transposed."""
-    for view in table.users if base_of(table) is table else ():
-        if view.target in PERMUTES and value_of(view).stride() == value_of(table).stride()[::-1]:
-            layers = (layer_of(user, anywhere=True) for user in view.users)
-            if found := next((layer for layer in layers if layer and layer.weight is view), None):
-                return found
-    return None

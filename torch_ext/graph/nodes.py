@@ -201,3 +201,11 @@ def _may_be_pure(target: Any) -> bool:
     is_check = not schema.returns or any(word in schema.name for word in ("assert", "constrain", "dep_token"))
     is_known = target.namespace in ("aten", "kiln") or schema.name == "transformers::grouped_mm_fallback"
     return is_known and not schema.is_mutable and not is_check
+
+
+def move_before(place: Node, *nodes: Node) -> None:
+    """With what they are computed from. Nothing in between may write to that."""
+    for node in nodes:
+        if node > place:
+            move_before(place, *node.all_input_nodes)
+            place.prepend(node)

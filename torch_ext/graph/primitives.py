@@ -146,6 +146,6 @@ def as_half(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True)
 
 
-def in_type_of(x: Tensor, like: Tensor) -> Tensor:
-    """For a float32 result that a pass has computed in place of one like `like`."""
-    return kiln.as_half(x, like.dtype) if like.itemsize == 2 else x.to(like.dtype)
+def in_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a float32 result that a pass has computed in place of one of this type."""
+    return kiln.as_half(x, dtype) if dtype.itemsize == 2 else x.to(dtype)

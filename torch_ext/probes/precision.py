@@ -11,10 +11,10 @@ from ..graph.layers import layer_of
 from ..graph.nodes import base_of, module_path, source_line
 from ..graph.values import value_of
 from ..ir.dtypes import name_of
-from ..weights.quantization.census import WeightSummary
 from ..weights.quantization.passes import Choice, computed
 from ..weights.quantization.recipes import UNCHANGED, relative_error
 from ..weights.quantization.sites import Site
+from ..weights.summary import WeightSummary
 from .reference import evaluate
 from .rehearsal import can_rehearse, rehearsing
 

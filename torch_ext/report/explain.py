@@ -10,7 +10,8 @@ from typing import Any
 from ..graph.editor import Formula
 from ..probes.precision import LayerSummary
 from ..torch_compat import private_compilation, replacing_backend
-from ..weights.quantization.census import WeightSummary
+from ..uncaptured import watching
+from ..weights.summary import WeightSummary
 from .gradients import run_backward
 from .page import render_page
 from .recorder import Recorder
@@ -24,6 +25,7 @@ class Report:
 
     graphs: list[GraphSummary]
     breaks: list[str] = field(default_factory=list)  # Where code runs in eager: the user's line, and under it why.
+    uncaptured: list[WeightSummary] = field(default_factory=list)  # Under `quantize`: the weights that no graph reads.
 
     @property
     def kernels(self) -> list[KernelSummary]:
@@ -42,7 +44,7 @@ class Report:
     @property
     def weights(self) -> list[WeightSummary]:
         """Under `quantize`: each weight's name in the model, its number of elements, and its format."""
-        return list({each.name: each for graph in self.graphs for each in graph.weights}.values())
+        return [*{each.name: each for graph in self.graphs for each in graph.weights}.values(), *self.uncaptured]
 
     @property
     def rewrites(self) -> list[Formula]:
@@ -52,10 +54,11 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page that needs no other file and no network."""
-        Path(path).write_text(render_page(self.graphs, self.breaks), encoding="utf-8", errors="backslashreplace")
+        page = render_page(self.graphs, self.breaks, self.uncaptured)
+        Path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return format_report(self.graphs, self.breaks)
+        return format_report(self.graphs, self.breaks, self.uncaptured)
 
 
 def explain(
@@ -68,10 +71,15 @@ def explain(
 
     If the outputs require gradients, the backward graphs are covered too. The effects are those of one forward call.
     """
-    recorder = Recorder(options)
-    with recorder.breaks.from_dynamo(), private_compilation(model, recorder.backend) as compiled:
-        run_backward(compiled(*args, **(kwargs or {})), (args, kwargs))
-    return Report(recorder.graphs, recorder.breaks)
+    recorder, kwargs = Recorder(options), kwargs or {}
+    report = Report(recorder.graphs, recorder.breaks)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(recorder.breaks.from_dynamo())
+        compiled = stack.enter_context(private_compilation(model, recorder.backend))
+        if recorder.overrides.get("quantize"):
+            stack.enter_context(watching(model, [*args, *kwargs.values()], report.uncaptured))
+        run_backward(compiled(*args, **kwargs), (args, kwargs))
+    return report
 
 
 @contextlib.contextmanager

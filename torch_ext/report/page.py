@@ -9,9 +9,10 @@ from importlib import resources
 import jinja2
 
 from ..probes.wording import counted, short_line, short_operators
+from ..weights.summary import WeightSummary
 from .drawing import BOX_HEIGHT, BOX_WIDTH, Drawing, Owner, draw
-from .summary import Fallback, GraphSummary, KernelSummary, Launches, by_format, by_time
-from .text import NO_GRAPH, arena_size, breaks_headline, duration, savings
+from .summary import Fallback, GraphSummary, KernelSummary, Launches, as_patterns, by_format, by_time
+from .text import NO_GRAPH, arena_size, breaks_headline, duration, savings, uncaptured_headline
 
 _GOLDEN_ANGLE = 137.5
 _MODULES_SHOWN = 3
@@ -43,7 +44,7 @@ class _Section:
     after: Drawing
 
 
-def render_page(graphs: Sequence[GraphSummary], breaks: Sequence[str]) -> str:
+def render_page(graphs: Sequence[GraphSummary], breaks: Sequence[str], uncaptured: Sequence[WeightSummary]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -66,6 +67,8 @@ def render_page(graphs: Sequence[GraphSummary], breaks: Sequence[str]) -> str:
         no_graph=NO_GRAPH,
         breaks=breaks,
         breaks_headline=breaks_headline(breaks),
+        uncaptured=as_patterns(each.name for each in uncaptured),
+        uncaptured_headline=uncaptured_headline(uncaptured),
         savings=savings,
     )
 

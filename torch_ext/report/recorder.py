@@ -7,11 +7,13 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ..capture.breaks import Breaks
+from ..capture.eager import NoteBreak
 from ..compiler import Compilation
 from ..driver import compile_dynamo_graph
 from ..options import parse_options
 from ..probes.timing import measure
 from ..runtime.runner import Runner
+from ..uncaptured import noting_weights
 from .summary import GraphSummary, summarize
 
 
@@ -32,8 +34,16 @@ class Recorder:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        checked = parse_options({**(options or {}), **self.overrides}, mode)
-        return compile_dynamo_graph(module, inputs, replace(checked, keep_graphs=True), self._observe, self.breaks.note)
+        checked = replace(parse_options({**(options or {}), **self.overrides}, mode), keep_graphs=True)
+
+        def compile_graph(note_break: NoteBreak) -> Callable[..., Any]:
+            def note(reason: str, line: str | None) -> None:
+                self.breaks.note(reason, line)
+                note_break(reason, line)
+
+            return compile_dynamo_graph(module, inputs, checked, self._observe, note)
+
+        return noting_weights(module, compile_graph)
 
     def _observe(self, compilation: Compilation) -> Runner:
         is_first = True

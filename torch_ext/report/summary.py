@@ -17,7 +17,7 @@ from ..probes.precision import LayerSummary, summarize_layers, summarize_weights
 from ..probes.timing import Timings
 from ..probes.wording import operators_of, type_of
 from ..runtime.plan import ARENA, LaunchPlan
-from ..weights.quantization.census import WeightSummary
+from ..weights.summary import WeightSummary
 from .nodes import NodeSummary, nodes_after, nodes_before
 
 

@@ -5,14 +5,18 @@ from collections.abc import Iterator, Sequence
 from ..graph.editor import Formula
 from ..graph.pipeline import PassRecord
 from ..probes.wording import counted, short_line, short_operators
-from .summary import GraphSummary, Launches, by_format, by_time
+from ..weights.summary import WeightSummary
+from .summary import GraphSummary, Launches, as_patterns, by_format, by_time
 
 NO_GRAPH = "No graph was compiled: no tensor operation that Dynamo can trace reached the kiln backend."
 _WIDEST = 110
 
 
-def format_report(graphs: Sequence[GraphSummary], breaks: Sequence[str]) -> str:
+def format_report(graphs: Sequence[GraphSummary], breaks: Sequence[str], uncaptured: Sequence[WeightSummary]) -> str:
     sections = ["\n".join(_graph_lines(graph, number)) for number, graph in enumerate(graphs, 1)] or [NO_GRAPH]
+    if uncaptured:
+        names = as_patterns(each.name for each in uncaptured)
+        sections.insert(0, "\n  ".join([f"{uncaptured_headline(uncaptured)}:", *map(_clipped, names)]))
     if breaks:
         lines = ("  " + short_line(each).replace("\n", "\n      ") for each in breaks)
         sections.insert(0, "\n".join([f"{breaks_headline(breaks)}:", *lines]))
@@ -21,6 +25,10 @@ def format_report(graphs: Sequence[GraphSummary], breaks: Sequence[str]) -> str:
 
 def breaks_headline(breaks: Sequence[str]) -> str:
     return f"Part of the program runs in eager, at {counted(len(breaks), 'graph break')}"
+
+
+def uncaptured_headline(uncaptured: Sequence[WeightSummary]) -> str:
+    return f"{sum(each.elements for each in uncaptured):,} weights are not quantized, since no graph reads them"
 
 
 def duration(seconds: float | None) -> str:

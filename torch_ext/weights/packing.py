@@ -10,10 +10,11 @@ from torch.fx import Node
 
 from ..graph.editor import Editor, Rule
 from ..graph.frozen import Frozen
-from ..graph.layers import LAYERS, PANEL, Layer, Tactic, layer_of, tactic_of, tied_layer
-from ..graph.nodes import argument, first_input
+from ..graph.layers import LAYERS, PACKED_TYPES, PANEL, Layer, Tactic, layer_of, tactic_of
+from ..graph.nodes import argument, first_input, move_before
 from ..graph.pipeline import Pass
-from ..graph.primitives import in_type_of, kiln
+from ..graph.primitives import in_type, kiln
+from ..graph.ties import forms_of, origin_of, tied_layer
 from ..graph.tracing import Read, emit_traced
 from ..graph.values import value_of
 from ..graph.views import PERMUTES, RESHAPES
@@ -71,7 +72,7 @@ def gemm(
 
 def as_result(layer: Layer, y: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
     """From float32 sums with channels last, to the type of `like` and the strides of the layer's result."""
-    y = in_type_of(y if bias is None else y + bias.float(), like)
+    y = in_type(y if bias is None else y + bias.float(), like.dtype)
     if not layer.is_convolution:
         return y[0, 0].clone()  # These copies are fused away.
     y = y.permute(0, 3, 1, 2) if len(layer.kernel) == 2 else y[:, 0].transpose(1, 2)
@@ -90,11 +91,14 @@ class _Packing:
 
     def is_exact_in(self, dtype: torch.dtype, weight: Node) -> bool:
         """As the weights of a 16-bit checkpoint are, when it is loaded in float32."""
+        if (own := value_of(weight).dtype) == dtype or (dtype == torch.float32 and own in PACKED_TYPES):
+            return True
         if weight in self.fixed:
             rows = self.fixed[weight].detach().split(_COMPARED_ROWS)
             return all(each.to(dtype).to(each.dtype).equal(each) for each in rows)
         only_moves = weight.target in (*PERMUTES, *RESHAPES, torch.ops.aten.cat.default)
-        return only_moves and all(self.is_exact_in(dtype, each) for each in weight.all_input_nodes)
+        is_widened = weight.target is torch.ops.aten._to_copy.default and own == torch.float32
+        return (only_moves or is_widened) and all(self.is_exact_in(dtype, each) for each in weight.all_input_nodes)
 
     def multiplies_pairs(self, layer: Layer) -> bool:
         return layer.dtype == torch.bfloat16 and "bfloat16" in self.target.half_products
@@ -110,7 +114,7 @@ class _Packing:
         if not (layer.weight in self.frozen or repays_copy) or layer.is_depthwise:
             return FORMATS["float32"]
         if layer.dtype == torch.float32:
-            halves = (FORMATS["float16"], FORMATS["bfloat16"]) if self.fixed and not layer.is_convolution else ()
+            halves = (FORMATS["float16"], FORMATS["bfloat16"]) if not layer.is_convolution else ()
             return next((each for each in halves if self.is_exact_in(each.storage, layer.weight)), FORMATS["float32"])
         if self.tactic_for(layer).winograd:
             return FORMATS["float16"]  # The transforms magnify rounding, for which bfloat16 has too few digits.
@@ -161,16 +165,20 @@ class _Packing:
         return emit_traced(editor, computed, at_any_size=True)
 
     def tied_table(self, editor: Editor, node: Node) -> Node | None:
-        layer = tied_layer(first_input(node))
-        if not layer or tactic_of(layer.node).routine != "packed" or self.format_of(layer).storage == torch.float32:
+        """Only for a program. A live model keeps its own table in any case, whose rows are quicker to read."""
+        layer = tied_layer(first_input(node)) if self.fixed else None
+        if not layer or tactic_of(layer.node).routine != "packed":
             return None
-        format = self.format_of(layer)
+        format, (origin, _) = self.format_of(layer), origin_of(layer.weight)
+        types = {format.storage, *(value_of(each).dtype for each in forms_of(origin))}
+        if not all(self.is_exact_in(dtype, origin) for dtype in types):  # Autocast rounds the layer's weight alone.
+            return None
+        move_before(node, layer.weight)
 
         def computed(read: Read) -> Tensor:
-            stored = cast_rows(filter_rows(layer, read(first_input(node)).t(), format), format)
-            return rows_of_panels(format, stored, read(argument(node, "indices")))[..., : layer.depth].to(
-                layer.dtype, copy=True
-            )
+            stored = cast_rows(filter_rows(layer, read(layer.weight), format), format)
+            rows = rows_of_panels(format, stored, read(argument(node, "indices")))
+            return rows[..., : layer.depth].to(value_of(node).dtype, copy=True)
 
         return emit_traced(editor, computed, at_any_size=True)
 

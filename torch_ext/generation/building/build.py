@@ -22,7 +22,7 @@ from ...storage import Contents
 from ...targets import Target
 from ...toolchain import current_toolchain, missing_compiler_message
 from ...torch_compat import uncompiled
-from ...weights.quantization.census import warning_about
+from ...weights.summary import warning_about
 from ..description import Description
 from ..programs import Programs
 from . import models

@@ -16,8 +16,9 @@ from torch.fx import Node
 from ..editor import Editor, Rule
 from ..frozen import Frozen
 from ..layers import PACKED_TYPES, Layer, layer_of
-from ..nodes import base_of, first_input
-from ..primitives import in_type_of
+from ..nodes import first_input
+from ..primitives import in_type
+from ..ties import is_tied
 from ..tracing import Read, emit_traced
 from ..values import all_equal, is_plain, is_static, known_equal, value_of
 from ..views import RESHAPES
@@ -55,7 +56,7 @@ class _Folding:
 
         def alone(read: Read) -> Tensor:
             scale, shift = (each.view(-1, *[1] * (value_of(x).ndim - 2)) for each in affine(read))
-            return in_type_of(read(x).float() * scale + shift, read(x))
+            return in_type(read(x).float() * scale + shift, value_of(x).dtype)
 
         if (found := self.layer_before(x)) and found[1] == 1 and found[0].dtype == torch.float32:
             return self.folded(editor, found[0], x, affine)
@@ -96,7 +97,7 @@ class _Folding:
             or not all(x in self.frozen for x in (layer.weight, layer.bias) if x)
         ):
             return None
-        if any(user.target is aten.embedding.default for user in base_of(layer.weight).users):
+        if is_tied(layer):
             return None  # A scaled copy could no longer be shared with the table.
         if source is not node and (layer.is_convolution or dim < 0):
             return None

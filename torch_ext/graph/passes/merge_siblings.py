@@ -9,7 +9,8 @@ from torch.fx import Node
 from ..editor import Editor
 from ..frozen import Frozen
 from ..layers import Layer, layer_of
-from ..nodes import is_elementwise
+from ..nodes import is_elementwise, move_before
+from ..ties import is_tied
 from ..tracing import Read, emit_traced
 from ..views import RESHAPES
 
@@ -35,20 +36,13 @@ class _Merged:
         number = [layer.node for layer in self.layers].index(node)
         if number == 0:
             for layer in self.layers:  # The weights of the later ones may be made after the first has run.
-                self.move_before(node, layer.weight)
-                self.move_before(node, layer.bias)
+                move_before(node, *filter(None, (layer.weight, layer.bias)))
             self.whole = emit_traced(editor, product)
         if self.whole is None:
             return None
         start = sum(layer.filters for layer in self.layers[:number])
         columns = editor.emit(aten.slice.Tensor, self.whole, 1, start, start + self.layers[number].filters)
         return editor.emit(aten.clone.default, columns, memory_format=torch.contiguous_format)
-
-    def move_before(self, place: Node, node: Node | None) -> None:
-        if node and node > place:
-            for source in node.all_input_nodes:
-                self.move_before(place, source)
-            place.prepend(node)
 
 
 def merge_siblings(editor: Editor) -> None:
@@ -59,7 +53,7 @@ def merge_siblings(editor: Editor) -> None:
         is_free = not (
             _has_epilogue(layer.node) or editor.hazards.escapes(layer.node) or editor.hazards.is_written(layer.x)
         )
-        if is_frozen and is_free and not layer.is_convolution and not layer.ends:
+        if is_frozen and is_free and layer.is_linear and not is_tied(layer):  # A table could not share a merged weight.
             families[layer.x, layer.bias is None].append(layer.node)
     for nodes in (nodes for nodes in families.values() if len(nodes) > 1):
         merged = _Merged(list(filter(None, map(layer_of, nodes))))

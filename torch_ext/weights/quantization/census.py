@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -12,21 +12,8 @@ from ...graph.layers import layer_of
 from ...graph.nodes import base_of, is_view, operator_name
 from ...graph.values import is_plain, is_static, value_of
 from ...torch_compat import origin_of_input
+from ..summary import LARGE, WeightSummary, warning_about
 from .recipes import UNCHANGED, Recipe
-
-# A weight that is left as it was gets a warning from this size, or from this share of all the weights.
-_LARGE, _LARGE_SHARE, _SMALL = 1 << 20, 0.1, 1 << 12
-_NAMES_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class WeightSummary:
-    name: str
-    elements: int
-    format: str
-    reason: str  # Why it has more bits than were asked for.
-    is_quantized: bool = False
-    should_be_quantized: bool = True
 
 
 def name_inputs(graph: GraphModule, names: Sequence[str]) -> None:
@@ -54,20 +41,12 @@ class Census:
         return found
 
 
-def warning_about(weights: Sequence[WeightSummary]) -> str | None:
-    least = min(_LARGE, max(_SMALL, _LARGE_SHARE * sum(each.elements for each in weights)))
-    left = [each for each in weights if each.should_be_quantized and not each.is_quantized and each.elements >= least]
-    lines = [f"  {x.name}, {x.elements:,} weights in {x.format}: {x.reason}" for x in left[:_NAMES_SHOWN]]
-    lines += [f"  and {len(left) - _NAMES_SHOWN} more, which explain() lists"] * (len(left) > _NAMES_SHOWN)
-    return "\n".join(["torchkiln did not quantize these weights:", *lines]) if left else None
-
-
 def take_census(graph: Graph, is_quantizing: bool = True) -> Census:
     """Before the layers are rewritten. It counts frozen matrices, and large inputs that are used as weights."""
     reasons = {node: _why_no_site(node) for node in Frozen(graph).weights if node.users and IN_BODY not in node.meta}
     for layer in filter(None, (layer_of(node, anywhere=True) for node in graph.nodes)):
         source = base_of(layer.weight)
-        if source.op == "placeholder" and source not in reasons and value_of(source).numel() >= _LARGE:
+        if source.op == "placeholder" and source not in reasons and value_of(source).numel() >= LARGE:
             reasons[source] = "it is no parameter or buffer, or the model writes to it"
     matrices = (
         node for node in reasons if is_plain(node) and is_static(value_of(node).shape) and value_of(node).ndim > 1
@@ -90,10 +69,7 @@ def note_import(sources: Sequence[Node], elements: int, format: str, reason: str
 
 
 def _summary(node: Node, reason: str) -> WeightSummary:
-    value = value_of(node)
-    return WeightSummary(
-        node.meta.get(WEIGHT_NAME, node.name), value.numel(), str(value.dtype).removeprefix("torch."), reason
-    )
+    return WeightSummary.of(node.meta.get(WEIGHT_NAME, node.name), value_of(node), reason)
 
 
 def _why_no_site(weight: Node) -> str:

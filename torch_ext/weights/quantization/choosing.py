@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...graph.frozen import Frozen
-from ...graph.layers import PANEL, Layer, tactic_of, tied_layer
+from ...graph.layers import PANEL, Layer, tactic_of
 from ...graph.nodes import argument, family_of, first_input, is_elementwise, is_view
+from ...graph.ties import is_tied
 from ...graph.values import value_of
 from ...graph.views import RESHAPES
 from ...targets import Target
@@ -86,9 +87,8 @@ class Chooser:
 
     def equalizes(self, site: Site, recipe: Recipe) -> bool:
         """Whether the weight is smoothed by `equalizer`. A tied one is not, since its columns are no layer's alone."""
-        is_tied = site.layer is not None and any(tied_layer(table) == site.layer for table in self.tables)
         is_grouped = recipe.kind in FORMATS and FORMATS[recipe.kind].rotates
-        return site.layer is not None and is_grouped and recipe.smoothing is None and not is_tied
+        return site.layer is not None and is_grouped and recipe.smoothing is None and not is_tied(site.layer)
 
 
 def obstacle(layer: Layer, kind: str) -> str | None:

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...graph.editor import Editor
-from ...graph.layers import Layer, layer_of, tied_layer
+from ...graph.layers import Layer, layer_of
 from ...graph.nodes import argument
 from ...graph.primitives import kiln
+from ...graph.ties import origin_of, tied_layer
 from ...graph.tracing import Read, emit_traced
+from ...graph.values import value_of
 from ...targets import Target
 from .census import take_census
 from .choosing import Chooser
@@ -37,7 +39,8 @@ def computed(site: Site, choice: Choice, read: Read, host: Layer | None = None) 
     """The site's result under a recipe, from the values of its operands."""
     recipe, layer = choice.recipe, site.layer
     if layer is None:
-        return look_up(recipe, choice.target, read(site.weight), read(argument(site.node, "indices")), host)
+        ids, dtype = read(argument(site.node, "indices")), value_of(site.node).dtype
+        return look_up(recipe, choice.target, read(site.weight), ids, dtype, host)
     x, weight, bias, ends = layer.operands(read)
     if choice.is_equalized:
         recipe = replace(recipe, smoothing=kiln.equalizer(weight.mT.flatten(0, -2)))
@@ -106,10 +109,12 @@ def _rewritten(
             own["stored"] = own["stored"] * one.to(own["stored"].dtype)
 
         def vouched(operand: Node) -> Any:
-            if operand is not site.weight or one is None or "stored" in own:
+            """From its origin, so that a table and the layer tied to it are written alike, whatever casts they have."""
+            if operand is not site.weight:
                 return read(operand)
-            is_transposed = site.layer is not None and not site.layer.is_convolution  # So tied uses are written alike.
-            return (read(operand).mT * one).mT if is_transposed else read(operand) * one
+            origin, is_transposed = origin_of(operand)
+            weight = read(origin) if one is None or "stored" in own else read(origin) * one
+            return weight.t() if is_transposed else weight
 
         return computed(site, replace(choice, recipe=replace(choice.recipe, **own)), vouched, host)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...graph.layers import Layer
-from ...graph.primitives import in_type_of, kiln
+from ...graph.primitives import in_type, kiln
 from ...targets import Target
 from .. import groups
 from ..formats import FORMATS, TINY, Format
@@ -143,7 +143,9 @@ def _decoding_linear(format: Format, x: Tensor, stored: Tensor, scales: Tensor |
     return kiln.decoding_linear(x, stored, scales, format.name)
 
 
-def look_up(recipe: Recipe, target: Target, table: Tensor, ids: Tensor, host: Layer | None = None) -> Tensor:
+def look_up(
+    recipe: Recipe, target: Target, table: Tensor, ids: Tensor, dtype: torch.dtype, host: Layer | None
+) -> Tensor:
     """With a `host`, the table is that layer's weight too, and `recipe` is the layer's. They then share one copy."""
     if recipe.kind == UNCHANGED:
         return torch.embedding(table, ids)
@@ -151,7 +153,7 @@ def look_up(recipe: Recipe, target: Target, table: Tensor, ids: Tensor, host: La
     stored, scales, _ = _encoded(recipe, format, host, table.t() if host else table)
     found = rows_of_panels(format, stored, ids) if host and target.packs_weights else torch.embedding(stored, ids)
     rows = format.weights(found, None if scales is None else torch.embedding(scales[:, None], ids), table.shape[1])
-    return in_type_of(rows.clone() if recipe.smoothing is None else rows * (1 / recipe.smoothing), table)
+    return in_type(rows.clone() if recipe.smoothing is None else rows * (1 / recipe.smoothing), dtype)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

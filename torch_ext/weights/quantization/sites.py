@@ -9,8 +9,9 @@ import torch
 from torch.fx import Graph, Node
 
 from ...graph.frozen import Frozen
-from ...graph.layers import Layer, layer_of, tied_layer
+from ...graph.layers import Layer, layer_of
 from ...graph.nodes import first_input
+from ...graph.ties import tied_layer
 from ...graph.values import is_plain, value_of
 from .profiles import AFTER, fingerprint
 
