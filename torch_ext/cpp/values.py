@@ -197,7 +197,15 @@ class Values:
         term = self.name(value, block)
         if block and block.is_tail:
             term = f"select(live, {term}, {self.start(accumulator, block)})"
+        elif accumulator.combine == "add" and _asks_for_fma(value):
+            return f"{name} = {operation('fma', [*(self.name(each, block) for each in value.operands[:2]), name])};"
         return f"{name} = {operation(accumulator.combine, [name, term])};"
+
+
+def _asks_for_fma(term: Scalar) -> bool:
+    """A term that is written `fma(a, b, 0)` need not be rounded before it is added."""
+    is_fma = isinstance(term, Apply) and term.operator == "fma"
+    return is_fma and isinstance(addend := term.operands[2], Constant) and addend.value == 0
 
 
 def _listed(numbers: Iterable[int]) -> str:

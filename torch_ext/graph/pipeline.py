@@ -17,6 +17,7 @@ from .passes.eliminate_noops import eliminate_noops
 from .passes.fold_constants import fold_constants
 from .passes.fold_scales import fold_scales
 from .passes.follow_columns import follow_columns
+from .passes.fuse_decoding import fuse_decoding
 from .passes.merge_siblings import merge_siblings
 from .passes.pool_bags import pool_bags
 from .passes.reduce_strength import reduce_strength
@@ -51,6 +52,7 @@ PASSES: list[Pass] = [
     cse,  # Late, when equal values are written alike.
     dce,
     # These weigh who else needs a value, so they follow `cse`.
+    fuse_decoding,  # Before `sum_product`, which would take scales and zero points out of the sums, in float64.
     restrict_to_entries,  # First: a product that is needed only at some entries no longer counts as needed.
     sum_product,
     restrict_to_entries,  # Again, for the products that were found.

@@ -107,6 +107,12 @@ def combine_rows(x: Tensor, weights: Tensor) -> Tensor:
     return x.T @ weights
 
 
+@define("(Tensor x, Tensor matrix) -> Tensor", lambda x, matrix: x.new_empty(x.shape[0], matrix.shape[0]))
+def dot_rows(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T` for a few rows of float32. It is lowered to loops, with which what computes `matrix` fuses."""
+    return x @ matrix.float().T
+
+
 @define("(Tensor scalar, Device device) -> Tensor", lambda scalar, device: scalar.new_empty((), device=device))
 def upload(scalar: Tensor, device: torch.device) -> Tensor:
     """A copy would wait for the device, and a fill does not. A replayed graph has its scalars there already."""

@@ -231,6 +231,9 @@ def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
     if dtype in HALVES:
         if isinstance(value, Access) and value.buffer.dtype == dtype:
             return value
+        source = value.operands[0] if isinstance(value, Apply) and value.operator == "cast" else value
+        if source.dtype.itemsize == 1 and value.dtype in (source.dtype, torch.float32):  # Halves hold bytes exactly.
+            return cast(value, torch.float32)
         return apply(_ROUNDINGS[dtype], cast(value, torch.float32))
     if value.dtype == dtype:
         return value

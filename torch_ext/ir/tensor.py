@@ -40,6 +40,7 @@ class Stage:
     mode: Mode = Mode.STORE
     combine: str = ""  # The operator, for every mode but STORE.
     overwrites: bool = False  # It follows the buffer's earlier stages instead of filling a part of its own.
+    shares_reads: bool = False  # It will join the loop of another stage, which reads the same buffers.
 
     def nodes(self) -> list[Scalar]:
         """The value's nodes, and those that the indices look up."""

@@ -8,12 +8,13 @@ import torch
 from ..graph.primitives import kiln
 from ..ir.contraction import Matmul
 from ..ir.dtypes import HALVES, computed_as, name_of
-from ..ir.index import Index, divide_exactly, hint
-from ..ir.scalar import Scalar
-from ..ir.tensor import Buffer, Indices, Tensor, stage_of
+from ..ir.index import Axis, Index, divide_exactly, hint
+from ..ir.scalar import Scalar, apply
+from ..ir.tensor import Buffer, Indices, Mode, Stage, Tensor, domain, stage_of
 from ..targets import Target
 from .arithmetic import scaled
-from .building import elementwise, fold, number, reduce, widened
+from .assembly import cat
+from .building import elementwise, fold, keep, number, reduce, widened
 from .contractions import expert_ends, leave_to_library, operands_of, require_floats, result_of
 from .registry import Result, Table, Unsupported, aten
 from .views import narrow, permute, reshape, transpose
@@ -22,6 +23,7 @@ lowers = Table()
 _PLAIN_WORK = 1 << 15  # Multiply-adds up to which plain loops beat a call to ATen.
 _NATIVE_SIDE = 32  # A thinner product is bound by memory, whatever its instructions.
 _SMALL_RESULT = 64 * 64
+_MAX_SUMS = 16  # In one register tile.
 _PART_DEPTH, _GPU_PART_DEPTH = 1024, 128
 
 
@@ -174,3 +176,20 @@ def combine_rows(x: Tensor, weights: Tensor) -> Tensor:
     (rows, width), count = x.shape, weights.shape[1]
     sums = fold("add", (count, width), lambda _: [rows], lambda at, i: x.at([*i, at[1]]) * weights.at([*i, at[0]]))
     return transpose(sums, 0, 1)
+
+
+@lowers(kiln.dot_rows.default)
+def dot_rows(x: Tensor, matrix: Tensor, out: Result) -> Tensor:
+    """Register tiling: each row of `x` and part of `matrix` has a sum of its own, and all those fuse into one loop."""
+    rows, filters, x = hint(x.shape[0]), hint(matrix.shape[0]), keep(x)  # It is widened only once.
+    parts = next(each for each in (4, 2, 1) if filters % each == 0 and rows * each <= _MAX_SUMS)
+    shape = 1, filters // parts
+
+    def sums(row: int, part: int) -> Tensor:
+        (axes, at), k = domain(shape), Axis(x.shape[1])
+        term = apply("fma", x.at([row, k]), matrix.at([part * shape[1] + at[1], k]), 0)
+        stage = Stage(axes, at, term, (k,), Mode.REDUCE, "add", shares_reads=(row, part) != (0, 0))
+        return Buffer(shape, torch.float32, [stage]).read()
+
+    tiles = [sums(row, part) for row in range(rows) for part in range(parts)]
+    return reshape(cat(tiles, 0, Result((len(tiles), shape[1]), out.dtype)), out.shape)

@@ -12,7 +12,8 @@ from ..graph.nodes import base_of, calls_any, written_by
 from ..graph.primitives import kiln
 
 aten = torch.ops.aten
-_CONTRACTIONS = (*LAYERS, aten.bmm.default, aten.convolution_backward.default, kiln.packed_gemm.default)
+_OWN_PRODUCTS = kiln.packed_gemm.default, kiln.dot_rows.default
+_CONTRACTIONS = (*LAYERS, aten.bmm.default, aten.convolution_backward.default, *_OWN_PRODUCTS)
 
 
 def unrounded_nodes(graph: Graph, hazards: Hazards) -> set[Node]:

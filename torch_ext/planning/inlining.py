@@ -75,7 +75,8 @@ class _Inliner:
             if step.beside:
                 self.demand[step.beside].reads += 1
             for stage in step.stages:
-                self.count_stage(stage, step.origin)
+                if not stage.shares_reads:
+                    self.count_stage(stage, step.origin)
             for stage in step.contraction.operands.values() if step.contraction else ():
                 self.count_stage(stage, step.origin, by_routine=True)
             if step.contraction and step.contraction.score_mod:

@@ -22,7 +22,8 @@ _MIN_GPU_CHUNKS = 4
 def split_reduction(nest: Nest, target: Target) -> list[Nest]:
     if nest.mode is not Mode.REDUCE or not all(is_size(axis.extent) for axis in nest.inner):
         return [nest]
-    nest = _merge_inner_axes(nest)
+    if len(nest.inner) > 1 or (nest.inner and not target.runs_blocks):
+        nest = _recut_inner_axes(nest)
     by_columns = _reduces_columns(nest)
     terms = product(axis.extent for axis in nest.inner)
     if target.runs_blocks:
@@ -49,9 +50,8 @@ def _split_for_gpu(nest: Nest, terms: int, by_columns: bool, target: Target) -> 
     return list(_split(nest, 1 << ((terms - 1) // chunks).bit_length(), by_columns))
 
 
-def _merge_inner_axes(nest: Nest) -> Nest:
-    if len(nest.inner) < 2:
-        return nest
+def _recut_inner_axes(nest: Nest) -> Nest:
+    """Into the fewest that free the indices of divisions. That can no longer be done inside a chunk."""
     flat = Axis(product(axis.extent for axis in nest.inner))
     footprint = nest.footprint.bind(spread(flat, nest.inner))
     axes, position = refine(flat, footprint.indices, footprint.addresses)

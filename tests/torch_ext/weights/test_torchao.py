@@ -40,6 +40,15 @@ def test_it_compiles_and_exports(name, tmp_path):
     assert relative_error(load(path)(x), model(x)) < tolerance and path.stat().st_size < share * 8 * 2**20
 
 
+@pytest.mark.parametrize("name", ["int8 weights", "int4 weights"])
+@torch.no_grad()
+def test_without_freeze_one_row_reads_the_levels_where_they_lie(name):
+    model, x = nn.Sequential(nn.Linear(512, 512)).bfloat16(), torch.randn(1, 512).bfloat16()
+    quantization.quantize_(model, CONFIGS[name][0]())
+    assert relative_error((compiled := Compiled(model))(x), model(x)) < 0.01
+    assert compiled.report.graphs[0].arena_bytes < 512 * 512 and not compiled.fallbacks
+
+
 @torch.no_grad()
 def test_atens_packed_int4():
     class Packed(nn.Module):
