@@ -21,7 +21,9 @@ def backend(
 ) -> Callable[..., Any]:
     settings = parse_options(options, mode)
     compile_graph = functools.partial(_compile, module, inputs, settings)
-    return noting_weights(module, compile_graph) if settings.quantize else compile_graph(lambda reason, line: None)
+    if settings.quantize:
+        return noting_weights(module, inputs, compile_graph)
+    return compile_graph(lambda reason, line: None)
 
 
 def _compile(module: GraphModule, inputs: Sequence[Any], options: Options, note_break: NoteBreak) -> Callable[..., Any]:

@@ -317,6 +317,7 @@ def private_compilation(
         frames.extend(TracingContext.get().traced_code[:1])
         return backend(module, inputs)
 
+    noting_frames.__name__ = "kiln"  # It stands for that backend, in Dynamo's errors and in `compiled_calls`.
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     try:
         with dynamo_config.patch({**limits, "automatic_dynamic_shapes": adapts_to_shapes}):
@@ -331,6 +332,7 @@ class CompiledCall(NamedTuple):
 
     function: Callable[..., Any]
     arguments: list[Any]
+    compiler: object  # Each use of `torch.compile` has its own.
     backend: str | None
     options: Mapping[str, Any]
     at_end: list[Callable[[], object]]  # Torch calls these as it leaves, also after an exception.
@@ -351,18 +353,21 @@ def compiled_calls() -> Iterator[CompiledCall]:
         from torch._dynamo.eval_frame import innermost_backend
     for frame in filter(_is_compiled_call, _stack()):
         if "cleanups" in (own := frame.f_locals):
-            backend = innermost_backend(own["callback"])
-            name, options = getattr(backend, "compiler_name", None), getattr(backend, "kwargs", {}).get("options", {})
-            yield CompiledCall(own["fn"], [*own["args"], *own["kwargs"].values()], name, options, own["cleanups"])
+            compiler, arguments = innermost_backend(own["callback"]), [*own["args"], *own["kwargs"].values()]
+            name, options = getattr(compiler, "compiler_name", None), getattr(compiler, "kwargs", {}).get("options", {})
+            yield CompiledCall(own["fn"], arguments, compiler, name, options, own["cleanups"])
 
 
-def is_whole_call(module: GraphModule) -> bool:
-    """While Dynamo's graph is being compiled: whether it holds all that the outermost compiled call does."""
+def ends_in_graph_break(module: GraphModule) -> bool:
     with _private_api():
-        has_break = module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
-    inside = itertools.dropwhile(lambda frame: not _is_compiled_call(frame), _stack())
-    around = [*itertools.takewhile(lambda frame: frame.f_code.co_qualname != "CatchErrorsWrapper.__call__", inside)]
-    return not has_break and all(frame.f_globals.get("__name__") == torch.nn.Module.__module__ for frame in around[1:])
+        return module.compile_subgraph_reason.graph_break  # type: ignore[union-attr,return-value]
+
+
+def is_called_by_outermost_frame() -> bool:
+    """For the function that a backend has returned to ask: whether no code of the model runs in eager around it."""
+    inside = itertools.dropwhile(lambda frame: not _is_compiled_call(frame), _stack()[:-2])
+    plumbing = "torch._dynamo.eval_frame", torch.nn.Module.__module__
+    return sum(frame.f_globals.get("__name__") not in plumbing for frame in inside) == 1
 
 
 def before_tracing_a_frame(hook: Callable[[], object]) -> None:

@@ -1,114 +1,149 @@
 """Names the weights that `quantize` never saw, since their layers ran in eager.
 
-A backend hears only of the graphs that Dynamo captures. So a call in which Dynamo traces is watched to its end, and
-the model's weights are then compared with those that its graphs have read.
+A backend hears only of the graphs that Dynamo captures. So a call that traces, or brings new weights to a graph, is
+watched to its end. The model's weights are then compared with those that graphs have read.
 """
 
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .capture.eager import NoteBreak
-from .torch_compat import before_tracing_a_frame, compiled_calls, is_plain_tensor, is_whole_call, uncompiled
+from .torch_compat import (
+    CompiledCall,
+    before_tracing_a_frame,
+    compiled_calls,
+    ends_in_graph_break,
+    is_called_by_outermost_frame,
+    is_plain_tensor,
+    is_weight,
+)
 from .weights.summary import WeightSummary, warning_about
 
 _REASON = "no compiled graph reads it: its layer runs in eager, or this call has no use for it"
-# Of all calls, since a library may run the encoder in one and the rest of the model in another.
-_captured = WeakIdKeyDictionary()
+# These outlast a call, since a library may run its encoder in one and the rest of the model in another.
+_is_only_looked_up = WeakIdKeyDictionary()  # It holds each weight that a graph has read.
+_named = WeakIdKeyDictionary()  # For each use of `torch.compile`, the ids of the weights that it has warned of.
+
+
+class _Listing(NamedTuple):
+    found: list[WeightSummary]
+    forces_quantize: bool
 
 
 class _Watch:
-    """One call of `function`, from now to `finish`."""
+    """The rest of one compiled call."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-        self.models = _models_of(function, arguments)
-        self.eager_frames = 0  # Each that Dynamo tries counts, until it turns out to be one graph.
-        self._token = _watch.set(self)
+    def __init__(self, call: CompiledCall) -> None:
+        self.models, self.compiler = _models_of(call.function, call.arguments), call.compiler
+        self.graphs_are_whole: list[bool] = []  # For each graph that has run: whether it left nothing to eager.
+        self._handled, self._token = sys.exception(), _watch.set(self)
+        call.at_end.append(self._finish)
 
-    def finish(self, warns: bool = True) -> list[WeightSummary]:
-        """The matrices that no graph has read."""
+    def _finish(self) -> None:
         _watch.reset(self._token)
-        named = (each for model in self.models for each in model.named_parameters()) if self.eager_frames else ()
-        weights = [
-            WeightSummary.of(name, weight, _REASON, should_be_quantized=weight not in _captured)
-            for weight, name in {weight: name for name, weight in named}.items()
-            if is_plain_tensor(weight) and weight.is_floating_point() and weight.ndim > 1
-        ]
-        if warns and (warning := warning_about(weights)):
-            warnings.warn(warning, RuntimeWarning, 2)
-        return [each for each in weights if each.should_be_quantized]
+        has_failed = sys.exception() is not self._handled
+        if has_failed or (self.graphs_are_whole and all(self.graphs_are_whole)):
+            return
+        named, weights = _named.setdefault(self.compiler, set()), dict[int, WeightSummary]()
+        for name, weight, layer in (each for model in self.models for each in _matrices_of(model)):
+            is_missed = weight not in _is_only_looked_up or (
+                _is_only_looked_up[weight] and isinstance(layer, nn.Linear)
+            )
+            if id(weight) not in named and (is_missed or id(weight) not in weights):
+                weights[id(weight)] = WeightSummary.of(name, weight, _REASON, should_be_quantized=is_missed)
+        missed = {key: each for key, each in weights.items() if each.should_be_quantized}
+        named.update(missed)
+        if listing := _listing.get():
+            listing.found.extend(missed.values())
+        if warning := warning_about([*weights.values()]):
+            warnings.warn(warning, RuntimeWarning, 3)
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
-
-
-@contextlib.contextmanager
-def watching(function: Callable[..., Any], arguments: Sequence[Any], found: list[WeightSummary]) -> Iterator[None]:
-    """For a call under another backend's name. It adds to `found` the matrices that no graph has read."""
-    watch_quantized_calls()
-    watch = _Watch(function, arguments)
-    try:
-        yield
-    except BaseException:
-        watch.finish(warns=False)
-        raise
-    found += watch.finish()
+_listing: ContextVar[_Listing | None] = ContextVar("listing", default=None)
 
 
 @functools.cache
 def watch_quantized_calls() -> None:
-    before_tracing_a_frame(_note_frame)
+    before_tracing_a_frame(_start_watch)
 
 
-def _note_frame() -> None:
-    if watch := _watch.get() or _watch_this_call():
-        watch.eager_frames += 1
+@contextlib.contextmanager
+def listing_uncaptured(found: list[WeightSummary], forces_quantize: bool) -> Iterator[None]:
+    """Adds to `found` what calls in the block leave out. With `forces_quantize`, their own options do not matter."""
+    watch_quantized_calls()
+    token = _listing.set(_Listing(found, forces_quantize))
+    try:
+        yield
+    finally:
+        _listing.reset(token)
 
 
-def _watch_this_call() -> _Watch | None:
-    call = next((each for each in compiled_calls() if each.backend == "kiln" and each.options.get("quantize")), None)
-    if call is None:
-        return None
-    watch, handled = _Watch(call.function, call.arguments), sys.exception()
-    call.at_end.append(lambda: watch.finish(warns=sys.exception() is handled))  # A call that fails stops short.
-    return watch
+def _start_watch() -> None:
+    is_forced = (listing := _listing.get()) and listing.forces_quantize
+    calls = (
+        each for each in compiled_calls() if each.backend == "kiln" and (is_forced or each.options.get("quantize"))
+    )
+    if not _watch.get() and (outermost := next(calls, None)):
+        _Watch(outermost)
 
 
-def noting_weights(module: GraphModule, compile_graph: Callable[[NoteBreak], Callable[..., Any]]) -> Callable[..., Any]:
-    """Equal layers share a graph, so its weights are known only as it runs."""
-    is_eager = False
+def noting_weights(
+    module: GraphModule, inputs: Sequence[Any], compile_graph: Callable[[NoteBreak], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Equal layers and models share a graph, so its weights are known only as it runs."""
+    only_looks_up = {
+        position: all(user.target is F.embedding for user in node.users)
+        for position, (node, value) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs))
+        if is_weight(node, value) and value.ndim > 1
+    }
+    last = max(only_looks_up, default=None)  # One weight stands for all, so that a call pays for one lookup.
+    seen = weakref.WeakValueDictionary[int, Tensor]()
+    has_break, eager_reasons = ends_in_graph_break(module), set[str]()
+    compiled = compile_graph(lambda reason, line: eager_reasons.add(reason))
 
-    def note_break(reason: str, line: str | None) -> None:
-        nonlocal is_eager
-        is_eager = True
+    def run(*values: Any) -> Any:
+        results = compiled(*values)
+        if last is not None and id(values[last]) not in seen:
+            seen[id(values[last])] = values[last]
+            _start_watch()
+            for position, is_lookup in () if eager_reasons else only_looks_up.items():
+                _is_only_looked_up[values[position]] = is_lookup and _is_only_looked_up.get(values[position], True)
         if watch := _watch.get():
-            watch.eager_frames += 1
-
-    def run(*inputs: Any) -> Any:
-        results = compiled(*inputs)
-        if _watch.get() and not is_eager:
-            _captured.update((each, True) for each in inputs if isinstance(each, nn.Parameter))
+            watch.graphs_are_whole.append(not (has_break or eager_reasons) and is_called_by_outermost_frame())
         return results
 
-    compiled = compile_graph(note_break)
-    if (watch := _watch.get()) and is_whole_call(module):
-        watch.eager_frames -= 1
     return run
 
 
+def _matrices_of(model: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module]]:
+    """Each with its name and its layer. One that is tied comes once for each layer."""
+    for path, layer in model.named_modules():
+        for name, weight in itertools.chain(layer.named_parameters(path, False), layer.named_buffers(path, False)):
+            if is_plain_tensor(weight) and weight.is_floating_point() and weight.ndim > 1:
+                yield name, weight, layer
+
+
 def _models_of(function: Callable[..., Any], arguments: Sequence[Any]) -> list[nn.Module]:
-    """The module that is called or whose method is, and those that a function takes or names."""
-    function = inspect.unwrap(uncompiled(function), stop=inspect.ismethod)
-    found = [getattr(function, "__self__", function), *arguments]
+    """The module that is called, and those that a function takes or names, or that a method's object is or holds."""
+    function = inspect.unwrap(function, stop=inspect.ismethod)
+    if isinstance(function, functools.partial):
+        return _models_of(function.func, [*function.args, *function.keywords.values(), *arguments])
+    owner = getattr(function, "__self__", function)
+    found = [owner, *getattr(owner, "__dict__", {}).values(), *arguments]
     with contextlib.suppress(TypeError, ValueError):  # It is no function, or a variable that it names is still unset.
         variables = inspect.getclosurevars(function)
         found += [*variables.nonlocals.values(), *variables.globals.values()]

@@ -204,7 +204,7 @@ def _may_be_pure(target: Any) -> bool:
 
 
 def move_before(place: Node, *nodes: Node) -> None:
-    """With what they are computed from. Nothing in between may write to that."""
+    """Moves the nodes, and their operands too. The caller knows that nothing in between writes to those."""
     for node in nodes:
         if node > place:
             move_before(place, *node.all_input_nodes)

@@ -51,7 +51,7 @@ def _split_for_gpu(nest: Nest, terms: int, by_columns: bool, target: Target) -> 
 
 
 def _recut_inner_axes(nest: Nest) -> Nest:
-    """Into the fewest that free the indices of divisions. That can no longer be done inside a chunk."""
+    """Chooses reduced axes that leave no division in the indices. Once they are cut into chunks, it is too late."""
     flat = Axis(product(axis.extent for axis in nest.inner))
     footprint = nest.footprint.bind(spread(flat, nest.inner))
     axes, position = refine(flat, footprint.indices, footprint.addresses)

@@ -10,7 +10,7 @@ from typing import Any
 from ..graph.editor import Formula
 from ..probes.precision import LayerSummary
 from ..torch_compat import private_compilation, replacing_backend
-from ..uncaptured import watching
+from ..uncaptured import listing_uncaptured
 from ..weights.summary import WeightSummary
 from .gradients import run_backward
 from .page import render_page
@@ -44,7 +44,8 @@ class Report:
     @property
     def weights(self) -> list[WeightSummary]:
         """Under `quantize`: each weight's name in the model, its number of elements, and its format."""
-        return [*{each.name: each for graph in self.graphs for each in graph.weights}.values(), *self.uncaptured]
+        captured = (each for graph in self.graphs for each in graph.weights)
+        return list({each.name: each for each in (*captured, *self.uncaptured)}.values())
 
     @property
     def rewrites(self) -> list[Formula]:
@@ -71,14 +72,9 @@ def explain(
 
     If the outputs require gradients, the backward graphs are covered too. The effects are those of one forward call.
     """
-    recorder, kwargs = Recorder(options), kwargs or {}
-    report = Report(recorder.graphs, recorder.breaks)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(recorder.breaks.from_dynamo())
-        compiled = stack.enter_context(private_compilation(model, recorder.backend))
-        if recorder.overrides.get("quantize"):
-            stack.enter_context(watching(model, [*args, *kwargs.values()], report.uncaptured))
-        run_backward(compiled(*args, **kwargs), (args, kwargs))
+    recorder = Recorder(options)
+    with _reporting(recorder) as report, private_compilation(model, recorder.backend) as compiled:
+        run_backward(compiled(*args, **(kwargs or {})), (args, kwargs))
     return report
 
 
@@ -89,5 +85,12 @@ def recording(options: Mapping[str, Any] | None = None) -> Iterator[Report]:
     `options` win over those given to `torch.compile`.
     """
     recorder = Recorder(options)
-    with recorder.breaks.from_dynamo(), replacing_backend("kiln", recorder.backend):
-        yield Report(recorder.graphs, recorder.breaks)
+    with _reporting(recorder) as report, replacing_backend("kiln", recorder.backend):
+        yield report
+
+
+@contextlib.contextmanager
+def _reporting(recorder: Recorder) -> Iterator[Report]:
+    report = Report(recorder.graphs, recorder.breaks)
+    with recorder.breaks.from_dynamo(), listing_uncaptured(report.uncaptured, bool(recorder.overrides.get("quantize"))):
+        yield report

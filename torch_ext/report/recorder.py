@@ -43,7 +43,7 @@ class Recorder:
 
             return compile_dynamo_graph(module, inputs, checked, self._observe, note)
 
-        return noting_weights(module, compile_graph)
+        return noting_weights(module, inputs, compile_graph)
 
     def _observe(self, compilation: Compilation) -> Runner:
         is_first = True

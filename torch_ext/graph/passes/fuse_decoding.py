@@ -36,7 +36,7 @@ def _stored_parts(weight: Node) -> list[Node]:
 
 
 def _is_decoded(layer: Layer) -> bool:
-    """For this layer alone, from a matrix of fewer bytes."""
+    """Whether the weight is large, has no other reader, and is computed elementwise from fewer bytes."""
     node, size = layer.weight, layer.filters * layer.depth
     while len(node.users) == 1 and is_view(node):
         node = node.all_input_nodes[0]

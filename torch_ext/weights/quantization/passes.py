@@ -109,7 +109,7 @@ def _rewritten(
             own["stored"] = own["stored"] * one.to(own["stored"].dtype)
 
         def vouched(operand: Node) -> Any:
-            """From its origin, so that a table and the layer tied to it are written alike, whatever casts they have."""
+            """The weight is read before any cast, so that `cse` finds a table and its tied layer encoded alike."""
             if operand is not site.weight:
                 return read(operand)
             origin, is_transposed = origin_of(operand)

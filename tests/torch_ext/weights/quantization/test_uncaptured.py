@@ -1,6 +1,8 @@
 """`quantize` names the weights of layers that Dynamo leaves to eager."""
 
+import functools
 import re
+import types
 import warnings
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from torchkiln.torch_ext import compile_module, explain
+from torchkiln.torch_ext import compile_module, explain, recording
 
 INT8 = {"quantize": "int8"}
 X = torch.ones(4, 128)
@@ -80,7 +82,7 @@ def quantized(model):
 )
 def test_they_are_named_once_and_explain_lists_them(make, names, tmp_path):
     model = quantized(make())
-    assert named_by(model, X) == names and named_by(model, X) == []
+    assert [named_by(model, x) for x in (X, X, X[:3])] == [names, [], []]
     reports = []
     assert named_by(lambda: reports.append(explain(make(), X, options=INT8))) == names
     assert [each.name for each in reports[0].weights if not each.is_quantized] == names
@@ -101,6 +103,8 @@ def _in_place(model):
         lambda model: compile_module(model, INT8),
         lambda model: quantized(model.forward),
         lambda model: quantized(lambda x: model(x) + 1),
+        lambda model: quantized(functools.partial(model.forward)),
+        lambda model: quantized(types.MethodType(lambda self, x: self.model(x), types.SimpleNamespace(model=model))),
     ],
 )
 def test_however_the_model_is_compiled(way_in):
@@ -114,11 +118,41 @@ def test_after_the_model_has_run_with_other_options():
 
 
 @pytest.mark.parametrize("way_in", [quantized, _in_place, lambda model: compile_module(model, INT8)])
-@pytest.mark.parametrize("make", [Block, lambda: nn.Linear(128, 128)])
+@pytest.mark.parametrize("make", [Block, lambda: Beside(nn.Linear(128, 128))])
 def test_a_weight_that_a_whole_graph_does_not_use_is_not_named(make, way_in):
     model = make()
     model.spare = nn.Linear(128, 128)
+    model.register_forward_pre_hook(lambda module, args: None)
     assert named_by(way_in(model), X) == []
+
+
+def test_a_second_model_that_shares_the_graphs():
+    models = [quantized(Beside(Disabled(128, 128))) for _ in range(2)]
+    assert [named_by(each, X) for each in models] == [["other.weight"]] * 2
+
+
+def test_weights_that_a_shared_graph_read_before_a_later_trace_are_not_named():
+    class Branching(Beside):
+        def forward(self, x):
+            return y.sin() if (y := self.first(x)).sum() * x[0, 0] > 0 else y.cos()
+
+    first, second = (quantized(Branching(None)) for _ in range(2))
+    assert named_by(first, X) == named_by(second, X) == named_by(second, -X) == []
+
+
+def test_a_tied_layer_whose_table_is_captured_and_a_buffer():
+    model = nn.Sequential(nn.Embedding(128, 128), Disabled(128, 128), Disabled(128, 128))
+    model[1].weight = model[0].weight
+    del model[2].weight
+    model[2].register_buffer("weight", torch.randn(128, 128))
+    compiled = quantized(lambda ids: model[2](model[1](model[0](ids))))
+    assert {"1.weight", "2.weight"} <= {*named_by(compiled, torch.arange(4))}
+
+
+def test_a_recording_lists_them():
+    with recording(INT8) as report:
+        assert named_by(torch.compile(Beside(Disabled(128, 128)), backend="kiln"), X) == ["other.weight"]
+    assert [each.name for each in report.uncaptured] == ["other.weight"]
 
 
 def test_a_graph_that_the_backend_leaves_to_eager():
